@@ -1,0 +1,82 @@
+//! The admin listener, and the metrics listener, which serves the harmless part of it.
+
+use std::sync::Arc;
+
+use http::{Method, Request, Response, StatusCode};
+use tokio::net::TcpListener;
+
+use crate::discovery::Entry;
+use crate::error::{Code, Result, quoted};
+use crate::listen::{Node, errors, guard, split};
+use crate::transport::{self, Body, Head, json_response};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const TEXT: &str = "text/plain; charset=utf-8";
+
+pub struct Admin {
+    pub node: Arc<Node>,
+    pub addresses: Entry,
+}
+
+impl Admin {
+    pub fn serve(self: Arc<Self>, admin: TcpListener, metrics: TcpListener) {
+        for (listener, is_admin) in [(admin, true), (metrics, false)] {
+            let this = self.clone();
+            let handler = transport::handler(move |request| {
+                let this = this.clone();
+                async move { this.answer(request, is_admin).await.unwrap_or_else(|error| errors::problem(&error)) }
+            });
+            self.node.server.accept_plain(listener, handler);
+        }
+    }
+
+    async fn answer(&self, request: Request<Body>, is_admin: bool) -> Result<Response<Body>> {
+        let (head, _) = split(request)?;
+        if is_admin {
+            let config = self.node.config.load();
+            guard::check_host(&config, &head.host)?;
+            guard::check_origin(&config, &head.host, &head.headers)?;
+        }
+        match (&head.method, head.target.path()) {
+            (&Method::GET | &Method::HEAD, "/healthz") => {
+                Ok(transport::response(StatusCode::OK, TEXT, "ok\n"))
+            }
+            (&Method::GET | &Method::HEAD, "/readyz") => Ok(self.readiness()),
+            (&Method::GET, "/metrics") => {
+                Ok(transport::response(StatusCode::OK, OPEN_METRICS, self.metrics()))
+            }
+            (&Method::GET, "/sidecar") if is_admin => Ok(json_response(StatusCode::OK, &self.addresses)),
+            _ => Err(not_found(&head)),
+        }
+    }
+
+    fn readiness(&self) -> Response<Body> {
+        let (status, text) = match &self.node.inbound {
+            inbound if inbound.is_draining() => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
+            inbound if inbound.is_up() || self.node.config.load().app.is_none() => {
+                (StatusCode::OK, "ready\n")
+            }
+            _ => (StatusCode::SERVICE_UNAVAILABLE, "the agent is down\n"),
+        };
+        transport::response(status, TEXT, text)
+    }
+
+    fn metrics(&self) -> String {
+        let Node { telemetry, context, identity, outbound, inbound, .. } = &*self.node;
+        let mut gauges = telemetry.metrics.gauges();
+        gauges.one("open_calls", "Calls that are open, in both directions", context.open_calls() as f64);
+        let expiry = identity.credentials().subject.not_after.as_secs_f64();
+        gauges.one("certificate_expiry_timestamp_seconds", "When this sidecar's certificate expires", expiry);
+        outbound.report(&mut gauges);
+        inbound.report(&mut gauges);
+        telemetry.metrics.render(&gauges)
+    }
+}
+
+fn not_found(head: &Head) -> crate::error::Error {
+    Code::NotFound.because(format!(
+        "this listener has no route {} {}",
+        head.method,
+        quoted(head.target.path())
+    ))
+}

@@ -1,0 +1,55 @@
+//! `cert init` and `cert issue`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::print;
+use crate::config::{DEFAULT_TRUST_DOMAIN, trust_domain};
+use crate::envelope::Agent;
+use crate::identity::{Authority, write_new};
+
+#[derive(clap::Subcommand)]
+pub enum Cert {
+    /// Make a certificate authority: ca.crt and ca.key in DIR
+    Init { dir: PathBuf },
+    /// Make an agent's NAME-VERSION.crt and NAME-VERSION.key with the authority in DIR
+    Issue {
+        dir: PathBuf,
+        /// The agent. A bare NAME is version v1
+        #[arg(value_name = "URI", value_parser = Agent::typed)]
+        agent: Agent,
+        /// How long the certificate is valid
+        #[arg(long, value_name = "N", default_value_t = 90, value_parser = clap::value_parser!(u64).range(1..=3650))]
+        days: u64,
+        /// The mesh's `identity.trust_domain`
+        #[arg(long, value_name = "DOMAIN", default_value = DEFAULT_TRUST_DOMAIN, value_parser = trust_domain)]
+        trust_domain: String,
+    },
+}
+
+impl Cert {
+    pub fn run(self) -> Result<ExitCode> {
+        let (cert, key) = match self {
+            Self::Init { dir } => {
+                Authority::init(&dir)?;
+                (dir.join("ca.crt"), dir.join("ca.key"))
+            }
+            Self::Issue { dir, agent, days, trust_domain } => {
+                let pem = Authority::open(&dir)?.issue(
+                    &agent,
+                    &trust_domain,
+                    Duration::from_secs(days * 24 * 3600),
+                )?;
+                let stem = dir.join(format!("{}-{}", agent.name(), agent.version().unwrap_or_default()));
+                let (cert, key) = (stem.with_extension("crt"), stem.with_extension("key"));
+                write_new(&key, &pem.key, 0o600)?;
+                write_new(&cert, &pem.cert, 0o644)?;
+                (cert, key)
+            }
+        };
+        print(&format!("wrote {} and {}", cert.display(), key.display()))
+    }
+}

@@ -1,0 +1,47 @@
+//! `check`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::print;
+use crate::config::{Config, DEFAULT_OUTBOUND, Share, Source};
+use crate::identity::Identity;
+
+#[derive(clap::Args)]
+pub struct Check {
+    /// The YAML config
+    #[arg(required_unless_present = "schema")]
+    file: Option<PathBuf>,
+    /// Show the config with its defaults filled in
+    #[arg(long)]
+    print: bool,
+    /// Show the JSON Schema of configs, for editors
+    #[arg(long, conflicts_with_all = ["file", "print"])]
+    schema: bool,
+}
+
+impl Check {
+    pub fn run(self) -> Result<ExitCode> {
+        let Some(file) = self.file else {
+            return print(&serde_json::to_string_pretty(&schemars::schema_for!(Config))?);
+        };
+        let mut config = Source { file: Some(file.clone()), overrides: json!({}) }.load()?;
+        // A config is often checked away from the machine that has its secrets.
+        match (&config.identity, config.files().iter().find(|file| !file.exists())) {
+            (_, Some(missing)) => {
+                eprintln!("note: {} is not here, so the certificate was not checked", missing.display())
+            }
+            (Some(files), None) => drop(Identity::read(&config.agent, files)?),
+            (None, None) => {}
+        }
+        if !self.print {
+            return print(&format!("{} is valid", file.display()));
+        }
+        config.listen.outbound.get_or_insert(DEFAULT_OUTBOUND);
+        config.telemetry.sample.get_or_insert(Share(1.0));
+        print(&serde_saphyr::to_string(&config)?)
+    }
+}

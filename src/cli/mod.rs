@@ -1,0 +1,60 @@
+//! Arguments in, text out.
+
+mod cert;
+mod check;
+mod client;
+mod run;
+mod send;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+const EXAMPLE: &str = "\
+Example:
+  a2a-sidecar run --agent files --app 8000 -- python3 -m http.server --bind 127.0.0.1 8000
+  curl http://127.0.0.1:15001/agent/files/v1/";
+
+/// Gives agents in any language reliable, secure messaging over plain HTTP.
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLE)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a sidecar, and with `-- CMD` its agent too
+    Run(run::Run),
+    /// Validate a config
+    Check(check::Check),
+    /// Make a certificate authority, and certificates for agents
+    #[command(subcommand)]
+    Cert(cert::Cert),
+    /// Send a message through a local sidecar, and print the reply
+    Send(send::Send),
+}
+
+pub fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Run(command) => command.run(),
+        Command::Check(command) => command.run(),
+        Command::Cert(command) => command.run(),
+        Command::Send(command) => command.run(),
+    };
+    outcome.unwrap_or_else(|error| {
+        let _ = writeln!(std::io::stderr(), "error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+/// Prints a command's result. A reader that has gone, as `head` does, is no error.
+fn print(text: &str) -> Result<ExitCode> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}

@@ -1,0 +1,64 @@
+//! `run`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::config::{AppUrl, Bind, Source, Speaks};
+use crate::envelope::Agent;
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// A YAML config. Flags override it
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// This sidecar's agent. A bare NAME is version v1
+    #[arg(long, value_name = "URI|NAME", value_parser = Agent::typed, required_unless_present = "config")]
+    agent: Option<Agent>,
+    /// Where the agent listens. Omit it for an agent that only calls
+    #[arg(long, value_name = "URL|PORT")]
+    app: Option<AppUrl>,
+    /// What the agent speaks: http, envelope, a2a, mcp or grpc [default: http]
+    #[arg(long, value_name = "PROTOCOL")]
+    speaks: Option<Speaks>,
+    /// Where the agent sends its calls [default: 127.0.0.1:15001]
+    #[arg(long, value_name = "ADDR")]
+    outbound: Option<Bind>,
+    /// Send all that arrives on a loopback port to one agent. May be repeated
+    #[arg(long, value_name = "N=URI", value_parser = port)]
+    port: Vec<(u16, Agent)>,
+    /// The agent's command. It gets A2A_SIDECAR_URL and HTTP_PROXY, and its exit status is the sidecar's
+    #[arg(last = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    pub fn run(self) -> Result<ExitCode> {
+        let mut overrides = json!({});
+        if let Some(agent) = self.agent {
+            overrides["agent"] = json!(agent);
+        }
+        if let Some(url) = self.app {
+            overrides["app"]["url"] = json!(url);
+        }
+        if let Some(speaks) = self.speaks {
+            overrides["app"]["speaks"] = json!(speaks);
+        }
+        if let Some(address) = self.outbound {
+            overrides["listen"]["outbound"] = json!(address);
+        }
+        for (port, agent) in self.port {
+            overrides["listen"]["ports"][port.to_string()] = json!(agent);
+        }
+        crate::sidecar::run(Source { file: self.config, overrides }, &self.command)
+    }
+}
+
+fn port(text: &str) -> Result<(u16, Agent), String> {
+    let (port, uri) = text.split_once('=').ok_or("write PORT=URI, as in 8081=agent://inventory/v1")?;
+    let agent = if uri.contains("://") { uri.parse() } else { Agent::typed(uri) };
+    Ok((port.parse().map_err(|_| "the port must be 1 to 65535")?, agent?))
+}

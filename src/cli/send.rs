@@ -1,0 +1,75 @@
+//! `send`.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow};
+use http::Method;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::client::{self, Which};
+use super::print;
+use crate::envelope::{Agent, MESSAGE_PATH, Priority, names};
+
+#[derive(clap::Args)]
+pub struct Send {
+    /// The recipient, such as agent://inventory/v1
+    #[arg(value_name = "URI", value_parser = client::any_version)]
+    recipient: Agent,
+    /// The action, such as reserve_inventory
+    action: String,
+    #[command(flatten)]
+    message: Message,
+}
+
+#[derive(clap::Args)]
+struct Message {
+    /// The payload, or `-` to read it from standard input
+    #[arg(value_name = "JSON", allow_negative_numbers = true)]
+    payload: Option<String>,
+    /// The message's id
+    #[arg(long)]
+    id: Option<String>,
+    /// The session that it belongs to
+    #[arg(long, value_name = "ID")]
+    session: Option<String>,
+    /// low, normal or high
+    #[arg(long)]
+    priority: Option<Priority>,
+    #[command(flatten)]
+    which: Which,
+}
+
+impl Send {
+    pub fn run(self) -> Result<ExitCode> {
+        self.message.post(json!({"recipient": self.recipient, "action": self.action}))
+    }
+}
+
+impl Message {
+    /// Prints the response envelope. The exit status says whether it is a success.
+    fn post(self, mut header: Value) -> Result<ExitCode> {
+        let payload = match self.payload.as_deref() {
+            Some("-") => std::io::read_to_string(std::io::stdin()).context("cannot read the payload")?,
+            payload => payload.unwrap_or("{}").to_owned(),
+        };
+        let payload: &RawValue = serde_json::from_str(payload.trim_start_matches('\u{feff}'))
+            .context("the payload is not JSON")?;
+        (header["message_id"], header["session_id"], header["priority"]) =
+            (json!(self.id), json!(self.session), json!(self.priority));
+        let document = format!(r#"{{"header":{header},"payload":{payload}}}"#);
+        let response = client::request(&self.which.outbound()?, Method::POST, MESSAGE_PATH, document.into())?;
+
+        print(&String::from_utf8_lossy(response.body()))?;
+        let reply: Value = serde_json::from_slice(response.body()).unwrap_or_default();
+        if response.headers().contains_key(names::ERROR) {
+            return Err(
+                serde_json::from_value::<crate::error::Error>(reply["payload"]["error"].clone())?.into()
+            );
+        }
+        if !response.status().is_success() || reply["header"]["status"] == "error" {
+            return Err(anyhow!("the agent answered with an error, and status {}", response.status()));
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,143 @@
+//! `actions`: what the agent can do, and the HTTP request for each.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use http::Method;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Senders;
+use super::yaml::Invalid;
+use crate::error::quoted;
+use crate::scalar::scalar;
+
+/// All but the characters that a URL leaves unreserved.
+pub const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+#[derive(Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Actions {
+    by_name: BTreeMap<String, Action>,
+    #[serde(skip)]
+    guarded: bool,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Action {
+    #[serde(skip)]
+    pub name: String,
+    /// The agent's method and path, such as `GET /stock/{product_id}`; by default `POST /ACTION`.
+    pub http: Option<Template>,
+    /// The senders that may call it, among those that `inbound.allow` lets in.
+    pub allow: Option<Vec<Senders>>,
+    /// Whether it is safe to repeat even if the agent may have seen it.
+    pub idempotent: bool,
+}
+
+impl Actions {
+    pub fn get(&self, name: &str) -> Option<&Action> {
+        self.by_name.get(name)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Action> {
+        self.by_name.values()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_name.is_empty()
+    }
+
+    /// Whether any action has an `allow`.
+    pub fn are_guarded(&self) -> bool {
+        self.guarded
+    }
+
+    pub(super) fn complete(&mut self) -> Result<(), Invalid> {
+        for (name, action) in &mut self.by_name {
+            action.name.clone_from(name);
+            if action.http.is_none() {
+                let template = Template::path_of(name).and_then(|path| format!("POST {path}").parse());
+                action.http = Some(template.map_err(|cause| Invalid::at(&["actions", name], cause))?);
+            }
+            self.guarded |= action.allow.is_some();
+        }
+        Ok(())
+    }
+}
+
+/// A method and a target whose `{field}`s are filled from the payload.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Template {
+    pub method: Method,
+    pub target: String,
+    pub segments: Vec<Segment>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Segment {
+    /// Decoded text.
+    Literal(String),
+    /// A field, with the text before and after it, as in `{id}:cancel`.
+    Field { before: String, after: String },
+}
+
+impl Template {
+    /// `/ACTION`, where an action that declares no request is posted.
+    pub fn path_of(action: &str) -> Result<String, String> {
+        const KEPT: &AsciiSet = &SEGMENT.remove(b'/').remove(b':');
+        if action.split('/').any(|part| part == "." || part == "..") {
+            return Err(format!(
+                "the action {} cannot be a path, as it has `.` or `..` for a segment",
+                quoted(action)
+            ));
+        }
+        Ok(format!("/{}", utf8_percent_encode(action, KEPT)))
+    }
+}
+
+impl FromStr for Template {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let invalid =
+            |why: &str| format!("{} {why}; write METHOD /path, as in \"GET /stock/{{id}}\"", quoted(text));
+        let (method, target) =
+            text.split_once(char::is_whitespace).ok_or_else(|| invalid("lacks a method or a path"))?;
+        let method: Method =
+            method.to_ascii_uppercase().parse().map_err(|_| invalid("has no valid method"))?;
+        let target = target.trim();
+        let braces: String = target.chars().filter(|c| "{}".contains(*c)).collect();
+        if braces.replace("{}", "") != "" || braces.contains("{{") || target.contains("{}") {
+            return Err(invalid("has unpaired or empty braces"));
+        }
+        if !target.starts_with('/')
+            || target.contains('#')
+            || target.replace(['{', '}'], "").parse::<http::Uri>().is_err()
+        {
+            return Err(invalid("has no valid path"));
+        }
+        let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let path = target.split('?').next().unwrap_or_default();
+        let segments = path.split('/').skip(1).map(|segment| {
+            match (segment.split_once('{'), segment.rsplit_once('}')) {
+                (Some((before, _)), Some((_, after))) => {
+                    Segment::Field { before: decode(before), after: decode(after) }
+                }
+                _ => Segment::Literal(decode(segment)),
+            }
+        });
+        Ok(Self { method, segments: segments.collect(), target: target.to_owned() })
+    }
+}
+
+impl fmt::Display for Template {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.method, self.target)
+    }
+}
+
+scalar!(Template, {"type": "string", "examples": ["POST /reserve", "GET /stock/{product_id}"]});

@@ -1,0 +1,50 @@
+//! `identity`: where the sidecar's certificate comes from.
+
+use std::path::{Path, PathBuf};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::yaml::Invalid;
+
+pub const DEFAULT_TRUST_DOMAIN: &str = "a2a.local";
+
+#[derive(Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Identity {
+    /// The certificate authorities that peers must chain to, in PEM. It may hold several.
+    pub ca: PathBuf,
+    /// This agent's certificate and any intermediates, in PEM.
+    pub cert: PathBuf,
+    /// The certificate's private key, in PEM.
+    pub key: PathBuf,
+    /// Certificates name agents as `spiffe://TRUST_DOMAIN/agent/NAME/VERSION`.
+    #[serde(default = "default_trust_domain")]
+    pub trust_domain: String,
+}
+
+fn default_trust_domain() -> String {
+    DEFAULT_TRUST_DOMAIN.into()
+}
+
+impl Identity {
+    pub(super) fn complete(&mut self, folder: &Path) -> Result<(), Invalid> {
+        for path in [&mut self.ca, &mut self.cert, &mut self.key] {
+            *path = folder.join(&path);
+        }
+        self.trust_domain = trust_domain(&self.trust_domain)
+            .map_err(|cause| Invalid::at(&["identity", "trust_domain"], cause))?;
+        Ok(())
+    }
+
+    pub fn files(&self) -> Vec<PathBuf> {
+        vec![self.ca.clone(), self.cert.clone(), self.key.clone()]
+    }
+}
+
+/// Checks a trust domain against SPIFFE's rule for them.
+pub fn trust_domain(text: &str) -> Result<String, String> {
+    let fits = !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b));
+    fits.then(|| text.to_ascii_lowercase())
+        .ok_or("a trust domain is letters, digits, `.`, `-` and `_`".into())
+}

@@ -1,0 +1,112 @@
+//! From a file and flags to a checked `Config`.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use super::yaml::{self, Invalid, Origin};
+use super::{Config, outbound};
+use crate::envelope::Agent;
+
+/// What a config is made from. It is kept, so that a reload applies the same flags.
+#[derive(Clone)]
+pub struct Source {
+    pub file: Option<PathBuf>,
+    /// Keys from the command line, which win over the file's.
+    pub overrides: Value,
+}
+
+impl Source {
+    pub fn load(&self) -> anyhow::Result<Config> {
+        let (mut tree, origin) = match &self.file {
+            Some(file) => yaml::read(file)?,
+            None => (json!({}), Origin::default()),
+        };
+        yaml::merge(&mut tree, self.overrides.clone());
+        compile(tree, &origin).map_err(|invalid| origin.explain(invalid))
+    }
+}
+
+fn compile(mut tree: Value, origin: &Origin) -> Result<Config, Invalid> {
+    drop_empty_sections(&mut tree);
+    if let Some(Value::String(agent)) = tree.get_mut("agent") {
+        *agent = Agent::typed(agent.trim()).map_err(|cause| Invalid::at(&["agent"], cause))?.to_string();
+    }
+    if let Some(Value::Object(routes)) = tree.get_mut("outbound") {
+        outbound::inherit(routes)?;
+    }
+    let mut config: Config = yaml::typed(tree)?;
+
+    config.listen.complete(config.identity.is_some())?;
+    if let Some(app) = &mut config.app {
+        app.complete()?;
+    }
+    if let Some(identity) = &mut config.identity {
+        identity.complete(origin.folder())?;
+    }
+    config.discovery.check()?;
+    config.outbound.check()?;
+    config.inbound.check()?;
+    config.actions.complete()?;
+    config.limits.check()?;
+    config.telemetry.check()?;
+    Ok(config)
+}
+
+/// A section whose lines are all commented out is as good as absent. An empty `allow` is not: it is
+/// left for its type to refuse, as the default would let everyone in.
+fn drop_empty_sections(tree: &mut Value) {
+    let Value::Object(sections) = tree else { return };
+    sections.retain(|key, value| !value.is_null() || key == "allow");
+    for (key, value) in sections {
+        match (key.as_str(), value) {
+            ("allow", value @ Value::Null) => *value = json!("nothing"),
+            // A fallback's body is the user's own data.
+            ("body", _) => {}
+            ("actions", Value::Object(actions)) => actions.values_mut().for_each(|action| match action {
+                Value::Null => *action = json!({}),
+                action => drop_empty_sections(action),
+            }),
+            (_, value) => drop_empty_sections(value),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn error(text: &str) -> String {
+        Config::from_yaml(text).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn an_unknown_key_gives_its_line_and_the_nearest_key() {
+        let message = error("agent: a\noutbound:\n  agent://b:\n    retry:\n      atempts: 2\n");
+        assert!(
+            message.contains(":5: outbound.agent://b.retry.atempts: unknown key; the nearest is `attempts`"),
+            "{message}"
+        );
+    }
+
+    #[test]
+    fn an_empty_allow_does_not_let_everyone_in() {
+        assert!(error("agent: a\ninbound:\n  allow:\n").contains(":3: inbound.allow"));
+    }
+
+    #[test]
+    fn a_printed_config_reads_back_the_same() {
+        let text = "agent: a\napp: {url: 80}\nactions: {x: }\noutbound:\n  agent://b: {split: {v1: 1}, actions: {y: {idempotent: true}}}";
+        let printed = serde_saphyr::to_string(&Config::from_yaml(text).unwrap()).unwrap();
+        assert_eq!(serde_saphyr::to_string(&Config::from_yaml(&printed).unwrap()).unwrap(), printed);
+    }
+
+    #[test]
+    fn a_variable_is_read_as_text() {
+        let config = Config::from_yaml("agent: ${CARGO_PKG_NAME} # ${NOT_SET}\r\n").unwrap();
+        assert_eq!(config.agent.as_str(), "agent://a2a-sidecar/v1");
+        assert!(
+            error("agent: ${NOT_SET}").contains(":1: agent: the environment variable `NOT_SET` is not set")
+        );
+    }
+}

@@ -1,0 +1,108 @@
+//! The config as checked types. One `Config` is immutable; a reload swaps in another.
+
+mod actions;
+mod app;
+mod discovery;
+mod identity;
+mod inbound;
+mod limits;
+mod listen;
+mod load;
+mod outbound;
+mod telemetry;
+mod values;
+pub mod yaml;
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::actions::*;
+pub use self::app::*;
+pub use self::discovery::*;
+pub use self::identity::*;
+pub use self::inbound::*;
+pub use self::limits::*;
+pub use self::listen::*;
+pub use self::load::Source;
+pub use self::outbound::*;
+pub use self::telemetry::*;
+pub use self::values::*;
+use crate::envelope::Agent;
+
+/// The config in force.
+pub type Live = Arc<ArcSwap<Config>>;
+
+/// The config of one a2a-sidecar.
+#[derive(Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// This sidecar's agent. A bare name means version `v1`.
+    pub agent: Agent,
+    /// Where the agent listens. Omit it for an agent that only calls.
+    pub app: Option<App>,
+    #[serde(default)]
+    pub listen: Listen,
+    /// Certificates from files. Without them, the sidecar joins the local mesh.
+    pub identity: Option<Identity>,
+    /// How long open calls may take to finish after SIGTERM.
+    #[serde(default = "default_drain")]
+    pub drain: Span,
+    /// Threads that serve calls.
+    #[serde(default = "default_workers")]
+    pub workers: NonZeroUsize,
+    #[serde(default)]
+    pub discovery: Discovery,
+    /// Host names that the agent already calls, each with the agent that it stands for.
+    #[serde(default)]
+    pub hosts: BTreeMap<Host, Agent>,
+    /// What becomes of proxied requests for hosts outside the mesh.
+    #[serde(default)]
+    pub egress: Egress,
+    /// Policy for calls that leave: `default`, and routes by recipient that are merged over it.
+    #[serde(default)]
+    pub outbound: Routes,
+    #[serde(default)]
+    pub inbound: Inbound,
+    /// What the agent can do, by name.
+    #[serde(default)]
+    pub actions: Actions,
+    #[serde(default)]
+    pub telemetry: Telemetry,
+    #[serde(default)]
+    pub limits: Limits,
+}
+
+/// Within the 30 s that Kubernetes gives a pod to stop.
+fn default_drain() -> Span {
+    Span::secs(25)
+}
+
+fn default_workers() -> NonZeroUsize {
+    NonZeroUsize::MIN
+}
+
+impl Config {
+    pub fn speaks(&self) -> Speaks {
+        self.app.as_ref().map_or(Speaks::Http, |app| app.speaks)
+    }
+
+    /// Files besides the config itself whose change calls for a reload.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.identity.iter().flat_map(Identity::files).collect()
+    }
+}
+
+#[cfg(test)]
+impl Config {
+    pub fn from_yaml(text: &str) -> anyhow::Result<Self> {
+        let file = tempfile::NamedTempFile::new()?;
+        std::fs::write(&file, text)?;
+        Source { file: Some(file.path().to_owned()), overrides: serde_json::json!({}) }.load()
+    }
+}

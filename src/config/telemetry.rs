@@ -1,0 +1,50 @@
+//! `telemetry`: logs and traces.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Share;
+use super::yaml::Invalid;
+use crate::scalar::keywords;
+
+#[derive(Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Telemetry {
+    /// By default `text` on a terminal, and `json` elsewhere.
+    pub log: Option<LogFormat>,
+    /// Which calls are logged.
+    pub access_log: AccessLog,
+    /// The URL of an OTLP collector. The standard `OTEL_*` variables work too.
+    pub otlp: Option<String>,
+    /// By default `http` for port 4318 or a URL with a path, and `grpc` otherwise.
+    pub otlp_protocol: Option<OtlpProtocol>,
+    /// The share of new traces that are exported; by default all.
+    pub sample: Option<Share>,
+}
+
+keywords! {
+    LogFormat { Json = "json", Text = "text" }
+}
+
+keywords! {
+    #[derive(Default)]
+    AccessLog { #[default] Errors = "errors", All = "all", Off = "off" }
+}
+
+keywords! {
+    OtlpProtocol { Grpc = "grpc", Http = "http" }
+}
+
+impl Telemetry {
+    pub(super) fn check(&self) -> Result<(), Invalid> {
+        let is_url = |url: &str| {
+            url.parse::<http::Uri>().is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")))
+        };
+        match &self.otlp {
+            Some(url) if !is_url(url) => {
+                Err(Invalid::at(&["telemetry", "otlp"], "write a URL such as http://127.0.0.1:4317"))
+            }
+            _ => Ok(()),
+        }
+    }
+}

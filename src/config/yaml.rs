@@ -1,0 +1,213 @@
+//! A YAML file as a JSON tree that remembers the line of each key.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow};
+use serde::de::{DeserializeOwned, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value};
+use serde_path_to_error::Segment;
+use serde_saphyr::Spanned;
+
+/// A fault in a config, at the key that `path` leads to.
+#[derive(Debug)]
+pub struct Invalid {
+    path: Vec<String>,
+    cause: String,
+}
+
+impl Invalid {
+    pub fn at(path: &[&str], cause: impl fmt::Display) -> Self {
+        Self { path: path.iter().map(|&key| key.to_owned()).collect(), cause: cause.to_string() }
+    }
+}
+
+/// Where a tree came from.
+#[derive(Default)]
+pub struct Origin {
+    file: Option<PathBuf>,
+    lines: HashMap<Vec<String>, u64>,
+}
+
+impl Origin {
+    /// The folder that paths in the file are relative to.
+    pub fn folder(&self) -> &Path {
+        self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""))
+    }
+
+    /// The fault as `file:line: key: cause`.
+    pub fn explain(&self, invalid: Invalid) -> anyhow::Error {
+        let line = (1..=invalid.path.len()).rev().find_map(|length| self.lines.get(&invalid.path[..length]));
+        let place = match (&self.file, line) {
+            (Some(file), Some(line)) => format!("{}:{line}: ", file.display()),
+            (Some(file), None) => format!("{}: ", file.display()),
+            (None, _) => String::new(),
+        };
+        let key =
+            if invalid.path.is_empty() { String::new() } else { format!("{}: ", invalid.path.join(".")) };
+        anyhow!("{place}{key}{}", invalid.cause)
+    }
+}
+
+/// Reads `file`, with each `${VAR}` in its keys and values replaced from the environment.
+pub fn read(file: &Path) -> anyhow::Result<(Value, Origin)> {
+    let bytes = std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+    // No snippets, since a neighbouring line may hold a secret. Strict booleans keep `off` a word.
+    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
+    let node: Node = serde_saphyr::from_reader_with_options(&bytes[..], options).map_err(|error| {
+        let line = error.location().map(|at| format!(":{}", at.line())).unwrap_or_default();
+        anyhow!("{}{line}: not valid YAML: {error}", file.display())
+    })?;
+    let mut origin = Origin { file: Some(file.to_owned()), lines: HashMap::new() };
+    match node.into_value(&mut Vec::new(), &mut origin) {
+        Ok(Value::Null) => Ok((Value::Object(Map::new()), origin)),
+        Ok(tree @ Value::Object(_)) => Ok((tree, origin)),
+        Ok(_) => {
+            Err(origin
+                .explain(Invalid::at(&[], "expected keys and values, such as `agent: agent://NAME/v1`")))
+        }
+        Err(invalid) => Err(origin.explain(invalid)),
+    }
+}
+
+/// Turns a tree into checked types.
+pub fn typed<T: DeserializeOwned>(tree: Value) -> Result<T, Invalid> {
+    serde_path_to_error::deserialize(tree).map_err(|error| {
+        let keys = error.path().iter().filter_map(|segment| match segment {
+            Segment::Seq { index } => Some(index.to_string()),
+            Segment::Map { key } | Segment::Enum { variant: key } => Some(key.clone()),
+            Segment::Unknown => None,
+        });
+        let cause = error.inner().to_string();
+        Invalid { path: keys.collect(), cause: suggest(&cause).unwrap_or(cause) }
+    })
+}
+
+/// Rewords serde's "unknown field `x`, expected one of `a`, `b`" to lead with the nearest key.
+fn suggest(message: &str) -> Option<String> {
+    let (unknown, expected) = message.strip_prefix("unknown field `")?.rsplit_once("`, expected ")?;
+    let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
+    let likeness = |key: &&&str| (strsim::jaro_winkler(&unknown.to_lowercase(), key) * 1e6) as u64;
+    let nearest = known.iter().max_by_key(likeness)?;
+    Some(format!("unknown key; the nearest is `{nearest}` (the keys here are {})", known.join(", ")))
+}
+
+/// Lays `over` on `base`, key by key.
+pub fn merge(base: &mut Value, over: Value) {
+    match (base, over) {
+        (Value::Object(base), Value::Object(over)) => {
+            for (key, value) in over {
+                merge(base.entry(key).or_insert(Value::Null), value);
+            }
+        }
+        (base, over) => *base = over,
+    }
+}
+
+enum Node {
+    Scalar(Value),
+    List(Vec<Spanned<Node>>),
+    Table(Vec<(Spanned<String>, Node)>),
+}
+
+impl Node {
+    fn into_value(self, path: &mut Vec<String>, origin: &mut Origin) -> Result<Value, Invalid> {
+        let mut child = |path: &mut Vec<String>, key: &str, line: u64, node: Node| {
+            path.push(key.to_owned());
+            origin.lines.insert(path.clone(), line);
+            let value = node.into_value(path, origin);
+            path.pop();
+            value
+        };
+        match self {
+            Self::Scalar(Value::String(text)) => {
+                let expanded = expand(&text, path)?;
+                // A variable is text and never structure, but on its own it may be a number or a flag.
+                let typed =
+                    serde_json::from_str(&expanded).ok().filter(|v: &Value| v.is_number() || v.is_boolean());
+                Ok(typed.filter(|_| expanded != text).unwrap_or(Value::String(expanded)))
+            }
+            Self::Scalar(value) => Ok(value),
+            Self::List(items) => {
+                let items = items.into_iter().enumerate();
+                items
+                    .map(|(i, item)| child(path, &i.to_string(), item.referenced.line(), item.value))
+                    .collect()
+            }
+            Self::Table(entries) => {
+                let mut table = Map::new();
+                for (key, node) in entries {
+                    let name = expand(&key.value, path)?;
+                    let value = child(path, &name, key.referenced.line(), node)?;
+                    table.insert(name, value);
+                }
+                Ok(Value::Object(table))
+            }
+        }
+    }
+}
+
+/// Replaces each `${VAR}`; `$${` is a plain `${`.
+fn expand(mut text: &str, path: &[String]) -> Result<String, Invalid> {
+    let invalid = |cause: String| Invalid { path: path.to_vec(), cause };
+    let mut expanded = String::new();
+    while let Some((before, after)) = text.split_once("${") {
+        expanded.push_str(before);
+        if before.ends_with('$') {
+            expanded.push('{');
+            text = after;
+            continue;
+        }
+        let (name, rest) =
+            after.split_once('}').ok_or_else(|| invalid("a `${` has no closing `}`".into()))?;
+        let value = std::env::var(name)
+            .map_err(|_| invalid(format!("the environment variable `{name}` is not set")))?;
+        expanded.push_str(&value);
+        text = rest;
+    }
+    Ok(expanded + text)
+}
+
+impl<'de> Deserialize<'de> for Node {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_any(Nodes)
+    }
+}
+
+struct Nodes;
+
+macro_rules! visit_scalars {
+    ($($method:ident: $type:ty),+) => {$(
+        fn $method<E>(self, value: $type) -> Result<Node, E> {
+            Ok(Node::Scalar(value.into()))
+        }
+    )+};
+}
+
+impl<'de> Visitor<'de> for Nodes {
+    type Value = Node;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a YAML value")
+    }
+
+    visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+
+    fn visit_unit<E>(self) -> Result<Node, E> {
+        Ok(Node::Scalar(Value::Null))
+    }
+
+    fn visit_none<E>(self) -> Result<Node, E> {
+        Ok(Node::Scalar(Value::Null))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Node, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Node::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Node, A::Error> {
+        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(Node::Table)
+    }
+}

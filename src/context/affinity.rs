@@ -1,0 +1,70 @@
+//! The table that keeps a conversation at one instance.
+
+use std::fmt;
+use std::hash::BuildHasher;
+use std::str::FromStr;
+
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+
+use crate::envelope::Agent;
+use crate::policy::Recent;
+use crate::scalar::scalar;
+
+/// Fills a hash table of 65,536 slots, about 1 MiB, of which a `Recent` has two.
+const CAPACITY: usize = 57_344;
+
+/// Tells one running sidecar from its replicas, whatever address it is reached at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct InstanceId(pub u64);
+
+impl InstanceId {
+    pub fn random() -> Self {
+        Self(rand::random())
+    }
+}
+
+impl fmt::Display for InstanceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl FromStr for InstanceId {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        u64::from_str_radix(text, 16).map(Self)
+    }
+}
+
+scalar!(InstanceId, {"type": "string"});
+
+pub struct Affinity {
+    places: Mutex<Recent<InstanceId>>,
+    hasher: std::hash::RandomState,
+}
+
+impl Default for Affinity {
+    fn default() -> Self {
+        Self { places: Mutex::new(Recent::new(CAPACITY)), hasher: Default::default() }
+    }
+}
+
+impl Affinity {
+    /// Notes that `key`, among the instances of `agent`'s name, belongs to `instance`.
+    pub fn pin(&self, agent: &Agent, key: &[u8], instance: InstanceId) {
+        self.places.lock().insert(self.hasher.hash_one((agent.name(), key)), instance);
+    }
+
+    pub fn find(&self, agent: &Agent, key: &[u8]) -> Option<InstanceId> {
+        self.places.lock().get(self.hasher.hash_one((agent.name(), key)))
+    }
+}
+
+/// A hash on which all sidecars of all releases agree, so that they place a new session alike.
+pub fn stable_hash(parts: &[&[u8]]) -> u64 {
+    let hash =
+        parts.iter().fold(Sha256::new(), |hash, part| hash.chain_update(part).chain_update([0])).finalize();
+    u64::from_be_bytes(std::array::from_fn(|i| hash[i]))
+}

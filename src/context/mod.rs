@@ -1,0 +1,43 @@
+//! What one call leaves behind for others: that it is open, and where its conversation lives.
+
+mod affinity;
+
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+pub use self::affinity::{Affinity, InstanceId, stable_hash};
+use crate::error::{Code, Result};
+
+#[derive(Default)]
+pub struct Context {
+    /// Which instance sent each recent request, for a later message that correlates with it.
+    pub requests: Affinity,
+    /// Which instance holds each session, A2A task or MCP session. A table of its own, so that a flood
+    /// of requests does not push these out.
+    pub conversations: Affinity,
+    open: TaskTracker,
+}
+
+/// Held for as long as a call is open.
+pub type OpenCall = TaskTrackerToken;
+
+impl Context {
+    pub fn open(&self, limit: usize) -> Result<OpenCall> {
+        if self.open.len() >= limit {
+            return Err(Code::Overloaded
+                .because(format!("{limit} calls are open already"))
+                .key("limits.streams"));
+        }
+        Ok(self.open.token())
+    }
+
+    pub fn open_calls(&self) -> usize {
+        self.open.len()
+    }
+
+    /// Waits until no call is open.
+    pub async fn idle(&self) {
+        self.open.close();
+        self.open.wait().await;
+    }
+}

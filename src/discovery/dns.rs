@@ -1,0 +1,118 @@
+//! Addresses from SRV records, or else A and AAAA records.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use hickory_resolver::TokioResolver;
+use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
+use hickory_resolver::net::NetError;
+use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use hickory_resolver::proto::rr::{Name, RData};
+
+use super::{Answer, Endpoint};
+use crate::config::Dns;
+use crate::envelope::Agent;
+
+/// DNS cannot list an agent's versions, so for `agent://NAME` these are tried.
+const VERSIONS: [&str; 9] = ["v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", "v9"];
+const MIN_TTL: Duration = Duration::from_secs(1);
+/// Also bounds how long a name that did not exist stays unknown.
+const MAX_NEGATIVE_TTL: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+pub(super) struct Resolver {
+    pub config: Dns,
+    resolver: TokioResolver,
+}
+
+/// Addresses, and when they expire.
+type Found = (Vec<SocketAddr>, Instant);
+
+impl Resolver {
+    pub fn new(config: &Dns) -> Result<Self, String> {
+        let server = |address: &SocketAddr| {
+            let mut server = NameServerConfig::udp_and_tcp(address.ip());
+            server.connections.iter_mut().for_each(|connection| connection.port = address.port());
+            server
+        };
+        let mut builder = if config.servers.is_empty() {
+            TokioResolver::builder_tokio()
+                .map_err(|error| format!("cannot read the system's DNS settings: {error}"))?
+        } else {
+            let servers = ResolverConfig::from_name_servers(config.servers.iter().map(server).collect());
+            TokioResolver::builder_with_config(servers, TokioRuntimeProvider::default())
+        };
+        let options = builder.options_mut();
+        (options.timeout, options.attempts, options.ip_strategy) =
+            (TIMEOUT, 1, LookupIpStrategy::Ipv4AndIpv6);
+        options.negative_max_ttl = Some(MAX_NEGATIVE_TTL);
+        Ok(Self { config: config.clone(), resolver: builder.build().map_err(|error| error.to_string())? })
+    }
+
+    pub async fn resolve(&self, agent: &Agent) -> Result<Answer, String> {
+        let agents = match agent.version() {
+            None if self.config.name.contains("{version}") => {
+                VERSIONS.iter().filter_map(|version| Agent::new(agent.name(), Some(version)).ok()).collect()
+            }
+            _ => vec![agent.clone()],
+        };
+        let names: Vec<_> =
+            agents.iter().map(|a| self.config.name_of(a.name(), a.version().unwrap_or_default())).collect();
+        let found = join_all(names.iter().map(|name| self.find(name))).await;
+        let (mut endpoints, mut ttl) = (Vec::new(), Duration::MAX);
+        for ((agent, name), found) in agents.iter().zip(&names).zip(found) {
+            let (addresses, expiry) =
+                found.map_err(|error| format!("the DNS lookup of {name} failed: {error}"))?;
+            endpoints.extend(
+                addresses
+                    .into_iter()
+                    .map(|address| Endpoint { agent: agent.clone(), address: address.into() }),
+            );
+            ttl = ttl.min(expiry.saturating_duration_since(Instant::now()).max(MIN_TTL));
+        }
+        Ok(Answer { endpoints, ttl })
+    }
+
+    async fn find(&self, name: &str) -> Result<Found, NetError> {
+        // Not read as a host name, which may not have the underscores of `_a2a._tcp`.
+        let name = Name::from_ascii(name)?;
+        let lookup = match self.resolver.srv_lookup(name.clone()).await {
+            Ok(lookup) => lookup,
+            Err(error) => {
+                // Some servers refuse a type that they do not have, so even a failure leaves A and AAAA.
+                let found = self.addresses(name, self.config.port).await?;
+                return if found.0.is_empty() && !error.is_no_records_found() {
+                    Err(error)
+                } else {
+                    Ok(found)
+                };
+            }
+        };
+        let records = || {
+            lookup
+                .answers()
+                .iter()
+                .filter_map(|record| if let RData::SRV(srv) = &record.data { Some(srv) } else { None })
+        };
+        let first = records().map(|srv| srv.priority).min();
+        let targets = records().filter(|srv| Some(srv.priority) == first && !srv.target.is_root());
+        let (mut all, mut soonest) = (Vec::new(), lookup.valid_until());
+        for found in join_all(targets.map(|srv| self.addresses(srv.target.clone(), srv.port))).await {
+            let (addresses, expiry) = found?;
+            all.extend(addresses);
+            soonest = soonest.min(expiry);
+        }
+        Ok((all, soonest))
+    }
+
+    async fn addresses(&self, name: Name, port: u16) -> Result<Found, NetError> {
+        match self.resolver.lookup_ip(name).await {
+            Ok(lookup) => {
+                Ok((lookup.iter().map(|ip| SocketAddr::new(ip, port)).collect(), lookup.valid_until()))
+            }
+            Err(error) if error.is_no_records_found() => Ok((Vec::new(), Instant::now() + MAX_NEGATIVE_TTL)),
+            Err(error) => Err(error),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! From an agent's URI to the addresses of its sidecars.
+
+mod dns;
+mod local;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use self::dns::Resolver;
+pub use self::local::{Entry, LocalMesh, Membership};
+use crate::config::{self, Config, Dial};
+use crate::envelope::Agent;
+
+/// How long an answer holds when only a change of the config, which `changed` announces, can alter it.
+const UNTIL_CHANGED: Duration = Duration::from_secs(3600);
+const LOCAL_TTL: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Endpoint {
+    /// Who must be there. It has no version if the source knows of none.
+    pub agent: Agent,
+    pub address: Dial,
+}
+
+pub struct Answer {
+    pub endpoints: Vec<Endpoint>,
+    pub ttl: Duration,
+}
+
+pub struct Discovery {
+    pub local: Option<LocalMesh>,
+    dns: Mutex<Option<Arc<Resolver>>>,
+    generation: AtomicU64,
+}
+
+impl Discovery {
+    pub fn new(local: Option<LocalMesh>) -> Self {
+        Self { local, dns: Mutex::default(), generation: AtomicU64::new(1) }
+    }
+
+    /// Counts the calls of `changed`. An answer from an earlier generation is stale.
+    pub fn generation(&self) -> u64 {
+        self.generation.load(Relaxed)
+    }
+
+    pub fn changed(&self) {
+        self.generation.fetch_add(1, Relaxed);
+    }
+
+    /// Asks each source in turn, until one knows the agent. An error means that a source failed, so that
+    /// an earlier answer is still the best.
+    pub async fn resolve(&self, config: &Config, agent: &Agent) -> Result<Answer, String> {
+        let endpoints = listed(&config.discovery, agent);
+        if !endpoints.is_empty() {
+            return Ok(Answer { endpoints, ttl: UNTIL_CHANGED });
+        }
+        let mut answer = Answer { endpoints, ttl: UNTIL_CHANGED };
+        if let Some(local) = &self.local {
+            let entries = local.entries(agent).into_iter();
+            let endpoints =
+                entries.map(|entry| Endpoint { agent: entry.agent, address: entry.inbound }).collect();
+            answer = Answer { endpoints, ttl: LOCAL_TTL };
+        }
+        if let Some(dns) = config.discovery.dns.as_ref().filter(|_| answer.endpoints.is_empty()) {
+            answer = self.resolver(dns)?.resolve(agent).await?;
+        }
+        Ok(answer)
+    }
+
+    /// The sources, for a message that says where an agent was not found.
+    pub fn sources(&self, config: &Config) -> String {
+        let sources = [
+            (!config.discovery.listed.is_empty(), "`discovery.static`"),
+            (self.local.is_some(), "the local mesh"),
+            (config.discovery.dns.is_some(), "DNS"),
+        ];
+        let used: Vec<_> = sources.into_iter().filter_map(|(used, name)| used.then_some(name)).collect();
+        if used.is_empty() { "any source, as none is configured".into() } else { used.join(" or ") }
+    }
+
+    fn resolver(&self, config: &config::Dns) -> Result<Arc<Resolver>, String> {
+        let mut resolver = self.dns.lock();
+        match &*resolver {
+            Some(resolver) if resolver.config == *config => Ok(resolver.clone()),
+            _ => Ok(resolver.insert(Arc::new(Resolver::new(config)?)).clone()),
+        }
+    }
+}
+
+fn listed(config: &config::Discovery, agent: &Agent) -> Vec<Endpoint> {
+    let same_name =
+        config.listed.range(agent.unversioned()..).take_while(|(listed, _)| listed.name() == agent.name());
+    let mut endpoints = Vec::new();
+    for (listed, addresses) in same_name {
+        // Of the two, the one with a version is the one to check the certificate against.
+        let expected = if listed.covers(agent) { agent } else { listed };
+        if agent.covers(expected) {
+            endpoints.extend(
+                addresses
+                    .iter()
+                    .map(|address| Endpoint { agent: expected.clone(), address: address.clone() }),
+            );
+        }
+    }
+    endpoints
+}

@@ -1,0 +1,337 @@
+//! Converts between the document form and the header form, for requests and responses alike.
+
+use std::collections::HashSet;
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::{HeaderMap, HeaderName, HeaderValue};
+use serde_json::value::RawValue;
+
+use super::json::{self, Object, Writer};
+use super::payload::{self, Payload};
+use super::trace::exact_id;
+use super::{Code, Result, Text, Trace, field_name, invalid, names, quoted, text};
+
+const SECTIONS: [&str; 3] = ["header", "payload", "trace"];
+const TRACE_IDS: [&str; 2] = ["trace_id", "span_id"];
+const FLAGS: [&str; 2] = ["requires_ack", "redelivered"];
+const STRINGS: [&str; 13] = [
+    "message_id",
+    "session_id",
+    "correlation_id",
+    "timestamp",
+    "sender",
+    "recipient",
+    "action",
+    "version",
+    "priority",
+    "status",
+    "callback_endpoint",
+    "content_type",
+    "payload_encoding",
+];
+/// Unknown fields past this many, or with longer names, share the one `envelope-extra` header.
+const MAX_OWN_HEADERS: usize = 64;
+
+/// A document taken apart: its fields as headers, and its payload as a typed body.
+pub struct Parts {
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Parts {
+    /// Puts these parts in the place of the document that `headers` came with.
+    pub fn replace(self, headers: &mut HeaderMap) -> Bytes {
+        headers.remove(CONTENT_TYPE);
+        headers.insert(CONTENT_LENGTH, self.body.len().into());
+        // Where both name the same trace, the HTTP header also has the caller's sampling decision.
+        let parent =
+            |headers: &HeaderMap| headers.get(names::TRACEPARENT).and_then(Trace::parse).map(|t| t.trace_id);
+        let same_trace = parent(headers) == parent(&self.headers);
+        for (name, value) in
+            self.headers.iter().filter(|(name, _)| !same_trace || *name != names::TRACEPARENT)
+        {
+            headers.insert(name, value.clone());
+        }
+        self.body
+    }
+}
+
+/// Whether `body` is JSON with one of `fields` under `header`, which marks it as a document.
+pub fn has_field(body: &[u8], fields: &[&str]) -> bool {
+    #[derive(serde::Deserialize)]
+    struct Outline {
+        header: std::collections::HashMap<String, serde::de::IgnoredAny>,
+    }
+    let outline = serde_json::from_slice::<Outline>(without_bom(body));
+    outline.is_ok_and(|outline| fields.iter().any(|field| outline.header.contains_key(*field)))
+}
+
+pub fn parse(document: &Bytes, max_depth: usize) -> Result<Parts> {
+    if json::is_deeper_than(max_depth, document) {
+        let cause = format!("the envelope nests deeper than {max_depth} levels");
+        return Err(Code::TooLarge.because(cause).key("limits.json_depth"));
+    }
+    let top = Object::parse(without_bom(document))
+        .map_err(|cause| invalid(format!("the envelope is not valid: {cause}")))?;
+    let section = |name: &str| {
+        let members = top.get(name).map(Object::of).transpose();
+        members.map_err(|cause| invalid(format!("`{name}` is not valid: {cause}")))
+    };
+    let mut extra = unknown_members(&top, &SECTIONS)?;
+    let header = section("header")?.ok_or_else(|| invalid("the envelope has no `header` object"))?;
+
+    let mut headers = HeaderMap::with_capacity(12);
+    let mut nest = |name: &str, members: Writer| {
+        if !members.is_empty() {
+            extra.raw(name, &members.finish());
+        }
+    };
+    nest("header", read_header(&header, &mut headers)?);
+    if let Some(trace) = section("trace")? {
+        read_trace(&trace, &mut headers)?;
+        nest("trace", unknown_members(&trace, &TRACE_IDS)?);
+    }
+    if !extra.is_empty() {
+        headers.insert(names::EXTRA, Text::new(&String::from_utf8_lossy(&extra.finish())).into());
+    }
+
+    let content_type = header.get("content_type").and_then(json::string).unwrap_or(payload::JSON.into());
+    let is_base64 = match header.get("payload_encoding").and_then(json::string) {
+        Some(encoding) if encoding.eq_ignore_ascii_case(payload::BASE64) => true,
+        Some(other) => {
+            return Err(invalid(format!("`payload_encoding` must be base64, not {}", quoted(&other))));
+        }
+        None => false,
+    };
+    let Some(payload) = top.get("payload") else { return Ok(Parts { headers, body: Bytes::new() }) };
+    let kind =
+        HeaderValue::from_str(&content_type).map_err(|_| invalid("`content_type` is not a media type"))?;
+    headers.insert(CONTENT_TYPE, kind);
+    Ok(Parts { headers, body: payload::body(document, payload, &content_type, is_base64)? })
+}
+
+/// Gives each field its header, and returns those that cannot have one.
+fn read_header(header: &Object, headers: &mut HeaderMap) -> Result<Writer> {
+    let mut extra = Writer::with_capacity(0);
+    for (key, value) in &header.0 {
+        let text = if is_known(key) {
+            if json::is_null(value) {
+                continue;
+            }
+            Some(known_value(key, value)?)
+        } else {
+            refuse_lookalike(key, is_known)?;
+            json::string(value).filter(|_| fits_a_header(key) && headers.len() < MAX_OWN_HEADERS)
+        };
+        match (text, HeaderName::try_from(format!("{}{}", names::PREFIX, key.replace('_', "-")))) {
+            _ if key == "content_type" || key == "payload_encoding" => {}
+            (Some(text), Ok(name)) => drop(headers.insert(name, Text::new(&text).into())),
+            _ => extra.raw(key, value.get().as_bytes()),
+        }
+    }
+    Ok(extra)
+}
+
+fn known_value<'a>(key: &str, value: &'a RawValue) -> Result<std::borrow::Cow<'a, str>> {
+    let spelled = value.get();
+    let is_number = spelled.starts_with(|c: char| c.is_ascii_digit());
+    let (is_literal, expected) = match key {
+        _ if FLAGS.contains(&key) => (matches!(spelled, "true" | "false"), "true or false"),
+        "timeout_ms" => (is_number, "a whole number of milliseconds"),
+        "version" | "timestamp" => (is_number, "a string"),
+        _ => (false, "a string"),
+    };
+    let text = json::string(value).or(is_literal.then_some(spelled.into()));
+    text.ok_or_else(|| invalid(format!("`header.{key}` must be {expected}")))
+}
+
+fn read_trace(trace: &Object, headers: &mut HeaderMap) -> Result<()> {
+    let id = |key: &str| {
+        let text = trace
+            .get(key)
+            .map(|id| json::string(id).ok_or_else(|| invalid(format!("`trace.{key}` must be a string"))));
+        text.transpose().map(|id| id.filter(|id| !id.is_empty()))
+    };
+    let (trace_id, span_id) = (id("trace_id")?, id("span_id")?);
+    if let Some(trace_id) = &trace_id {
+        headers.insert(names::TRACEPARENT, Trace::from_ids(trace_id, span_id.as_deref()).header());
+    }
+    if let Some(id) = trace_id.filter(|id| exact_id::<16>(id.as_bytes()).is_none()) {
+        headers.insert(names::TRACE_ID, Text::new(&id).into());
+    }
+    if let Some(id) = span_id.filter(|id| exact_id::<8>(id.as_bytes()).is_none()) {
+        headers.insert(names::SPAN_ID, Text::new(&id).into());
+    }
+    Ok(())
+}
+
+fn unknown_members(object: &Object, known: &[&str]) -> Result<Writer> {
+    let mut unknown = Writer::with_capacity(0);
+    for (key, value) in object.0.iter().filter(|(key, _)| !known.contains(&&**key)) {
+        refuse_lookalike(key, |key| known.contains(&key))?;
+        unknown.raw(key, value.get().as_bytes());
+    }
+    Ok(unknown)
+}
+
+/// An agent whose JSON reader ignores letter case would take `Sender` for `sender`.
+fn refuse_lookalike(key: &str, is_known: impl Fn(&str) -> bool) -> Result<()> {
+    match json::fold(key) {
+        folded if is_known(&folded) => {
+            Err(invalid(format!("the key {} must be spelled `{folded}`", quoted(key))))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn is_known(key: &str) -> bool {
+    STRINGS.contains(&key) || FLAGS.contains(&key) || key == "timeout_ms"
+}
+
+fn fits_a_header(key: &str) -> bool {
+    (1..=MAX_OWN_HEADERS).contains(&key.len())
+        && key.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'_')
+        && key != "extra"
+        && !TRACE_IDS.contains(&key)
+}
+
+fn without_bom(json: &[u8]) -> &[u8] {
+    json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
+}
+
+/// Takes the envelope out of `headers` and writes it around `body`. What stays describes the document.
+pub fn wrap(headers: &mut HeaderMap, body: &[u8]) -> Bytes {
+    let document = write(headers, body);
+    let fields: Vec<_> =
+        headers.keys().filter(|name| name.as_str().starts_with(names::PREFIX)).cloned().collect();
+    for name in fields {
+        headers.remove(name);
+    }
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(payload::JSON));
+    headers.insert(CONTENT_LENGTH, document.len().into());
+    document
+}
+
+pub fn write(headers: &HeaderMap, body: &[u8]) -> Bytes {
+    let extra = headers.get(names::EXTRA).map(text::decode).unwrap_or_default();
+    let extra = Object::parse(extra.as_bytes()).unwrap_or_default();
+    let nested = |name| extra.get(name).and_then(|members| Object::of(members).ok()).unwrap_or_default();
+    let content_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+    let payload = Payload::of(content_type, body);
+
+    let mut header = Writer::with_capacity(512);
+    let mut written = HashSet::new();
+    for (name, value) in headers.iter().filter(|(name, _)| name.as_str().starts_with(names::PREFIX)) {
+        let (key, text) = (field_name(name), text::decode(value));
+        match &*key {
+            "extra" | "trace_id" | "span_id" | "content_type" | "payload_encoding" => continue,
+            _ if written.contains(&key) => continue,
+            "requires_ack" | "redelivered" => {
+                header.raw(&key, if text == "true" { b"true" } else { b"false" })
+            }
+            "timeout_ms" => header.raw(&key, text.parse().unwrap_or(0u64).to_string().as_bytes()),
+            _ => header.string(&key, &text),
+        }
+        written.insert(key);
+    }
+    if !written.contains("requires_ack") {
+        header.raw("requires_ack", b"false");
+    }
+    payload.describe(content_type, &mut header);
+    write_unknown(&nested("header"), &mut header, |key| is_known(&json::fold(key)) || written.contains(key));
+
+    let mut trace = Writer::with_capacity(96);
+    let context = headers.get(names::TRACEPARENT).and_then(Trace::parse);
+    let ids = [
+        (names::TRACE_ID, context.map(|c| hex::encode(c.trace_id))),
+        (names::SPAN_ID, context.map(|c| hex::encode(c.span_id))),
+    ];
+    for (key, (name, w3c)) in TRACE_IDS.into_iter().zip(ids) {
+        if let Some(id) = headers.get(name).map(text::decode).or(w3c.map(Into::into)) {
+            trace.string(key, &id);
+        }
+    }
+    write_unknown(&nested("trace"), &mut trace, |key| TRACE_IDS.contains(&&*json::fold(key)));
+
+    let mut document = Writer::with_capacity(body.len() + 768);
+    document.raw("header", &header.finish());
+    payload.write(&mut document);
+    document.raw("trace", &trace.finish());
+    write_unknown(&extra, &mut document, |key| SECTIONS.contains(&&*json::fold(key)));
+    document.finish().into()
+}
+
+/// A caller can set `envelope-extra` itself, so nothing in it may stand in for a real field.
+fn write_unknown(members: &Object, to: &mut Writer, is_taken: impl Fn(&str) -> bool) {
+    for (key, value) in members.0.iter().filter(|(key, _)| !is_taken(key)) {
+        to.raw(key, value.get().as_bytes());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn there_and_back(document: &str) -> String {
+        let parts = parse(&Bytes::from(document.to_owned()), 128).unwrap();
+        String::from_utf8(write(&parts.headers, &parts.body).into()).unwrap()
+    }
+
+    #[test]
+    fn the_payload_keeps_its_bytes() {
+        let payload = r#"{"z": 123456789012345678901234567890, "a": "\u00e9", "n": 1.10}"#;
+        assert!(there_and_back(&format!(r#"{{"header": {{}}, "payload": {payload}}}"#)).contains(payload));
+    }
+
+    #[test]
+    fn extra_cannot_forge_a_field() {
+        let mut headers = HeaderMap::new();
+        headers.insert(names::SENDER, HeaderValue::from_static("agent://a/v1"));
+        headers.insert(
+            names::EXTRA,
+            HeaderValue::from_static(r#"{"header":{"Sender":"x","action":"x"},"Payload":1}"#),
+        );
+        let document: Value = serde_json::from_slice(&write(&headers, b"")).unwrap();
+        let header = json!({"sender": "agent://a/v1", "requires_ack": false});
+        assert_eq!(document, json!({"header": header, "payload": null, "trace": {}}));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn unknown_members_and_odd_ids_are_kept(key in "x[a-zA-Z_é -]{0,4}", text in "(?s).{1,12}", number: i64) {
+            let document = json!({
+                "header": {"message_id": text, "requires_ack": true, "timeout_ms": 5, &key: text, "n": [number], "extra": text},
+                "payload": {"n": number},
+                "trace": {"trace_id": text, "span_id": text, &key: number},
+                &key: {"deep": text},
+            });
+            prop_assert_eq!(serde_json::from_str::<Value>(&there_and_back(&document.to_string()))?, document);
+        }
+
+        #[test]
+        fn any_body_survives_a_document(
+            body in prop_oneof![any::<Vec<u8>>(), ".{1,9}".prop_map(String::into_bytes)],
+            kind in "application/json|text/plain|image/png",
+        ) {
+            prop_assume!(body.trim_ascii() == body);
+            let headers = HeaderMap::from_iter([(CONTENT_TYPE, kind.parse()?)]);
+            prop_assert_eq!(parse(&write(&headers, &body), 128)?.body, body);
+        }
+
+        #[test]
+        fn damaged_documents_are_read_or_refused(at in 0usize..70, byte: u8) {
+            let mut document = br#"{"header":{"action":"a","priority":"low"},"payload":[1],"trace":{"trace_id":"t"}}"#.to_vec();
+            document[at] = byte;
+            match parse(&document.into(), 128) {
+                Ok(parts) => prop_assert!(serde_json::from_slice::<Value>(&write(&parts.headers, &parts.body)).is_ok()),
+                Err(error) => prop_assert_eq!(error.code, Code::InvalidEnvelope),
+            }
+        }
+    }
+}

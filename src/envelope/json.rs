@@ -1,0 +1,155 @@
+//! JSON read one level at a time, so that values stay the bytes that were written.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, Error, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use crate::error::quoted;
+
+/// An object's members, in order. Parsing refuses a key given twice, since readers differ on which wins.
+#[derive(Default)]
+pub struct Object<'a>(pub Vec<(Cow<'a, str>, &'a RawValue)>);
+
+impl<'a> Object<'a> {
+    pub fn parse(json: &'a [u8]) -> Result<Self, String> {
+        serde_json::from_slice(json).map_err(|error| error.to_string())
+    }
+
+    pub fn of(value: &'a RawValue) -> Result<Self, String> {
+        serde_json::from_str(value.get()).map_err(|error| error.to_string())
+    }
+
+    /// A member's value; `null` counts as absent.
+    pub fn get(&self, key: &str) -> Option<&'a RawValue> {
+        self.0.iter().find(|(name, _)| name == key).map(|(_, value)| *value).filter(|value| !is_null(value))
+    }
+}
+
+#[derive(serde::Deserialize)]
+struct Borrowed<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl<'de> Deserialize<'de> for Object<'de> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_map(Members)
+    }
+}
+
+struct Members;
+
+impl<'de> Visitor<'de> for Members {
+    type Value = Object<'de>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a JSON object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Object<'de>, A::Error> {
+        let (mut members, mut seen) =
+            (Vec::new(), HashSet::with_hasher(foldhash::fast::RandomState::default()));
+        while let Some((Borrowed(key), value)) = map.next_entry()? {
+            if !seen.insert(key.clone()) {
+                return Err(A::Error::custom(format!("the key {} is given twice", quoted(&key))));
+            }
+            members.push((key, value));
+        }
+        Ok(Object(members))
+    }
+
+    // Serde's own message would quote the string, which may be a payload.
+    fn visit_str<E: Error>(self, _: &str) -> Result<Object<'de>, E> {
+        Err(E::custom("found a string, expected a JSON object"))
+    }
+}
+
+pub fn string(value: &RawValue) -> Option<Cow<'_, str>> {
+    serde_json::from_str(value.get()).ok().map(|Borrowed(text)| text)
+}
+
+pub fn is_null(value: &RawValue) -> bool {
+    value.get() == "null"
+}
+
+/// A key as readers that ignore letter case see it. Go's standard decoder is one.
+pub fn fold(key: &str) -> String {
+    key.to_uppercase().to_lowercase()
+}
+
+pub fn is_deeper_than(limit: usize, json: &[u8]) -> bool {
+    if json.iter().filter(|&&b| b == b'{' || b == b'[').count() <= limit {
+        return false;
+    }
+    let (mut depth, mut in_string, mut escaped) = (0usize, false, false);
+    json.iter().any(|&byte| {
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' => escaped = true,
+            b'"' => in_string = !in_string,
+            b'{' | b'[' if !in_string => depth += 1,
+            b'}' | b']' if !in_string => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        depth > limit
+    })
+}
+
+/// Writes an object member by member.
+pub struct Writer(Vec<u8>);
+
+impl Writer {
+    pub fn with_capacity(capacity: usize) -> Self {
+        let mut json = Vec::with_capacity(capacity);
+        json.push(b'{');
+        Self(json)
+    }
+
+    pub fn raw(&mut self, key: &str, json: &[u8]) {
+        self.key(key);
+        self.0.extend_from_slice(json);
+    }
+
+    pub fn string(&mut self, key: &str, text: &str) {
+        self.key(key);
+        let _ = serde_json::to_writer(&mut self.0, text);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.len() == 1
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        self.0.push(b'}');
+        self.0
+    }
+
+    fn key(&mut self, key: &str) {
+        if !self.is_empty() {
+            self.0.push(b',');
+        }
+        let _ = serde_json::to_writer(&mut self.0, key);
+        self.0.push(b':');
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_given_twice_is_refused_in_any_spelling() {
+        assert!(Object::parse(br#"{"a": 1, "\u0061": 2}"#).err().unwrap().contains("twice"));
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn brackets_in_strings_add_no_depth(depth in 1usize..9, text in r#"[\[{"\\a]{0,30}"#) {
+            let json = format!("{}{}{}", "[".repeat(depth), serde_json::json!(text), "]".repeat(depth));
+            assert!(!is_deeper_than(depth, json.as_bytes()));
+            assert!(is_deeper_than(depth - 1, json.as_bytes()));
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! The envelope. Inside a sidecar it is in header form; `document` converts at the two edges.
+
+mod address;
+pub mod document;
+pub mod json;
+pub mod names;
+mod payload;
+mod text;
+mod trace;
+
+use std::cell::RefCell;
+use std::time::{Duration, SystemTime};
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+use tokio::time::Instant;
+
+pub use self::address::{ANY_VERSION, Agent, Recipient, Topic};
+pub use self::text::Text;
+pub use self::trace::Trace;
+use crate::error::{Code, Error, Result, quoted};
+use crate::scalar::keywords;
+
+/// The envelope version written here. Any other minor version of it is read too.
+pub const VERSION: &str = "1.0";
+/// Where documents are posted, to a sidecar and to an agent that speaks envelopes.
+pub const MESSAGE_PATH: &str = "/api/v1/message";
+/// Past this a timeout is as good as none, and adding it to the clock could overflow.
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+keywords! {
+    #[derive(Default)]
+    Priority { Low = "low", #[default] Normal = "normal", High = "high" }
+}
+
+#[derive(Clone, Debug)]
+pub struct Envelope {
+    pub message_id: Text,
+    /// Without one, a message is a session of its own and has no affinity.
+    pub session_id: Option<Text>,
+    pub correlation_id: Option<Text>,
+    pub sender: Agent,
+    pub recipient: Recipient,
+    /// Named by a document's sender. A plain call has none until its receiver names it.
+    pub action: Option<Text>,
+    pub priority: Priority,
+    pub requires_ack: bool,
+    pub deadline: Option<Instant>,
+    pub trace: Trace,
+    /// Fields that are only carried: the timestamp, the version, and all unknown ones.
+    pub carried: Vec<(HeaderName, HeaderValue)>,
+}
+
+impl Envelope {
+    pub fn new(sender: Agent, recipient: Recipient) -> Self {
+        Self::with(new_id(), Trace::begin(), sender, recipient)
+    }
+
+    fn with(message_id: Text, trace: Trace, sender: Agent, recipient: Recipient) -> Self {
+        Self {
+            message_id,
+            session_id: None,
+            correlation_id: None,
+            sender,
+            recipient,
+            action: None,
+            priority: Priority::Normal,
+            requires_ack: false,
+            deadline: None,
+            trace,
+            carried: Vec::new(),
+        }
+    }
+
+    /// Moves the envelope out of `headers`, and fills in the id and trace where they are missing.
+    /// The sender and the recipient are the ones given, whatever the headers say.
+    pub fn take(headers: &mut HeaderMap, sender: Agent, recipient: Recipient, max_id: usize) -> Result<Self> {
+        let id = |name: &HeaderName, value: HeaderValue| {
+            let id = Text::from(value);
+            if id.spelling().len() > max_id && id.decode().len() > max_id {
+                let cause = format!("`{}` is longer than {max_id} bytes", field_name(name));
+                return Err(Code::TooLarge.because(cause).key("limits.id"));
+            }
+            Ok(Some(id).filter(|id| !id.spelling().is_empty()))
+        };
+        let message_id = take_one(headers, &names::MESSAGE_ID)?.map(|value| id(&names::MESSAGE_ID, value));
+        let message_id = message_id.transpose()?.flatten().unwrap_or_else(new_id);
+        let trace = headers.remove(names::TRACEPARENT).and_then(|value| Trace::parse(&value));
+        let mut envelope = Self::with(message_id, trace.unwrap_or_else(Trace::begin), sender, recipient);
+
+        let fields: Vec<HeaderName> = headers.keys().filter(|name| is_field(name)).cloned().collect();
+        for name in fields {
+            let Some(value) = take_one(headers, &name)? else { continue };
+            match &name.as_str()[names::PREFIX.len()..] {
+                // CGI and WSGI read `_` as `-`, so such a spelling could pose as a field.
+                _ if name.as_str().contains('_') => {}
+                "sender" | "recipient" | "redelivered" => {}
+                "session-id" => envelope.session_id = id(&name, value)?,
+                "correlation-id" => envelope.correlation_id = id(&name, value)?,
+                "action" => envelope.action = id(&name, value)?,
+                "priority" => envelope.priority = parse(&name, &value, "low, normal or high")?,
+                "requires-ack" => envelope.requires_ack = parse(&name, &value, "true or false")?,
+                "timeout-ms" => {
+                    let timeout =
+                        Duration::from_millis(parse(&name, &value, "a whole number of milliseconds")?);
+                    envelope.deadline = Some(Instant::now() + timeout.min(MAX_TIMEOUT));
+                }
+                "version" => envelope.carried.push((name, check_version(value)?)),
+                _ => envelope.carried.push((name, value)),
+            }
+        }
+        Ok(envelope)
+    }
+
+    /// Writes the fields that a receiving sidecar cannot derive.
+    pub fn write_for_peer(&self, headers: &mut HeaderMap) {
+        headers.insert(names::MESSAGE_ID, self.message_id.header());
+        headers.insert(names::TRACEPARENT, self.trace.header());
+        let texts = [
+            (names::SESSION_ID, &self.session_id),
+            (names::CORRELATION_ID, &self.correlation_id),
+            (names::ACTION, &self.action),
+        ];
+        for (name, text) in texts {
+            if let Some(text) = text {
+                headers.insert(name, text.header());
+            }
+        }
+        if self.priority != Priority::Normal {
+            headers.insert(names::PRIORITY, HeaderValue::from_static(self.priority.as_str()));
+        }
+        if self.requires_ack {
+            headers.insert(names::REQUIRES_ACK, HeaderValue::from_static("true"));
+        }
+        if let Some(deadline) = self.deadline {
+            let left = deadline.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
+            headers.insert(names::TIMEOUT_MS, (left as u64).into());
+        }
+        for (name, value) in &self.carried {
+            headers.insert(name, value.clone());
+        }
+    }
+
+    /// Writes every field, as an agent sees them.
+    pub fn write_for_agent(&self, headers: &mut HeaderMap) {
+        headers.reserve(10);
+        if self.session_id.is_none() {
+            headers.insert(names::SESSION_ID, self.message_id.header());
+        }
+        headers.insert(names::TIMESTAMP, timestamp());
+        headers.insert(names::SENDER, self.sender.header());
+        headers.insert(names::RECIPIENT, self.recipient.header().clone());
+        headers.insert(names::VERSION, HeaderValue::from_static(VERSION));
+        headers.insert(names::PRIORITY, HeaderValue::from_static(self.priority.as_str()));
+        self.write_for_peer(headers);
+    }
+
+    /// Completes `headers`, those of a response to this envelope, to a response envelope.
+    pub fn write_reply(&self, success: bool, headers: &mut HeaderMap) {
+        let action = self.action.as_ref().map(Text::decode).unwrap_or_default();
+        let status = HeaderValue::from_static(if success { "success" } else { "error" });
+        headers.entry(names::MESSAGE_ID).or_insert_with(|| new_id().into());
+        if headers.get(names::MESSAGE_ID).is_some_and(|id| id.as_bytes() == self.message_id.spelling()) {
+            headers.insert(names::MESSAGE_ID, new_id().into());
+        }
+        headers.entry(names::SESSION_ID).or_insert_with(|| self.session().header());
+        headers.insert(names::CORRELATION_ID, self.message_id.header());
+        headers.entry(names::TIMESTAMP).or_insert_with(timestamp);
+        headers.insert(names::SENDER, self.recipient.header().clone());
+        headers.insert(names::RECIPIENT, self.sender.header());
+        headers.insert(names::ACTION, Text::new(&format!("{action}_response")).into());
+        headers.entry(names::VERSION).or_insert(HeaderValue::from_static(VERSION));
+        headers.entry(names::PRIORITY).or_insert(HeaderValue::from_static(self.priority.as_str()));
+        if !success || !headers.contains_key(names::STATUS) {
+            headers.insert(names::STATUS, status);
+        }
+        headers.insert(names::TRACEPARENT, self.trace.header());
+        for (name, value) in
+            self.carried.iter().filter(|(name, _)| [names::TRACE_ID, names::SPAN_ID].contains(name))
+        {
+            headers.entry(name).or_insert_with(|| value.clone());
+        }
+    }
+
+    pub fn session(&self) -> &Text {
+        self.session_id.as_ref().unwrap_or(&self.message_id)
+    }
+}
+
+/// A UUIDv7.
+pub fn new_id() -> Text {
+    let id = uuid::Builder::from_unix_timestamp_millis(unix_time().as_millis() as u64, &rand::random());
+    Text::spelled(id.as_uuid().hyphenated().encode_lower(&mut [0; uuid::fmt::Hyphenated::LENGTH]))
+}
+
+pub fn unix_time() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// The present second in RFC 3339, formatted once a second.
+pub fn timestamp() -> HeaderValue {
+    thread_local! {
+        static LAST: RefCell<(u64, HeaderValue)> = const { RefCell::new((0, HeaderValue::from_static(""))) };
+    }
+    let now = unix_time();
+    LAST.with_borrow_mut(|(second, text)| {
+        if *second != now.as_secs() {
+            let formatted = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + now).to_string();
+            (*second, *text) = (now.as_secs(), Text::spelled(&formatted).into());
+        }
+        text.clone()
+    })
+}
+
+fn is_field(name: &HeaderName) -> bool {
+    name.as_str().strip_prefix("envelope").is_some_and(|rest| rest.starts_with(['-', '_']))
+}
+
+/// A header's field as a document spells it.
+fn field_name(name: &HeaderName) -> String {
+    name.as_str().strip_prefix(names::PREFIX).unwrap_or_default().replace('-', "_")
+}
+
+fn take_one(headers: &mut HeaderMap, name: &HeaderName) -> Result<Option<HeaderValue>> {
+    if headers.get_all(name).iter().nth(1).is_some() {
+        return Err(invalid(format!("the header `{name}` is given twice")));
+    }
+    Ok(headers.remove(name))
+}
+
+fn parse<T: std::str::FromStr>(name: &HeaderName, value: &HeaderValue, expected: &str) -> Result<T> {
+    let text = text::decode(value);
+    let parsed = text.to_ascii_lowercase().parse();
+    parsed.map_err(|_| invalid(format!("`{}` must be {expected}, not {}", field_name(name), quoted(&text))))
+}
+
+fn check_version(value: HeaderValue) -> Result<HeaderValue> {
+    let text = text::decode(&value);
+    if !text.split('.').all(|part| part.parse::<u32>().is_ok()) {
+        return Err(invalid(format!(
+            "`version` must be a version such as \"{VERSION}\", not {}",
+            quoted(&text)
+        )));
+    }
+    if text.split('.').next() != VERSION.split('.').next() {
+        let cause =
+            format!("envelope version {} is not read here; on offer: {VERSION} and any 1.x", quoted(&text));
+        return Err(Code::UnsupportedVersion.because(cause));
+    }
+    Ok(value)
+}
+
+fn invalid(cause: impl std::fmt::Display) -> Error {
+    Code::InvalidEnvelope.because(cause)
+}

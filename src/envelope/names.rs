@@ -1,0 +1,55 @@
+//! The headers of the envelope's header form, and those that sidecars add of their own.
+
+use http::HeaderName;
+
+macro_rules! names {
+    ($($(#[$doc:meta])* $name:ident = $text:literal;)+) => {
+        $($(#[$doc])* pub const $name: HeaderName = HeaderName::from_static($text);)+
+    };
+}
+
+pub const PREFIX: &str = "envelope-";
+
+names! {
+    MESSAGE_ID = "envelope-message-id";
+    SESSION_ID = "envelope-session-id";
+    CORRELATION_ID = "envelope-correlation-id";
+    TIMESTAMP = "envelope-timestamp";
+    SENDER = "envelope-sender";
+    RECIPIENT = "envelope-recipient";
+    ACTION = "envelope-action";
+    VERSION = "envelope-version";
+    PRIORITY = "envelope-priority";
+    REQUIRES_ACK = "envelope-requires-ack";
+    TIMEOUT_MS = "envelope-timeout-ms";
+    REDELIVERED = "envelope-redelivered";
+    STATUS = "envelope-status";
+    /// The compression of a reply's payload, from an agent that compresses unasked.
+    CONTENT_ENCODING = "envelope-content-encoding";
+    /// The query string of a plain call to an agent that speaks envelopes.
+    QUERY = "envelope-query";
+    /// A document's `trace.trace_id`, where that is not a W3C id.
+    TRACE_ID = "envelope-trace-id";
+    /// A document's `trace.span_id`, where that is not a W3C id.
+    SPAN_ID = "envelope-span-id";
+    /// As JSON, the unknown members of a document that no header of their own can carry.
+    EXTRA = "envelope-extra";
+    TRACEPARENT = "traceparent";
+    FORWARDED_PREFIX = "x-forwarded-prefix";
+
+    ERROR = "sidecar-error";
+    DELIVERED = "sidecar-delivered";
+    /// On a fallback's response: the code of the error that it stands in for.
+    FALLBACK = "sidecar-fallback";
+    /// Between sidecars: a request for the sidecar itself, not for its agent.
+    CONTROL = "sidecar-control";
+    /// Between sidecars: the declared action that the receiver took the call for.
+    NAMED = "sidecar-action";
+    /// Between sidecars, on an error: the receiver knows that the action is safe to repeat.
+    IDEMPOTENT = "sidecar-idempotent";
+    /// Between sidecars: stands for `Upgrade`, and on a response for status 101, which HTTP/2 lacks.
+    UPGRADE = "sidecar-upgrade";
+}
+
+/// Headers that only a sidecar may set. They are removed from what an agent sends.
+pub const MARKS: [HeaderName; 6] = [ERROR, DELIVERED, FALLBACK, CONTROL, NAMED, IDEMPOTENT];

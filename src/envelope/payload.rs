@@ -1,0 +1,81 @@
+//! A document's `payload` as a typed HTTP body, and back, with no byte changed.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use serde_json::value::RawValue;
+
+use super::json::{self, Writer};
+use super::{Result, invalid};
+
+pub const JSON: &str = "application/json";
+pub const BASE64: &str = "base64";
+
+/// How a body is written into a document.
+#[derive(Clone, Copy)]
+pub enum Payload<'a> {
+    Absent,
+    Json(&'a [u8]),
+    Text(&'a str),
+    Binary(&'a [u8]),
+}
+
+impl<'a> Payload<'a> {
+    pub fn of(content_type: Option<&str>, body: &'a [u8]) -> Self {
+        // Many small programs send JSON with no type, and `curl -d` sends it as a form.
+        let may_be_json =
+            content_type.is_none_or(|kind| is_json(kind) || kind.contains("x-www-form-urlencoded"));
+        match str::from_utf8(body) {
+            Ok("") => Self::Absent,
+            Ok(text) if may_be_json && serde_json::from_str::<&RawValue>(text).is_ok() => Self::Json(body),
+            // Under a JSON type a string would be read back as JSON, so broken JSON goes as bytes.
+            Ok(text) if !content_type.is_some_and(is_json) => Self::Text(text),
+            _ => Self::Binary(body),
+        }
+    }
+
+    /// Writes the header fields that say how to read the payload.
+    pub fn describe(self, content_type: Option<&str>, header: &mut Writer) {
+        let content_type = match self {
+            Self::Absent => None,
+            Self::Json(_) => content_type.filter(|kind| is_json(kind) && *kind != JSON),
+            Self::Text(_) => content_type.or(Some("text/plain")),
+            Self::Binary(_) => content_type.or(Some("application/octet-stream")),
+        };
+        if let Some(content_type) = content_type {
+            header.string("content_type", content_type);
+        }
+        if let Self::Binary(_) = self {
+            header.string("payload_encoding", BASE64);
+        }
+    }
+
+    pub fn write(self, document: &mut Writer) {
+        match self {
+            Self::Absent => document.raw("payload", b"null"),
+            Self::Json(json) => document.raw("payload", json),
+            Self::Text(text) => document.string("payload", text),
+            Self::Binary(bytes) => document.string("payload", &BASE64_STANDARD.encode(bytes)),
+        }
+    }
+}
+
+/// The body that `payload`, a value inside `document`, stands for.
+pub fn body(document: &Bytes, payload: &RawValue, content_type: &str, is_base64: bool) -> Result<Bytes> {
+    if is_json(content_type) && !is_base64 {
+        return Ok(document.slice_ref(payload.get().as_bytes()));
+    }
+    let text = json::string(payload).ok_or_else(|| {
+        invalid("`payload` must be a string when `content_type` is not JSON or `payload_encoding` is set")
+    })?;
+    if is_base64 {
+        let bytes = BASE64_STANDARD.decode(text.as_bytes());
+        return bytes.map(Bytes::from).map_err(|error| invalid(format!("`payload` is not base64: {error}")));
+    }
+    Ok(text.into_owned().into())
+}
+
+fn is_json(content_type: &str) -> bool {
+    let kind = content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
+    kind == JSON || kind.ends_with("+json")
+}

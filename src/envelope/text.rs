@@ -1,0 +1,77 @@
+//! Any string, held in the percent-encoded spelling that fits an HTTP header.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use http::HeaderValue;
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
+
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+/// HTTP trims a header's value, so a text with a space at either end has its spaces escaped.
+const ESCAPED_WITH_SPACE: &AsciiSet = &ESCAPED.add(b' ');
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Text(HeaderValue);
+
+impl Text {
+    pub fn new(text: &str) -> Self {
+        let set = if text.starts_with(' ') || text.ends_with(' ') { ESCAPED_WITH_SPACE } else { ESCAPED };
+        Self::spelled(&Cow::from(utf8_percent_encode(text, set)))
+    }
+
+    /// From a spelling that is visible ASCII already, such as a URL's path.
+    pub fn spelled(spelling: &str) -> Self {
+        Self(HeaderValue::from_str(spelling).unwrap_or(HeaderValue::from_static("")))
+    }
+
+    pub fn header(&self) -> HeaderValue {
+        self.0.clone()
+    }
+
+    pub fn spelling(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+
+    pub fn decode(&self) -> Cow<'_, str> {
+        decode(&self.0)
+    }
+}
+
+pub fn decode(value: &HeaderValue) -> Cow<'_, str> {
+    percent_decode(value.as_bytes()).decode_utf8_lossy()
+}
+
+impl From<HeaderValue> for Text {
+    fn from(value: HeaderValue) -> Self {
+        Self(value)
+    }
+}
+
+impl From<Text> for HeaderValue {
+    fn from(text: Text) -> Self {
+        text.0
+    }
+}
+
+/// Shows the escaped spelling, which is safe in a log line or on a terminal.
+impl fmt::Display for Text {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        percent_encoding::percent_encode(self.spelling(), CONTROLS).fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_string_survives_a_header(text in "(?s) ?.{0,20}(%41)? ?") {
+            let header = Text::new(&text).header();
+            assert_eq!(header.as_bytes().trim_ascii(), header.as_bytes());
+            assert_eq!(Text::from(header).decode(), text);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! W3C trace context, and the stable mapping of other ids onto it.
+
+use http::HeaderValue;
+use sha2::{Digest, Sha256};
+
+const SAMPLED: u8 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Trace {
+    pub trace_id: [u8; 16],
+    pub span_id: [u8; 8],
+    pub flags: u8,
+    /// Whether this sidecar began the trace, so that `span_id` is no parent's.
+    pub is_new: bool,
+}
+
+impl Trace {
+    /// A new trace. It is marked sampled, or an agent that follows its parent would stop tracing.
+    pub fn begin() -> Self {
+        let trace_id = rand::random::<u128>().max(1).to_be_bytes();
+        Self { trace_id, span_id: new_span_id(), flags: SAMPLED, is_new: true }
+    }
+
+    /// The context for ids from a document, which may be any strings.
+    pub fn from_ids(trace_id: &str, span_id: Option<&str>) -> Self {
+        let span_id = span_id.map_or_else(new_span_id, w3c_id);
+        Self { trace_id: w3c_id(trace_id), span_id, flags: SAMPLED, is_new: false }
+    }
+
+    /// Reads a `traceparent`. As its specification asks, a malformed one counts as absent.
+    pub fn parse(value: &HeaderValue) -> Option<Self> {
+        let mut parts = value.as_bytes().split(|&b| b == b'-');
+        let [version] = lower_hex(parts.next()?)?;
+        let (trace_id, span_id) = (exact_id(parts.next()?)?, exact_id(parts.next()?)?);
+        let [flags] = lower_hex(parts.next()?)?;
+        let whole = version != 0xff && (version > 0 || parts.next().is_none());
+        whole.then_some(Self { trace_id, span_id, flags, is_new: false })
+    }
+
+    pub fn header(&self) -> HeaderValue {
+        let mut text = *b"00-00000000000000000000000000000000-0000000000000000-00";
+        for (bytes, at) in [(&self.trace_id[..], 3), (&self.span_id[..], 36), (&[self.flags][..], 53)] {
+            let _ = hex::encode_to_slice(bytes, &mut text[at..at + 2 * bytes.len()]);
+        }
+        HeaderValue::from_bytes(&text).unwrap_or(HeaderValue::from_static(""))
+    }
+
+    pub fn is_sampled(&self) -> bool {
+        self.flags & SAMPLED != 0
+    }
+
+    pub fn unsample(&mut self) {
+        self.flags &= !SAMPLED;
+    }
+
+    pub fn child(&self) -> Self {
+        Self { span_id: new_span_id(), is_new: false, ..*self }
+    }
+}
+
+fn new_span_id() -> [u8; 8] {
+    rand::random::<u64>().max(1).to_be_bytes()
+}
+
+/// The id that `text` spells, if it is a W3C id of `N` bytes.
+pub fn exact_id<const N: usize>(text: &[u8]) -> Option<[u8; N]> {
+    lower_hex(text).filter(|id| id != &[0; N])
+}
+
+fn w3c_id<const N: usize>(text: &str) -> [u8; N] {
+    exact_id(text.as_bytes()).unwrap_or_else(|| {
+        let hash = Sha256::digest(text);
+        std::array::from_fn(|i| hash[i])
+    })
+}
+
+fn lower_hex<const N: usize>(text: &[u8]) -> Option<[u8; N]> {
+    let mut bytes = [0; N];
+    hex::decode_to_slice(text, &mut bytes).ok()?;
+    (!text.iter().any(u8::is_ascii_uppercase)).then_some(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_ids_map_to_the_start_of_their_sha256() {
+        assert_eq!(hex::encode(Trace::from_ids("abc", None).trace_id), "ba7816bf8f01cfea414140de5dae2223");
+    }
+
+    #[test]
+    fn malformed_parents_count_as_absent() {
+        let (trace, span) = ("ab".repeat(16), "cd".repeat(8));
+        let parse = |text: String| Trace::parse(&text.parse().unwrap());
+        assert!(parse(format!("01-{trace}-{span}-01-later")).is_some());
+        assert!(parse(format!("00-{trace}-{span}-01-later")).is_none());
+        assert!(parse(format!("ff-{trace}-{span}-01")).is_none());
+        assert!(parse(format!("00-{}-{span}-01", "0".repeat(32))).is_none());
+        assert!(parse(format!("00-{}-{span}-01", trace.to_uppercase())).is_none());
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_context_survives_its_header(trace_id in ".{1,40}", span_id in ".{1,20}", flags: u8) {
+            let trace = Trace { flags, ..Trace::from_ids(&trace_id, Some(&span_id)) };
+            assert_eq!(Trace::parse(&trace.header()), Some(trace));
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! What a certificate says: which agent it names, and for how long.
+
+use std::time::{Duration, SystemTime};
+
+use x509_parser::extensions::GeneralName;
+use x509_parser::parse_x509_certificate;
+
+use crate::envelope::Agent;
+use crate::error::quoted;
+
+#[derive(Clone, Debug)]
+pub struct Subject {
+    pub agent: Agent,
+    /// Both since the Unix epoch.
+    pub not_before: Duration,
+    pub not_after: Duration,
+}
+
+pub fn spiffe_id(agent: &Agent, trust_domain: &str) -> String {
+    format!("spiffe://{trust_domain}/agent/{}/{}", agent.name(), agent.version().unwrap_or_default())
+}
+
+impl Subject {
+    /// Reads the name from a DER certificate. It does not check who signed it.
+    pub fn of(der: &[u8], trust_domain: &str) -> Result<Self, String> {
+        let (_, certificate) =
+            parse_x509_certificate(der).map_err(|error| format!("it is not X.509: {error}"))?;
+        let names = certificate.subject_alternative_name().ok().flatten();
+        let uris: Vec<&str> = (names.iter().flat_map(|names| &names.value.general_names))
+            .filter_map(|name| if let GeneralName::URI(uri) = name { Some(*uri) } else { None })
+            .collect();
+        let prefix = format!("spiffe://{trust_domain}/agent/");
+        let [uri] = uris[..] else {
+            return Err(format!(
+                "it has {} URI names, and needs exactly one: {prefix}NAME/VERSION",
+                uris.len()
+            ));
+        };
+        let path = uri.strip_prefix(&prefix).and_then(|path| path.split_once('/'));
+        let agent = path.and_then(|(name, version)| Agent::new(name, Some(version)).ok());
+        // Spelled exactly, so that two names that an authority tells apart are never one agent here.
+        let agent = agent.filter(|agent| agent.version().is_some() && spiffe_id(agent, trust_domain) == uri);
+        let since_epoch =
+            |time: x509_parser::time::ASN1Time| Duration::from_secs(time.timestamp().max(0) as u64);
+        Ok(Self {
+            agent: agent.ok_or_else(|| format!("it names {}, not {prefix}NAME/VERSION", quoted(uri)))?,
+            not_before: since_epoch(certificate.validity().not_before),
+            not_after: since_epoch(certificate.validity().not_after),
+        })
+    }
+
+    /// Whether a third of its life has passed, or the clock was set back to before it began.
+    pub fn is_due(&self, now: Duration) -> bool {
+        now < self.not_before || now > self.not_before + self.not_after.saturating_sub(self.not_before) / 3
+    }
+
+    pub fn expiry(&self) -> impl std::fmt::Display + use<> {
+        humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + self.not_after)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn renewal_follows_the_wall_clock_in_both_directions() {
+        let hours = |hours: u64| Duration::from_secs(hours * 3600);
+        let subject =
+            Subject { agent: Agent::typed("a").unwrap(), not_before: hours(100), not_after: hours(172) };
+        assert_eq!(
+            [99, 101, 123, 125, 500].map(|now| subject.is_due(hours(now))),
+            [true, false, false, true, true]
+        );
+    }
+}

@@ -1,0 +1,156 @@
+//! One certificate, its key and the trusted authorities, as TLS configs for both directions.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor};
+use rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier};
+use rustls::version::TLS13;
+use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
+use tokio_util::sync::CancellationToken;
+
+use super::Subject;
+use crate::envelope::{Agent, unix_time};
+
+/// How long a connection made with replaced credentials may still start calls, while it is being closed.
+const GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, PartialEq)]
+pub struct Pem {
+    pub ca: Vec<u8>,
+    pub cert: Vec<u8>,
+    pub key: Vec<u8>,
+}
+
+pub struct Credentials {
+    pub subject: Subject,
+    pub trust_domain: String,
+    pub client: Arc<ClientConfig>,
+    pub server: Arc<ServerConfig>,
+    /// Cancelled once other credentials are in force.
+    pub superseded: CancellationToken,
+    /// In seconds since the Unix epoch.
+    valid_until: AtomicU64,
+    pub(super) pem: Pem,
+}
+
+impl Credentials {
+    pub fn new(agent: &Agent, trust_domain: &str, pem: Pem) -> Result<Self> {
+        let chain = certificates(&pem.cert).context("`identity.cert`")?;
+        let subject = Subject::of(&chain[0], trust_domain).map_err(|cause| anyhow!(cause))?;
+        ensure!(subject.agent == *agent, "it is for {}, but this sidecar is {agent}", subject.agent);
+        ensure!(unix_time() < subject.not_after, "it expired at {}; issue a new one", subject.expiry());
+        let key = PrivateKeyDer::from_pem_slice(without_bom(&pem.key));
+        let key = key.map_err(|_| anyhow!("`identity.key` is not an unencrypted private key in PEM"))?;
+        let mut roots = RootCertStore::empty();
+        for authority in certificates(&pem.ca).context("`identity.ca`")? {
+            roots.add(authority).context("`identity.ca` holds a malformed certificate")?;
+        }
+
+        let (roots, provider) = (Arc::new(roots), Arc::new(aws_lc_rs::default_provider()));
+        let chain_only =
+            ChainOnly { roots: roots.clone(), algorithms: provider.signature_verification_algorithms };
+        let mut client = ClientConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&TLS13])?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(chain_only))
+            .with_client_auth_cert(chain.clone(), key.clone_key())
+            .context("`identity.key` does not belong to it")?;
+        let mut server = ServerConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&TLS13])?
+            .with_client_cert_verifier(WebPkiClientVerifier::builder_with_provider(roots, provider).build()?)
+            .with_single_cert(chain, key)?;
+        client.alpn_protocols = vec![b"h2".to_vec()];
+        server.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        // A resumed session would skip the check of the peer's certificate.
+        client.resumption = Resumption::disabled();
+        (server.session_storage, server.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+
+        Ok(Self {
+            valid_until: subject.not_after.as_secs().into(),
+            subject,
+            trust_domain: trust_domain.to_owned(),
+            client: client.into(),
+            server: server.into(),
+            superseded: CancellationToken::new(),
+            pem,
+        })
+    }
+
+    pub fn is_valid(&self, now: Duration) -> bool {
+        now.as_secs() < self.valid_until.load(Relaxed)
+    }
+
+    pub(super) fn supersede(&self) {
+        self.valid_until.fetch_min((unix_time() + GRACE).as_secs(), Relaxed);
+        self.superseded.cancel();
+    }
+}
+
+fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+    match CertificateDer::pem_slice_iter(without_bom(pem)).collect::<Result<Vec<_>, _>>() {
+        Ok(certificates) if !certificates.is_empty() => Ok(certificates),
+        _ => bail!("expected PEM, from `-----BEGIN CERTIFICATE-----` to `-----END CERTIFICATE-----`"),
+    }
+}
+
+fn without_bom(pem: &[u8]) -> &[u8] {
+    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
+}
+
+/// Checks that a server's certificate chains to a trusted authority. Its name is a URI, which rustls
+/// cannot check; `transport::tls` does that before it sends anything.
+#[derive(Debug)]
+struct ChainOnly {
+    roots: Arc<RootCertStore>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for ChainOnly {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let certificate = ParsedCertificate::try_from(certificate)?;
+        verify_server_cert_signed_by_trust_anchor(
+            &certificate,
+            &self.roots,
+            intermediates,
+            now,
+            self.algorithms.all,
+        )?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,102 @@
+//! The client that calls this sidecar's own agent.
+
+use http::header::{HOST, LOCATION};
+use http::uri::Scheme;
+use http::{HeaderMap, HeaderValue, Request, Response, Uri};
+
+use crate::config::{App, AppUrl, HeaderCase, HostMode};
+use crate::error::{Code, Error, Result};
+use crate::transport::headers::{ParserLimits, strip_marks};
+use crate::transport::http2_client::{Connection, Pool};
+use crate::transport::{Body, Head, http1_client};
+
+pub struct AppClient {
+    pub config: App,
+    http1: http1_client::Client,
+    /// For gRPC, which alone needs HTTP/2.
+    http2: Pool,
+    limits: ParserLimits,
+}
+
+impl AppClient {
+    pub fn new(config: &App, limits: ParserLimits) -> Self {
+        let http1 = http1_client::Client::new(
+            config.url.address.as_str(),
+            limits,
+            config.header_case == HeaderCase::Title,
+        );
+        Self { config: config.clone(), http1, http2: Pool::default(), limits }
+    }
+
+    pub async fn send(&self, head: Head, body: Body) -> Result<Response<Body>> {
+        let is_grpc = head.is_grpc();
+        let url = self.config.grpc_url.as_ref().filter(|_| is_grpc).unwrap_or(&self.config.url);
+        let Head { method, host, target, headers } = head;
+        let host = match self.config.host {
+            Some(HostMode::Own) => url.host.clone(),
+            _ => HeaderValue::from_str(host.as_str()).unwrap_or_else(|_| url.host.clone()),
+        };
+        let mut request = Request::new(body);
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
+            (method, target.into(), headers);
+        let response = if is_grpc {
+            Box::pin(self.send_grpc(url, &host, request)).await
+        } else {
+            request.headers_mut().insert(HOST, host);
+            self.http1.send(request).await
+        };
+        let mut response = response.map_err(|error| blame(error, url))?;
+        strip_marks(response.headers_mut());
+        make_location_relative(response.headers_mut(), url);
+        Ok(response)
+    }
+
+    async fn send_grpc(
+        &self,
+        url: &AppUrl,
+        host: &HeaderValue,
+        mut request: Request<Body>,
+    ) -> Result<Response<Body>> {
+        let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
+        let uri =
+            Uri::builder().scheme(Scheme::HTTP).authority(host.as_bytes()).path_and_query(target).build();
+        *request.uri_mut() = uri.map_err(|error| Code::InvalidRequest.because(error))?;
+        let open = async {
+            Connection::open(Box::new(http1_client::connect(url.address.as_str()).await?), None, self.limits)
+                .await
+        };
+        let lease = match self.http2.lease() {
+            Some(lease) => lease,
+            None => self.http2.connect(open).await?,
+        };
+        Ok(lease.send(request).await?.map(|body| body.keeping(lease)))
+    }
+}
+
+fn blame(error: Error, url: &AppUrl) -> Error {
+    match error.code {
+        Code::Unreachable => {
+            error.recode(Code::AppUnreachable).about(format_args!("the agent at {url}")).key("app.url")
+        }
+        _ => error,
+    }
+}
+
+/// A redirect to the agent's own address would lead around the mesh, or nowhere.
+fn make_location_relative(headers: &mut HeaderMap, own: &AppUrl) {
+    let Some(location) = headers.get(LOCATION).and_then(|location| location.to_str().ok()) else { return };
+    let Some((authority, rest)) = crate::transport::headers::split_url(location) else { return };
+    let (own_host, own_port) = own.address.as_str().rsplit_once(':').unwrap_or_default();
+    let (host, port) =
+        authority.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')).unwrap_or((authority, "80"));
+    let is_local = |host: &str| {
+        ["localhost", "127.0.0.1", "[::1]", "0.0.0.0"].iter().any(|name| host.eq_ignore_ascii_case(name))
+    };
+    if port == own_port
+        && (host.eq_ignore_ascii_case(own_host) || is_local(host) && is_local(own_host))
+        && !rest.starts_with("//")
+        && let Ok(relative) = format!("/{}", rest.strip_prefix('/').unwrap_or(rest)).parse()
+    {
+        headers.insert(LOCATION, relative);
+    }
+}

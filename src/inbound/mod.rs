@@ -1,0 +1,184 @@
+//! Admits a call from a peer, then delivers it to the agent.
+
+mod access;
+mod app;
+mod gate;
+mod health;
+mod rate_limit;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use arc_swap::ArcSwapOption;
+use http::Response;
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
+
+use self::app::AppClient;
+use self::gate::Gate;
+use self::rate_limit::RateLimits;
+use crate::config::Config;
+use crate::context::InstanceId;
+use crate::envelope::{self, Text};
+use crate::error::{Code, Delivered, Result};
+use crate::protocol;
+use crate::telemetry::{Gauges, Record};
+use crate::transport::greeting::Greeting;
+use crate::transport::{Body, Call, Holder};
+
+pub struct Inbound {
+    app: ArcSwapOption<AppClient>,
+    gate: Gate,
+    rate_limits: RateLimits,
+    holder: Holder,
+    greeting: watch::Sender<Greeting>,
+    is_draining: AtomicBool,
+    /// Asks for a health check ahead of its time.
+    recheck: Notify,
+}
+
+/// Proof that a call has passed `admit`, with what that found out.
+#[derive(Default)]
+pub struct Admitted {
+    /// The name of a declared action or a protocol's method.
+    pub name: Option<Text>,
+    pub idempotent: bool,
+}
+
+impl Inbound {
+    pub fn new(config: &Config, instance: InstanceId, holder: Holder) -> Self {
+        let versions = vec![envelope::VERSION.to_owned()];
+        // Up until the first check, so that an agent that is well is never passed over at its start.
+        let greeting = Greeting {
+            instance,
+            up: config.app.is_some(),
+            speaks: String::new(),
+            idempotent: Vec::new(),
+            versions,
+        };
+        let inbound = Self {
+            app: ArcSwapOption::empty(),
+            gate: Gate::new(0),
+            rate_limits: RateLimits::default(),
+            holder,
+            greeting: watch::Sender::new(greeting),
+            is_draining: false.into(),
+            recheck: Notify::new(),
+        };
+        inbound.configure(config);
+        inbound
+    }
+
+    pub fn configure(&self, config: &Config) {
+        self.gate.set_limit(config.inbound.concurrency.get());
+        if self.app.load().as_ref().map(|app| &app.config) != config.app.as_ref() {
+            self.app
+                .store(config.app.as_ref().map(|app| Arc::new(AppClient::new(app, (&config.limits).into()))));
+            self.recheck.notify_waiters();
+        }
+        self.greeting.send_modify(|greeting| {
+            greeting.speaks = config.speaks().to_string();
+            greeting.idempotent = config
+                .actions
+                .iter()
+                .filter(|action| action.idempotent)
+                .map(|action| action.name.clone())
+                .collect();
+        });
+    }
+
+    /// Checks a call whose envelope's sender is proven, and makes it the request that the agent will get.
+    pub async fn admit(&self, config: &Config, call: &mut Call, record: &mut Record) -> Result<Admitted> {
+        if self.is_draining() {
+            return Err(
+                Code::Overloaded.because(format!("this sidecar of {} is shutting down", config.agent))
+            );
+        }
+        access::check_sender(config, &call.envelope.sender)?;
+        let naming = protocol::name(config, &self.holder, call).await?;
+        if let Some(name) = &naming.name {
+            record.name(name.clone());
+        }
+        access::check_actions(config, &call.envelope.sender, &naming.matches)?;
+        if let Some(limit) = config.inbound.rate_limit {
+            self.rate_limits.check(limit, &call.envelope.sender)?;
+        }
+        Ok(Admitted { name: naming.name, idempotent: naming.idempotent })
+    }
+
+    /// Waits for the call's turn, then for the agent's response to start.
+    pub async fn deliver(
+        &self,
+        config: &Config,
+        _: &Admitted,
+        call: &mut Call,
+        record: &mut Record,
+    ) -> Result<Response<Body>> {
+        let absent = || {
+            Code::AppUnreachable
+                .because(format!("{} only makes calls: its sidecar has no `app`", config.agent))
+        };
+        let app = self.app.load_full().ok_or_else(|| absent().key("app.url"))?;
+        let (deadline, mut delivered) = (call.envelope.deadline, Delivered::No);
+        let outcome = {
+            let work = std::pin::pin!(async {
+                let _permit = self.gate.enter(&config.inbound, &call.envelope).await?;
+                record.started(app.config.url.address.as_str());
+                delivered = Delivered::Maybe;
+                protocol::exchange(&app.config, &self.holder, call, |head, body| app.send(head, body)).await
+            });
+            match deadline {
+                None => Some(work.await),
+                Some(deadline) if deadline <= Instant::now() => None,
+                Some(deadline) => tokio::time::timeout_at(deadline, work).await.ok(),
+            }
+        };
+        let outcome = outcome.unwrap_or_else(|| {
+            Err(Code::Timeout
+                .because("the call's time ran out at its recipient")
+                .key("timeouts.total")
+                .delivered(delivered))
+        });
+        record.finished(outcome.as_ref().map(Response::status));
+        if outcome.as_ref().is_err_and(|error| error.code == Code::AppUnreachable) {
+            self.recheck.notify_waiters();
+        }
+        outcome
+    }
+
+    pub fn greetings(&self) -> watch::Receiver<Greeting> {
+        self.greeting.subscribe()
+    }
+
+    /// Whether the agent is well and this sidecar takes calls.
+    pub fn is_up(&self) -> bool {
+        self.greeting.borrow().up
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.is_draining.load(Relaxed)
+    }
+
+    /// Refuses new calls from now on, and tells all peers.
+    pub fn drain(&self) {
+        self.is_draining.store(true, Relaxed);
+        self.set_health(false);
+    }
+
+    /// Says whether that was a change.
+    fn set_health(&self, is_well: bool) -> bool {
+        self.greeting.send_if_modified(|greeting| {
+            let up = is_well && !self.is_draining();
+            std::mem::replace(&mut greeting.up, up) != up
+        })
+    }
+
+    pub fn report(&self, gauges: &mut Gauges) {
+        gauges.one(
+            "queue_depth",
+            "Calls that wait for the agent's concurrency limit",
+            self.gate.waiting() as f64,
+        );
+        gauges.one("agent_up", "1 while the agent is well and the sidecar takes calls", self.is_up().into());
+    }
+}

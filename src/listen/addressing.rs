@@ -1,0 +1,155 @@
+//! Where a request on the outbound listener is meant to go.
+
+use http::header::LOCATION;
+use http::uri::{Authority, PathAndQuery};
+use http::{HeaderMap, HeaderValue};
+
+use super::guard;
+use crate::config::{Config, Egress};
+use crate::envelope::{ANY_VERSION, Agent};
+use crate::error::{Code, Error, Result, quoted};
+use crate::transport::Head;
+use crate::transport::headers::split_url;
+
+const BASE: &str = "/agent/";
+const SUFFIX: &str = ".agent";
+
+pub enum Destination {
+    /// With the part of the path that named it, if any, which is no longer in the head.
+    Agent(Agent, Option<HeaderValue>),
+    /// This sidecar's own API.
+    Local,
+    /// A host outside the mesh.
+    Outside,
+}
+
+/// How a request reached the listener.
+#[derive(Clone)]
+pub enum Way {
+    /// On the outbound port itself.
+    Open,
+    /// On a port of `listen.ports`.
+    Port(u16),
+    /// Inside a `CONNECT` to this host.
+    Tunnel(Authority),
+}
+
+/// `is_proxied` says that the request named its host as a client does to its proxy, which no page can.
+pub fn resolve(
+    config: &Config,
+    own_port: u16,
+    way: &Way,
+    is_proxied: bool,
+    head: &mut Head,
+) -> Result<Destination> {
+    let named = match way {
+        Way::Tunnel(host) => by_host(config, host)?,
+        _ => by_host(config, &head.host)?,
+    };
+    let is_proxied = is_proxied || matches!(way, Way::Tunnel(_));
+    if !is_proxied {
+        if named.is_none() {
+            guard::check_host(config, &head.host)?;
+        }
+        guard::check_origin(config, &head.host, &head.headers)?;
+    }
+    match (way, named) {
+        (Way::Port(port), _) => {
+            let gone = || {
+                Code::UnknownAgent
+                    .because(format!("port {port} leads to no agent any more"))
+                    .key("listen.ports")
+            };
+            Ok(Destination::Agent(config.listen.ports.get(port).ok_or_else(gone)?.clone(), None))
+        }
+        // `hosts` may map the sidecar's own address, and then it is an agent's like any other.
+        (_, Some(agent)) => Ok(Destination::Agent(agent, None)),
+        (Way::Open, None) if is_proxied && !is_own(&head.host, own_port) => match config.egress {
+            Egress::Pass => Ok(Destination::Outside),
+            Egress::Deny => Err(denied(&head.host)),
+        },
+        (_, None) => by_path(head),
+    }
+}
+
+pub fn is_own(host: &Authority, own_port: u16) -> bool {
+    guard::is_loopback(host) && host.port_u16().unwrap_or(80) == own_port
+}
+
+pub fn denied(host: &Authority) -> Error {
+    Code::Forbidden.because(format!("{} is outside the mesh", quoted(host.host()))).key("egress")
+}
+
+/// The agent behind `NAME.agent`, `VERSION.NAME.agent`, an entry of `hosts`, or a port of `listen.ports`.
+pub fn by_host(config: &Config, host: &Authority) -> Result<Option<Agent>> {
+    let name = host.host().trim_end_matches('.');
+    if !config.hosts.is_empty() {
+        let name = name.to_ascii_lowercase();
+        let with_port = format!("{name}:{}", host.port_u16().unwrap_or(80));
+        if let Some(agent) = config.hosts.get(with_port.as_str()).or_else(|| config.hosts.get(name.as_str()))
+        {
+            return Ok(Some(agent.clone()));
+        }
+    }
+    if !config.listen.ports.is_empty()
+        && let Some(agent) = host
+            .port_u16()
+            .and_then(|port| config.listen.ports.get(&port))
+            .filter(|_| guard::is_loopback(host))
+    {
+        return Ok(Some(agent.clone()));
+    }
+    let labels = name.len().checked_sub(SUFFIX.len()).and_then(|at| name.split_at_checked(at));
+    let Some((labels, _)) = labels.filter(|(_, suffix)| suffix.eq_ignore_ascii_case(SUFFIX)) else {
+        return Ok(None);
+    };
+    let agent = match labels.split_once('.') {
+        Some((version, name)) => Agent::new(name, Some(version)),
+        None => Agent::new(labels, None),
+    };
+    agent.map(Some).map_err(|cause| {
+        Code::InvalidRequest.because(format!("{cause}; write VERSION.NAME.agent or NAME.agent"))
+    })
+}
+
+/// `/agent/NAME/VERSION/rest`.
+fn by_path(head: &mut Head) -> Result<Destination> {
+    let Some(after_base) = head.target.path().strip_prefix(BASE) else { return Ok(Destination::Local) };
+    let invalid = |cause: &str| {
+        Code::InvalidRequest
+            .because(format!("{cause}; write {BASE}NAME/VERSION/PATH, with `{ANY_VERSION}` for any version"))
+    };
+    let mut parts = after_base.splitn(3, '/');
+    let (name, version) =
+        (parts.next().unwrap_or_default(), parts.next().ok_or_else(|| invalid("the path names no version"))?);
+    let agent = Agent::new(name, Some(version)).map_err(|cause| invalid(&cause))?;
+    let (prefix, rest) = head.target.as_str().split_at(BASE.len() + name.len() + 1 + version.len());
+    let prefix = HeaderValue::from_str(prefix).ok();
+    let target = if rest.starts_with('/') {
+        PathAndQuery::try_from(rest)
+    } else {
+        PathAndQuery::try_from(format!("/{rest}"))
+    };
+    head.target = target.map_err(|error| invalid(&error.to_string()))?;
+    Ok(Destination::Agent(agent, prefix))
+}
+
+/// Makes a redirect to the agent's root lead through the base URL that the caller used.
+pub fn prefix_location(headers: &mut HeaderMap, host: &Authority, prefix: &HeaderValue) {
+    let (Some(location), Ok(prefix)) = (headers.get(LOCATION), prefix.to_str()) else { return };
+    let Ok(location) = str::from_utf8(location.as_bytes()) else { return };
+    let path = match split_url(location) {
+        Some((authority, rest)) if authority.eq_ignore_ascii_case(host.as_str()) => rest,
+        None if location.starts_with('/') => location,
+        _ => return,
+    };
+    // An agent that reads `X-Forwarded-Prefix` has added it already.
+    if path.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with(['/', '?', '#'])) {
+        return;
+    }
+    if let Ok(prefixed) =
+        HeaderValue::try_from(format!("{}{prefix}{path}", &location[..location.len() - path.len()]))
+    {
+        headers.insert(LOCATION, prefixed);
+    }
+}

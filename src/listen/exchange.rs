@@ -1,0 +1,175 @@
+//! What both listeners do at a call's start and end.
+
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, HOST};
+use http::uri::{Authority, PathAndQuery};
+use http::{Request, Response};
+
+use super::Node;
+use super::errors::{self, Form};
+use crate::config::Config;
+use crate::context::OpenCall;
+use crate::envelope::{Agent, Envelope, Recipient, Text, document, names};
+use crate::error::{Code, Delivered, Error, Result};
+use crate::telemetry::{Record, Side};
+use crate::transport::headers::check_limits;
+use crate::transport::{Body, Call, Head, Watcher};
+
+/// Room for the headers that a sidecar adds, so that what the first sidecar took, the second takes too.
+pub const ADDED_HEADERS: usize = 24;
+
+/// Splits a request, with its `Host` or authority in one place whichever HTTP version carried it.
+pub fn split(request: Request<Body>) -> Result<(Head, Body)> {
+    let (mut parts, body) = request.into_parts();
+    let (uri, named) = (parts.uri.into_parts(), parts.headers.remove(HOST));
+    let host = match (uri.authority, named) {
+        (Some(authority), _) => Ok(authority),
+        (None, Some(host)) if !host.is_empty() => Authority::try_from(host.as_bytes()),
+        // HTTP/1.0 needs no `Host`.
+        (None, _) => Ok(Authority::from_static("localhost")),
+    };
+    // A proxied URL may have a user and password, which are no part of the host.
+    let host = host
+        .and_then(|host| host.as_str().rsplit_once('@').map(|(_, bare)| bare.parse()).unwrap_or(Ok(host)));
+    let host = host.map_err(|_| Code::InvalidRequest.because("the `Host` header is not a host and port"))?;
+    let target = match uri.path_and_query {
+        Some(target) if target.as_str().starts_with('?') => format!("/{target}").parse().ok(),
+        target => target,
+    };
+    let target = target.unwrap_or(PathAndQuery::from_static("/"));
+    Ok((Head { method: parts.method, host, target, headers: parts.headers }, body))
+}
+
+/// An open call and its record, which both last until the response's body has ended.
+pub struct Exchange {
+    pub record: Record,
+    open: Option<OpenCall>,
+}
+
+impl Watcher for Exchange {
+    fn ended(&mut self, error: Option<&Error>) {
+        self.record.ended(error);
+    }
+}
+
+impl Exchange {
+    /// Counts the call as open, if the limit allows.
+    pub fn admit(&mut self, node: &Node, config: &Config) -> Result<()> {
+        self.open = Some(node.context.open(config.limits.streams)?);
+        Ok(())
+    }
+
+    pub fn respond(mut self, response: Response<Body>) -> Response<Body> {
+        self.record.answering(response.status());
+        response.map(|body| body.watch(self))
+    }
+
+    pub fn fail(mut self, error: &Error, form: &Form, envelope: &Envelope) -> Response<Body> {
+        self.record.ended(Some(error));
+        errors::render(error, form, Some(envelope))
+    }
+}
+
+impl Node {
+    pub(super) fn begin(&self, config: &Config, side: Side, call: &mut Call) -> Exchange {
+        let label = call.label();
+        Exchange {
+            record: Record::received(
+                &self.telemetry,
+                config.telemetry.access_log,
+                side,
+                &mut call.envelope,
+                label,
+            ),
+            open: None,
+        }
+    }
+
+    /// Refuses a request that did not get as far as having an envelope. It is logged and counted like any other.
+    pub(super) fn refuse(
+        &self,
+        config: &Config,
+        side: Side,
+        sender: &Agent,
+        error: &Error,
+        form: &Form,
+    ) -> Response<Body> {
+        let mut envelope = Envelope::new(sender.clone(), Recipient::Agent(config.agent.clone()));
+        let action = Text::spelled("refused");
+        Record::received(&self.telemetry, config.telemetry.access_log, side, &mut envelope, action)
+            .ended(Some(error));
+        let mut response = errors::render(error, form, None);
+        response.headers_mut().insert(names::CORRELATION_ID, envelope.message_id.into());
+        response
+    }
+
+    /// Reads a document that the proven `sender` posted with `head`.
+    pub(super) fn read_document(
+        &self,
+        config: &Config,
+        sender: &Agent,
+        mut head: Head,
+        document: &bytes::Bytes,
+    ) -> Result<Call> {
+        if head.headers.contains_key(CONTENT_ENCODING) {
+            return Err(Code::InvalidEnvelope.because("an envelope cannot be sent compressed"));
+        }
+        let parts = document::parse(document, config.limits.json_depth)?;
+        let field = |name, key: &str| {
+            let text = parts.headers.get(name).map(|value| Text::from(value.clone()).decode().into_owned());
+            text.filter(|text| !text.is_empty())
+                .ok_or_else(|| Code::InvalidEnvelope.because(format!("`header.{key}` is missing")))
+        };
+        let invalid =
+            |key: &str, cause: String| Code::InvalidEnvelope.because(format!("`header.{key}`: {cause}"));
+        let recipient: Recipient =
+            field(names::RECIPIENT, "recipient")?.parse().map_err(|cause| invalid("recipient", cause))?;
+        if let Recipient::Agent(_) = recipient {
+            field(names::ACTION, "action")?;
+        }
+        if let Ok(claimed) = field(names::SENDER, "sender") {
+            let claimed: Agent = claimed.parse().map_err(|cause| invalid("sender", cause))?;
+            if !claimed.covers(sender) {
+                return Err(Code::Forbidden
+                    .because(format!("`header.sender` says {claimed}, but the caller is {sender}")));
+            }
+        }
+        let body = parts.replace(&mut head.headers).into();
+        // The reply goes into a document, where it must be readable.
+        head.headers.remove(ACCEPT_ENCODING);
+        check_limits(&head.headers, &config.limits, 0)?;
+        let envelope = Envelope::take(&mut head.headers, sender.clone(), recipient, config.limits.id.0)?;
+        Ok(Call { envelope, head: Head::for_message(head.host, head.headers), body })
+    }
+
+    /// Answers a document with a document.
+    pub(super) async fn answer_document(
+        &self,
+        exchange: Exchange,
+        envelope: &Envelope,
+        outcome: Result<Response<Body>>,
+    ) -> Response<Body> {
+        let wrap = async {
+            let mut response = outcome?;
+            let reply = self.holder.hold(response.body_mut()).await;
+            let reply =
+                reply.map_err(|error| error.about("the agent's reply").delivered(Delivered::Maybe))?;
+            let status = response.status();
+            let headers = response.headers_mut();
+            envelope.write_reply(!status.is_client_error() && !status.is_server_error(), headers);
+            if let Some(encoding) = headers.remove(CONTENT_ENCODING) {
+                headers.insert(names::CONTENT_ENCODING, encoding);
+            }
+            *response.body_mut() = document::wrap(headers, &reply).into();
+            response.headers_mut().insert(names::CORRELATION_ID, envelope.message_id.header());
+            // These statuses allow no body, and the envelope is one.
+            if matches!(status.as_u16(), 204 | 205 | 304) {
+                *response.status_mut() = http::StatusCode::OK;
+            }
+            Ok(response)
+        };
+        match wrap.await {
+            Ok(response) => exchange.respond(response),
+            Err(error) => exchange.fail(&error, &Form::Document, envelope),
+        }
+    }
+}

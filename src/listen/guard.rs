@@ -1,0 +1,60 @@
+//! Keeps web pages away from the listeners that act with the agent's identity.
+
+use std::net::IpAddr;
+
+use http::HeaderMap;
+use http::header::ORIGIN;
+use http::uri::Authority;
+
+use crate::config::Config;
+use crate::error::{Code, Result, quoted};
+
+pub fn is_loopback(host: &Authority) -> bool {
+    let name = host.host();
+    name == "127.0.0.1"
+        || name.eq_ignore_ascii_case("localhost")
+        || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+}
+
+/// Refuses a foreign `Host`, which is what a page sends once its name is pointed at loopback.
+pub fn check_host(config: &Config, host: &Authority) -> Result<()> {
+    let is_host = |origin: &String| {
+        origin.split_once("://").is_some_and(|(_, name)| name.eq_ignore_ascii_case(host.as_str()))
+    };
+    if is_loopback(host) || config.listen.origins.iter().any(is_host) {
+        return Ok(());
+    }
+    Err(Code::Forbidden
+        .because(format!("the host {} is neither loopback nor an agent's", quoted(host.as_str())))
+        .key("hosts"))
+}
+
+/// Refuses a request that a page of another site made.
+pub fn check_origin(config: &Config, host: &Authority, headers: &HeaderMap) -> Result<()> {
+    let cause = match headers
+        .get(ORIGIN)
+        .map(|origin| String::from_utf8_lossy(origin.as_bytes()).to_ascii_lowercase())
+    {
+        Some(origin) if config.listen.origins.contains(&origin) => return Ok(()),
+        // WebSocket libraries send the URL that they call as their origin.
+        Some(origin)
+            if origin
+                .strip_prefix("http://")
+                .is_some_and(|name| name.eq_ignore_ascii_case(host.as_str())) =>
+        {
+            return Ok(());
+        }
+        Some(origin) => format!("pages from {} may not use this sidecar", quoted(&origin)),
+        // An image or a link on a page has no `Origin`, but a browser still says where it came from.
+        None if headers
+            .get(SEC_FETCH_SITE)
+            .is_some_and(|site| site == "cross-site" || site == "same-site") =>
+        {
+            "pages of other sites may not use this sidecar".to_owned()
+        }
+        None => return Ok(()),
+    };
+    Err(Code::Forbidden.because(cause).key("listen.origins"))
+}
+
+const SEC_FETCH_SITE: http::HeaderName = http::HeaderName::from_static("sec-fetch-site");

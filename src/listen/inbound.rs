@@ -1,0 +1,176 @@
+//! The listener that other sidecars call, over mutual TLS.
+
+use std::sync::{Arc, OnceLock};
+
+use http::{HeaderValue, Request, Response};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::Node;
+use super::errors::{self, Form};
+use super::exchange::{self, ADDED_HEADERS, Exchange};
+use crate::config::Config;
+use crate::context::InstanceId;
+use crate::envelope::{Agent, Envelope, Recipient, names};
+use crate::error::{Code, Result};
+use crate::inbound::Admitted;
+use crate::telemetry::Side;
+use crate::transport::headers::{check_limits, strip_marks};
+use crate::transport::tls::{self, Session};
+use crate::transport::{self, Body, Call, Head, greeting};
+
+/// The other end of a connection.
+struct Peer {
+    session: Session,
+    /// From its greeting, if it has an agent that can be called back.
+    instance: OnceLock<InstanceId>,
+}
+
+impl Node {
+    pub fn serve_inbound(self: &Arc<Self>, listener: TcpListener) {
+        let node = self.clone();
+        self.server.accept(listener, move |stream| node.clone().serve_peer(stream));
+    }
+
+    async fn serve_peer(self: Arc<Self>, stream: TcpStream) {
+        let (from, patience) = (stream.peer_addr().ok(), self.config.load().limits.header_time.0);
+        let handshake = tokio::time::timeout(patience, tls::accept(self.identity.credentials(), stream));
+        let accepted = tokio::select! {
+            accepted = handshake => accepted.unwrap_or(Err(String::new())),
+            () = self.server.stopping() => return,
+        };
+        let tls::Accepted { io, session, is_http2 } = match accepted {
+            Ok(accepted) => accepted,
+            // A probe that only connects is no refusal.
+            Err(cause) if cause.is_empty() => return,
+            Err(cause) => {
+                return tracing::warn!(from = from.map(|from| from.to_string()), cause, "connection refused");
+            }
+        };
+        let (node, peer) = (self.clone(), Arc::new(Peer { session, instance: OnceLock::new() }));
+        let stop = self.closing(&peer);
+        let handler = transport::handler(move |request| node.clone().answer_peer(peer.clone(), request));
+        if is_http2 {
+            self.server.http2(io, handler, stop).await
+        } else {
+            self.server.http1(io, handler, stop).await
+        }
+    }
+
+    /// Ready when the peer's connection should end: at shutdown, or when other certificates are in force.
+    fn closing(&self, peer: &Peer) -> impl Future<Output = ()> + use<> {
+        let (stopping, superseded) = (self.server.stopping(), peer.session.own.superseded.clone());
+        async move {
+            superseded.run_until_cancelled(stopping).await;
+        }
+    }
+
+    async fn answer_peer(self: Arc<Self>, peer: Arc<Peer>, request: Request<Body>) -> Response<Body> {
+        let (config, sender) = (self.config.load_full(), &peer.session.peer.agent);
+        let refuse = |error, form| self.refuse(&config, Side::Inbound, sender, &error, &form);
+        let (mut head, body) = match check(&config, &peer, request) {
+            Ok(parts) => parts,
+            Err(error) => return refuse(error, Form::Problem),
+        };
+        if let Some(control) = head.headers.remove(names::CONTROL) {
+            return self.control(&peer, &control, &head);
+        }
+        strip_marks(&mut head.headers);
+        if head.is_for_message() && !head.headers.contains_key(names::MESSAGE_ID) {
+            return Box::pin(self.peer_document(&config, sender, head, body))
+                .await
+                .unwrap_or_else(|error| refuse(error, Form::Document));
+        }
+        let envelope = match Envelope::take(
+            &mut head.headers,
+            sender.clone(),
+            Recipient::Agent(config.agent.clone()),
+            config.limits.id.0,
+        ) {
+            Ok(envelope) => envelope,
+            Err(error) => return refuse(error, Form::Problem),
+        };
+        if let Some(&instance) = peer.instance.get() {
+            self.context.requests.pin(sender, envelope.message_id.spelling(), instance);
+        }
+
+        let (mut call, mut admitted) = (Call { envelope, head, body }, Admitted::default());
+        let mut exchange = self.begin(&config, Side::Inbound, &mut call);
+        let mut response = match self.receive(&config, &mut call, &mut exchange, &mut admitted).await {
+            Ok(response) => exchange.respond(response),
+            Err(error) => {
+                let mut response = exchange.fail(&error, &Form::Problem, &call.envelope);
+                response.headers_mut().extend(
+                    admitted.idempotent.then_some((names::IDEMPOTENT, HeaderValue::from_static("true"))),
+                );
+                response
+            }
+        };
+        if let Some(name) = admitted.name {
+            response.headers_mut().insert(names::NAMED, name.into());
+        }
+        response
+    }
+
+    async fn receive(
+        &self,
+        config: &Config,
+        call: &mut Call,
+        exchange: &mut Exchange,
+        admitted: &mut Admitted,
+    ) -> Result<Response<Body>> {
+        exchange.admit(self, config)?;
+        if call.envelope.requires_ack {
+            return Err(Code::NotDurable.because("this release has no durable messages"));
+        }
+        *admitted = self.inbound.admit(config, call, &mut exchange.record).await?;
+        self.inbound.deliver(config, admitted, call, &mut exchange.record).await
+    }
+
+    /// A document from a peer that has no sidecar.
+    async fn peer_document(
+        &self,
+        config: &Config,
+        sender: &Agent,
+        head: Head,
+        mut body: Body,
+    ) -> Result<Response<Body>> {
+        let document = self.holder.hold_request(&mut body).await?;
+        let mut call = self.read_document(config, sender, head, &document)?;
+        if !matches!(&call.envelope.recipient, Recipient::Agent(to) if to.covers(&config.agent)) {
+            let cause =
+                format!("the envelope is for {}, but this is {}", call.envelope.recipient, config.agent);
+            return Err(Code::IdentityMismatch.because(cause));
+        }
+        call.envelope.recipient = Recipient::Agent(config.agent.clone());
+        let mut exchange = self.begin(config, Side::Inbound, &mut call);
+        let outcome = self.receive(config, &mut call, &mut exchange, &mut Admitted::default()).await;
+        Ok(self.answer_document(exchange, &call.envelope, outcome).await)
+    }
+
+    /// A request for this sidecar itself.
+    fn control(&self, peer: &Peer, control: &HeaderValue, head: &Head) -> Response<Body> {
+        if control != greeting::CONTROL {
+            return errors::problem(
+                &Code::InvalidRequest.because("this sidecar does not know that `sidecar-control`"),
+            );
+        }
+        if let Some(instance) =
+            head.headers.get(greeting::INSTANCE).and_then(|id| id.to_str().ok()?.parse().ok())
+        {
+            let _ = peer.instance.set(instance);
+        }
+        greeting::respond(self.inbound.greetings(), self.closing(peer))
+    }
+}
+
+fn check(config: &Config, peer: &Peer, request: Request<Body>) -> Result<(Head, Body)> {
+    if !peer.session.is_valid() {
+        return Err(Code::Unauthenticated
+            .because("a certificate of this connection has expired or was replaced; connect again"));
+    }
+    if request.method() == http::Method::CONNECT {
+        return Err(Code::InvalidRequest.because("the inbound listener opens no tunnels"));
+    }
+    check_limits(request.headers(), &config.limits, ADDED_HEADERS)?;
+    exchange::split(request)
+}

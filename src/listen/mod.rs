@@ -1,0 +1,34 @@
+//! The listeners that carry calls. They parse, pass the call on, and render its outcome.
+
+mod addressing;
+mod egress;
+pub mod errors;
+mod exchange;
+pub mod guard;
+mod inbound;
+mod outbound;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+pub use self::exchange::split;
+use crate::config;
+use crate::context::Context;
+use crate::identity::Identity;
+use crate::inbound::Inbound;
+use crate::outbound::Outbound;
+use crate::telemetry::Telemetry;
+use crate::transport::{Holder, Server};
+
+/// The parts of a running sidecar, which all its listeners share.
+pub struct Node {
+    pub config: config::Live,
+    pub identity: Arc<Identity>,
+    pub context: Arc<Context>,
+    pub telemetry: Arc<Telemetry>,
+    pub holder: Holder,
+    pub server: Server,
+    pub outbound: Arc<Outbound>,
+    pub inbound: Arc<Inbound>,
+    pub outbound_address: SocketAddr,
+}

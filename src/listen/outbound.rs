@@ -1,0 +1,202 @@
+//! The listener that the sidecar's own agent calls.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{HeaderValue, Method, Request, Response, Version};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+
+use super::addressing::{self, Destination, Way};
+use super::errors::{self, Form};
+use super::exchange::{self, Exchange};
+use super::{Node, egress};
+use crate::config::{Config, Egress};
+use crate::envelope::{Agent, Envelope, MESSAGE_PATH, Recipient, document, names};
+use crate::error::{Code, Error, Result, quoted};
+use crate::telemetry::Side;
+use crate::transport::headers::{check_limits, strip_marks};
+use crate::transport::{self, Body, Call, Handler, Head};
+
+impl Node {
+    /// Serves the outbound listener or, with `port`, one of `listen.ports`.
+    pub fn serve_outbound(self: &Arc<Self>, listener: TcpListener, port: Option<u16>) {
+        self.server.accept_plain(listener, self.handler(port.map_or(Way::Open, Way::Port)));
+    }
+
+    fn handler(self: &Arc<Self>, way: Way) -> Handler {
+        let node = self.clone();
+        transport::handler(move |request| node.clone().answer_agent(way.clone(), request))
+    }
+
+    async fn answer_agent(self: Arc<Self>, way: Way, mut request: Request<Body>) -> Response<Body> {
+        let config = self.config.load_full();
+        let is_proxied = request.version() < Version::HTTP_2 && request.uri().authority().is_some();
+        let is_tls = request.uri().scheme_str() == Some("https") && is_proxied;
+        let upgrade = request.extensions_mut().remove::<OnUpgrade>();
+        let (mut head, mut body) = match exchange::split(request) {
+            Ok(parts) => parts,
+            Err(error) => return self.refuse(&config, Side::Outbound, &config.agent, &error, &Form::Problem),
+        };
+        let destination = check_limits(&head.headers, &config.limits, 0).and_then(|()| match head.method {
+            Method::CONNECT => Ok(Destination::Outside),
+            _ if is_tls => Err(Code::InvalidRequest
+                .because("for an https:// URL a client must send CONNECT; agents are called by http://")),
+            _ => addressing::resolve(&config, self.outbound_address.port(), &way, is_proxied, &mut head),
+        });
+        let error = match destination {
+            Ok(Destination::Agent(to, prefix)) => {
+                strip_marks(&mut head.headers);
+                match self.is_document(&head, &mut body).await {
+                    Ok(None) => {
+                        return self.plain_call(&config, Recipient::Agent(to), prefix, head, body).await;
+                    }
+                    Ok(Some(document)) => return Box::pin(self.document_call(&config, head, document)).await,
+                    Err(error) => error,
+                }
+            }
+            Ok(Destination::Local) => return Box::pin(self.local(&config, head, body)).await,
+            Ok(Destination::Outside) => {
+                return Box::pin(self.outside(&config, head, body, upgrade))
+                    .await
+                    .unwrap_or_else(|error| errors::problem(&error));
+            }
+            Err(error) => error,
+        };
+        Box::pin(self.refuse_plain(&config, &error, &head, body)).await
+    }
+
+    async fn refuse_plain(
+        &self,
+        config: &Config,
+        error: &Error,
+        head: &Head,
+        mut body: Body,
+    ) -> Response<Body> {
+        self.refuse(
+            config,
+            Side::Outbound,
+            &config.agent,
+            error,
+            &Form::of(head, &mut body, &self.holder).await,
+        )
+    }
+
+    /// A body posted to an agent's `/api/v1/message` is a document only if it names a recipient.
+    async fn is_document(&self, head: &Head, body: &mut Body) -> Result<Option<Bytes>> {
+        if !head.is_for_message() {
+            return Ok(None);
+        }
+        let held = Box::pin(self.holder.hold_request(body)).await?;
+        Ok(document::has_field(&held, &["recipient"]).then_some(held))
+    }
+
+    /// The sidecar's own routes.
+    async fn local(self: &Arc<Self>, config: &Config, mut head: Head, mut body: Body) -> Response<Body> {
+        strip_marks(&mut head.headers);
+        let error = match (&head.method, head.target.path()) {
+            (&Method::POST, MESSAGE_PATH) => {
+                return match self.holder.hold_request(&mut body).await {
+                    Ok(document) => self.document_call(config, head, document).await,
+                    Err(error) => self.refuse(config, Side::Outbound, &config.agent, &error, &Form::Document),
+                };
+            }
+            (method, path) => Code::NotFound.because(format!(
+                "the sidecar has no route {method} {}; call /agent/NAME/VERSION/PATH, or POST an envelope to {MESSAGE_PATH}",
+                quoted(path)
+            )),
+        };
+        self.refuse_plain(config, &error, &head, body).await
+    }
+
+    async fn plain_call(
+        &self,
+        config: &Config,
+        to: Recipient,
+        prefix: Option<HeaderValue>,
+        mut head: Head,
+        body: Body,
+    ) -> Response<Body> {
+        let envelope = match Envelope::take(&mut head.headers, config.agent.clone(), to, config.limits.id.0) {
+            // Only the receiver names a plain call's action.
+            Ok(envelope) => Envelope { action: None, ..envelope },
+            Err(error) => return Box::pin(self.refuse_plain(config, &error, &head, body)).await,
+        };
+        if let Some(prefix) = &prefix {
+            head.headers.insert(names::FORWARDED_PREFIX, prefix.clone());
+        }
+        let mut call = Call { envelope, head, body };
+        let mut exchange = self.begin(config, Side::Outbound, &mut call);
+        match self.dispatch(config, &mut call, &mut exchange).await {
+            Ok(mut response) => {
+                if let Some(prefix) = &prefix {
+                    addressing::prefix_location(response.headers_mut(), &call.head.host, prefix);
+                }
+                response.headers_mut().insert(names::CORRELATION_ID, call.envelope.message_id.into());
+                exchange.respond(response)
+            }
+            Err(error) => {
+                let form = Box::pin(Form::of(&call.head, &mut call.body, &self.holder)).await;
+                exchange.fail(&error, &form, &call.envelope)
+            }
+        }
+    }
+
+    /// Sends the `document` that came with `head`, and answers with a document, errors included.
+    pub(super) async fn document_call(&self, config: &Config, head: Head, document: Bytes) -> Response<Body> {
+        let mut call = match self.read_document(config, &config.agent, head, &document) {
+            Ok(call) => call,
+            Err(error) => return self.refuse(config, Side::Outbound, &config.agent, &error, &Form::Document),
+        };
+        let mut exchange = self.begin(config, Side::Outbound, &mut call);
+        let outcome = self.dispatch(config, &mut call, &mut exchange).await;
+        self.answer_document(exchange, &call.envelope, outcome).await
+    }
+
+    /// Where calls of both forms meet.
+    async fn dispatch(
+        &self,
+        config: &Config,
+        call: &mut Call,
+        exchange: &mut Exchange,
+    ) -> Result<Response<Body>> {
+        exchange.admit(self, config)?;
+        let to = match &call.envelope.recipient {
+            Recipient::Agent(to) if !call.envelope.requires_ack => to.clone(),
+            _ => return Err(Code::NotDurable.because("this release has no durable messages or topics")),
+        };
+        call.body.keep(config.limits.retry_body.0).await?;
+        self.outbound.send(config, &to, call, &mut exchange.record).await
+    }
+
+    /// A `CONNECT`, or a proxied request for a host outside the mesh.
+    async fn outside(
+        self: &Arc<Self>,
+        config: &Config,
+        head: Head,
+        body: Body,
+        upgrade: Option<OnUpgrade>,
+    ) -> Result<Response<Body>> {
+        if head.method != Method::CONNECT {
+            return egress::forward(config, head, body, self.context.open(config.limits.streams)?).await;
+        }
+        let upgrade = upgrade.ok_or_else(|| Code::InvalidRequest.because("CONNECT needs HTTP/1.1"))?;
+        let agent: Option<Agent> = addressing::by_host(config, &head.host)?;
+        if agent.is_none() && !addressing::is_own(&head.host, self.outbound_address.port()) {
+            return match config.egress {
+                Egress::Pass => {
+                    egress::tunnel(&head.host, upgrade, self.context.open(config.limits.streams)?).await
+                }
+                Egress::Deny => Err(addressing::denied(&head.host)),
+            };
+        }
+        let (server, handler) = (self.server.clone(), self.handler(Way::Tunnel(head.host)));
+        self.server.spawn(async move {
+            if let Ok(io) = upgrade.await {
+                server.plain(TokioIo::new(io), handler).await;
+            }
+        });
+        Ok(Response::default())
+    }
+}

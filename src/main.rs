@@ -1,0 +1,39 @@
+//! a2a-sidecar. ARCHITECTURE.md describes the modules; each imports only from those listed after it here.
+
+mod cli;
+
+mod sidecar;
+
+mod admin;
+mod listen;
+
+mod inbound;
+mod outbound;
+
+mod protocol;
+
+mod discovery;
+
+mod transport;
+
+mod context;
+mod identity;
+mod policy;
+mod telemetry;
+
+mod config;
+
+mod envelope;
+mod error;
+mod scalar;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}
+
+/// Property tests try the same cases on every run. `PROPTEST_CASES` asks for more.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(15001), failure_persistence: None, ..Config::default() }
+}

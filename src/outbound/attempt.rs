@@ -1,0 +1,184 @@
+//! One try of a call at one instance.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::Context;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::uri::Scheme;
+use http::{HeaderMap, Request, Response, Uri};
+use http_body::Frame;
+use parking_lot::Mutex;
+use tokio::time::{Instant, Sleep};
+
+use super::instance::Link;
+use crate::config::{Span, Timeouts};
+use crate::envelope::{Text, names};
+use crate::error::{Code, Delivered, Error, Result};
+use crate::transport::{Body, Call, Head, Holder, Watcher};
+
+/// An error's JSON is far smaller.
+const MAX_ERROR: usize = 16 << 10;
+
+/// What the receiver said of a call, whether or not it went well.
+#[derive(Default)]
+pub struct Notes {
+    pub action: Option<Text>,
+    pub idempotent: bool,
+}
+
+/// Sends `call` with `body`. An error that the peer sidecar made comes back as an `Error` again.
+pub async fn attempt(
+    link: Link,
+    call: &Call,
+    body: Body,
+    timeouts: &Timeouts,
+    holder: &Holder,
+    notes: &mut Notes,
+) -> Result<Response<Body>> {
+    let mut headers = call.head.headers.clone();
+    call.envelope.write_for_peer(&mut headers);
+    let (mut response, upload) = exchange(&link, request(&call.head, headers, body)?, timeouts).await?;
+
+    if response.headers().keys().any(|name| name.as_str().starts_with("sidecar-")) {
+        notes.action = response.headers_mut().remove(names::NAMED).map(Text::from);
+        notes.idempotent = response.headers_mut().remove(names::IDEMPOTENT).is_some();
+        Box::pin(check(&mut response, holder)).await?;
+    }
+    let (idle, deadline) = (timeouts.idle.0, call.envelope.deadline);
+    Ok(response.map(|body| match body.whole() {
+        Some(_) => body,
+        None => {
+            body.watch(Download { _link: link, upload, idle, deadline, waiting_since: None, timer: None })
+        }
+    }))
+}
+
+pub fn request(head: &Head, headers: HeaderMap, body: Body) -> Result<Request<Body>> {
+    let mut uri = http::uri::Parts::default();
+    (uri.scheme, uri.authority, uri.path_and_query) =
+        (Some(Scheme::HTTPS), Some(head.host.clone()), Some(head.target.clone()));
+    let mut request = Request::new(body);
+    *request.uri_mut() = Uri::from_parts(uri).map_err(|error| Code::InvalidRequest.because(error))?;
+    *request.method_mut() = head.method.clone();
+    *request.headers_mut() = headers;
+    Ok(request)
+}
+
+/// Waits for the response to start. The reply timeout runs from the request's last byte, so that a slow
+/// upload is not taken for a slow agent.
+pub async fn exchange(
+    link: &Link,
+    mut request: Request<Body>,
+    timeouts: &Timeouts,
+) -> Result<(Response<Body>, Option<Progress>)> {
+    let upload = request.body().whole().is_none().then(|| Progress(Arc::new(Mutex::new(Instant::now()))));
+    if let Some(upload) = &upload {
+        *request.body_mut() = std::mem::take(request.body_mut()).watch(upload.clone());
+    }
+    let mut response = pin!(link.connection.send(request));
+    let response = match timeouts.reply.0 {
+        None => response.await,
+        Some(limit) => {
+            let mut wait = limit;
+            loop {
+                if let Ok(response) = tokio::time::timeout(wait, &mut response).await {
+                    break response;
+                }
+                wait = upload
+                    .as_ref()
+                    .map_or(Duration::ZERO, |upload| limit.saturating_sub(upload.last().elapsed()));
+                if wait.is_zero() {
+                    break Err(timed_out(format!("no response within {}", Span(limit)), "timeouts.reply"));
+                }
+            }
+        }
+    };
+    Ok((response.map_err(|error| link.instance.blame(error))?, upload))
+}
+
+/// Fails if the response is a sidecar's error.
+pub async fn check(response: &mut Response<Body>, holder: &Holder) -> Result<()> {
+    let word = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).map(str::to_owned);
+    let (Some(code), delivered) = (word(names::ERROR), word(names::DELIVERED)) else { return Ok(()) };
+    let body = holder.peek(response.body_mut(), MAX_ERROR).await.ok().flatten().unwrap_or_default();
+    // A response to HEAD has only the headers, and a later release may have codes unknown here.
+    Err(serde_json::from_slice(&body).unwrap_or_else(|_| {
+        let known = code.parse().unwrap_or(if response.status().is_client_error() {
+            Code::InvalidRequest
+        } else {
+            Code::Unreachable
+        });
+        let delivered = delivered.and_then(|word| word.parse().ok()).unwrap_or(Delivered::Maybe);
+        known.because(format!("the recipient's sidecar answered `{code}`")).delivered(delivered)
+    }))
+}
+
+pub fn past_deadline() -> Error {
+    timed_out("the call ran out of time, which its `timeout_ms` may also have limited", "timeouts.total")
+}
+
+fn timed_out(cause: impl std::fmt::Display, key: &str) -> Error {
+    Code::Timeout.because(cause).key(key).delivered(Delivered::Maybe)
+}
+
+/// When a streamed request last moved.
+#[derive(Clone)]
+pub struct Progress(Arc<Mutex<Instant>>);
+
+impl Progress {
+    fn last(&self) -> Instant {
+        *self.0.lock()
+    }
+}
+
+impl Watcher for Progress {
+    fn saw(&mut self, _: &Frame<Bytes>) {
+        *self.0.lock() = Instant::now();
+    }
+}
+
+/// Holds the call's place while its response streams, and ends it past the idle or total timeout.
+struct Download {
+    _link: Link,
+    upload: Option<Progress>,
+    idle: Option<Duration>,
+    deadline: Option<Instant>,
+    waiting_since: Option<Instant>,
+    /// Set when the body first waits, and moved only when it fires early.
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+impl Watcher for Download {
+    fn saw(&mut self, _: &Frame<Bytes>) {
+        self.waiting_since = None;
+    }
+
+    fn check(&mut self, cx: &mut Context<'_>, waiting: bool) -> Result<()> {
+        if !waiting && self.deadline.is_none() {
+            return Ok(());
+        }
+        loop {
+            let now = Instant::now();
+            if self.deadline.is_some_and(|deadline| now >= deadline) {
+                return Err(past_deadline());
+            }
+            if !waiting {
+                return Ok(());
+            }
+            let since = *self.waiting_since.get_or_insert(now);
+            let moved = self.upload.as_ref().map_or(since, |upload| upload.last().max(since));
+            let idle_end = self.idle.map(|idle| moved + idle);
+            if let Some(idle) = self.idle.filter(|_| idle_end <= Some(now)) {
+                return Err(timed_out(format!("the stream was quiet for {}", Span(idle)), "timeouts.idle"));
+            }
+            let Some(next) = idle_end.into_iter().chain(self.deadline).min() else { return Ok(()) };
+            let timer = self.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(next)));
+            if timer.as_mut().poll(cx).is_pending() {
+                return Ok(());
+            }
+            timer.as_mut().reset(next);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Chooses a version, then one of its instances.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::instance::{Instance, Standing};
+use crate::context::{InstanceId, stable_hash};
+
+/// The instances of one recipient, by version.
+#[derive(Default)]
+pub struct Instances {
+    /// From the lowest version, where there is no split. No group is empty.
+    pub groups: Vec<Group>,
+    pub is_split: bool,
+}
+
+pub struct Group {
+    pub weight: u32,
+    pub instances: Vec<Arc<Instance>>,
+}
+
+/// What a call would like of its instance.
+#[derive(Default)]
+pub struct Wish<'a> {
+    /// A session is placed by its hash, so that all callers place it alike.
+    pub session: Option<&'a [u8]>,
+    /// Instances that this call has tried in vain.
+    pub tried: &'a [Arc<Instance>],
+}
+
+impl Instances {
+    pub fn is_empty(&self) -> bool {
+        self.groups.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Instance>> {
+        self.groups.iter().flat_map(|group| &group.instances)
+    }
+
+    /// The instance with this id. With `weighted`, not one of a version that the split has left.
+    pub fn find(&self, id: InstanceId, weighted: bool) -> Option<&Arc<Instance>> {
+        let groups = self.groups.iter().filter(|group| !weighted || group.weight > 0);
+        groups.flat_map(|group| &group.instances).find(|instance| instance.id() == Some(id))
+    }
+
+    /// Whether a call could go somewhere well besides `instance`.
+    pub fn has_spare(&self, instance: &Arc<Instance>, now: Instant) -> bool {
+        let mut others =
+            self.groups.iter().filter(|group| group.weight > 0).flat_map(|group| &group.instances);
+        others.any(|other| !Arc::ptr_eq(other, instance) && other.standing(now) == Standing::Up)
+    }
+
+    /// Fails with the time until a breaker lets a call pass, or with nothing if there is no instance.
+    pub fn choose(&self, wish: &Wish, now: Instant) -> Result<&Arc<Instance>, Option<Duration>> {
+        let group = match &self.groups[..] {
+            [only] if only.weight > 0 => only,
+            _ => self.choose_group(wish, now).ok_or(None)?,
+        };
+        group.choose(wish, now)
+    }
+
+    /// A version that is up wins over one that is not. One that is merely busy keeps its calls.
+    fn choose_group(&self, wish: &Wish, now: Instant) -> Option<&Group> {
+        let groups: Vec<_> = self
+            .groups
+            .iter()
+            .filter(|group| group.weight > 0)
+            .map(|group| (group.standing(now), group))
+            .collect();
+        let best = groups.iter().map(|(standing, _)| *standing).min()?;
+        let mut groups = groups.iter().filter(|(standing, _)| *standing == best).map(|(_, group)| *group);
+        if !self.is_split {
+            return groups.next();
+        }
+        let total: u64 = groups.clone().map(|group| u64::from(group.weight)).sum();
+        let roll = wish.session.map_or_else(rand::random, |session| stable_hash(&[session]));
+        let mut point = ((u128::from(roll) * u128::from(total)) >> 64) as u64;
+        groups.find(|group| point.checked_sub(group.weight.into()).map(|rest| point = rest).is_none())
+    }
+}
+
+impl Group {
+    fn standing(&self, now: Instant) -> Standing {
+        let mut worst = Standing::Shut(Duration::MAX);
+        for instance in &self.instances {
+            worst = worst.min(instance.standing(now));
+            if worst == Standing::Up {
+                break;
+            }
+        }
+        worst
+    }
+
+    fn choose(&self, wish: &Wish, now: Instant) -> Result<&Arc<Instance>, Option<Duration>> {
+        let rank = |instance: &Arc<Instance>| {
+            (instance.standing(now), wish.tried.iter().any(|tried| Arc::ptr_eq(tried, instance)))
+        };
+        let ideal = (Standing::Up, false);
+        // The usual case looks at two instances, however many there are.
+        if let Some((a, b)) =
+            two_of(&self.instances).filter(|_| wish.session.is_none() || self.instances.len() == 1)
+            && rank(a) == ideal
+            && (Arc::ptr_eq(a, b) || rank(b) == ideal)
+        {
+            return Ok(less_busy(a, b));
+        }
+        let ranked: Vec<_> = self.instances.iter().map(|instance| (rank(instance), instance)).collect();
+        let best = ranked.iter().map(|(rank, _)| *rank).min().ok_or(None)?;
+        if let (Standing::Shut(wait), _) = best {
+            return Err(Some(wait));
+        }
+        let equals: Vec<_> =
+            ranked.into_iter().filter(|(rank, _)| *rank == best).map(|(_, instance)| instance).collect();
+        let chosen = match wish.session {
+            Some(session) => equals.into_iter().max_by_key(|instance| {
+                stable_hash(&[session, instance.endpoint.address.as_str().as_bytes()])
+            }),
+            None => two_of(&equals).map(|(a, b)| less_busy(a, b)),
+        };
+        chosen.ok_or(None)
+    }
+}
+
+/// Two different items at random, or the only one twice.
+fn two_of<T>(items: &[T]) -> Option<(&T, &T)> {
+    if items.len() < 2 {
+        return items.first().map(|only| (only, only));
+    }
+    let first = rand::random_range(0..items.len());
+    Some((&items[first], &items[(first + rand::random_range(1..items.len())) % items.len()]))
+}
+
+fn less_busy<'a>(a: &'a Arc<Instance>, b: &'a Arc<Instance>) -> &'a Arc<Instance> {
+    if b.in_flight() < a.in_flight() { b } else { a }
+}

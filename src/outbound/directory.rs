@@ -1,0 +1,189 @@
+//! Keeps discovery's answers, so that a warm call looks nothing up.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tower::retry::budget::TpsBudget;
+
+use super::balance::{Group, Instances};
+use super::instance::{Dialer, Instance};
+use crate::config::{self, Config};
+use crate::discovery::{Discovery, Endpoint};
+use crate::envelope::Agent;
+
+/// Past this many recipients, the half that has gone longest without a lookup is forgotten.
+const MAX_RECIPIENTS: usize = 16_384;
+/// How long the one call that finds an answer expired waits for the next, before it uses the old one.
+const PATIENCE: Duration = Duration::from_millis(50);
+/// After a source fails, its last answer serves for this long before it is asked again.
+const AFTER_FAILURE: Duration = Duration::from_secs(1);
+const BUDGET_WINDOW: Duration = Duration::from_secs(10);
+/// Retries a second that are allowed whatever the budget, so that a quiet caller can retry at all.
+const MIN_RETRIES: u32 = 10;
+
+pub struct Directory {
+    pub discovery: Arc<Discovery>,
+    config: config::Live,
+    dialer: Arc<Dialer>,
+    recipients: Mutex<HashMap<Agent, Arc<Recipient>>>,
+    /// Shared among recipients, so that `agent://a` and `agent://a/v1` have one pool and one breaker.
+    instances: Mutex<HashMap<Endpoint, Weak<Instance>>>,
+}
+
+struct Recipient {
+    view: ArcSwap<View>,
+    lookup: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// What is known of one recipient.
+pub struct View {
+    pub instances: Instances,
+    /// Why the last lookup failed, if it did.
+    pub failure: Option<String>,
+    pub budget: Arc<TpsBudget>,
+    generation: u64,
+    asked: Instant,
+    expires: Instant,
+}
+
+impl Directory {
+    pub fn new(config: config::Live, discovery: Arc<Discovery>, dialer: Dialer) -> Self {
+        Self {
+            discovery,
+            config,
+            dialer: Arc::new(dialer),
+            recipients: Mutex::default(),
+            instances: Mutex::default(),
+        }
+    }
+
+    /// The instances of `to`. With `doubt`, the sources are asked again even if their answer still holds.
+    pub async fn view(self: &Arc<Self>, to: &Agent, now: Instant, doubt: bool) -> Arc<View> {
+        let recipient = self.recipient(to, now);
+        let view = recipient.view.load_full();
+        let is_usable = view.generation == self.discovery.generation() && !view.instances.is_empty();
+        if is_usable && now < view.expires && !doubt {
+            return view;
+        }
+        Box::pin(self.refresh(to, &recipient, is_usable, doubt)).await;
+        recipient.view.load_full()
+    }
+
+    async fn refresh(self: &Arc<Self>, to: &Agent, recipient: &Arc<Recipient>, is_usable: bool, doubt: bool) {
+        let wanted = Instant::now();
+        let turn = match recipient.lookup.clone().try_lock_owned() {
+            Ok(turn) => turn,
+            Err(_) if is_usable && !doubt => return,
+            Err(_) if is_usable => {
+                return drop(tokio::time::timeout(PATIENCE, recipient.lookup.lock()).await);
+            }
+            Err(_) => recipient.lookup.clone().lock_owned().await,
+        };
+        let old = recipient.view.load_full();
+        let just_failed = old.failure.is_some() && wanted < old.expires;
+        if old.generation == self.discovery.generation() && (old.asked >= wanted || just_failed) {
+            return;
+        }
+        // A task of its own, so that the answer is kept even if this call stops waiting.
+        let (directory, to, recipient) = (self.clone(), to.clone(), recipient.clone());
+        let lookup = tokio::spawn(async move {
+            recipient.view.store(Arc::new(directory.look_up(&to, &old).await));
+            drop(turn);
+        });
+        let _ = tokio::time::timeout(if is_usable { PATIENCE } else { Duration::MAX }, lookup).await;
+    }
+
+    async fn look_up(&self, to: &Agent, old: &View) -> View {
+        // The generation is read first, so that a reload in between leaves this view stale and not wrong.
+        let (generation, asked, config) =
+            (self.discovery.generation(), Instant::now(), self.config.load_full());
+        let split = config.outbound.split(to);
+        let versions = split
+            .into_iter()
+            .flatten()
+            .filter_map(|(version, &weight)| Some((Agent::new(to.name(), Some(version)).ok()?, weight)));
+        let wanted: Vec<(Agent, u32)> =
+            if split.is_some() { versions.collect() } else { vec![(to.clone(), 1)] };
+
+        let (mut groups, mut ttl, mut failure) = (Vec::new(), Duration::MAX, None);
+        for (agent, weight) in wanted {
+            let mut instances: Vec<Arc<Instance>> = match self.discovery.resolve(&config, &agent).await {
+                Ok(answer) => {
+                    ttl = ttl.min(answer.ttl);
+                    answer.endpoints.into_iter().map(|endpoint| self.instance(endpoint)).collect()
+                }
+                Err(cause) => {
+                    if old.failure.is_none() {
+                        tracing::warn!(peer = %agent, cause, "lookup failed; the last answer stays in use");
+                    }
+                    (ttl, failure) = (ttl.min(AFTER_FAILURE), Some(cause));
+                    old.instances
+                        .iter()
+                        .filter(|instance| agent.covers(&instance.endpoint.agent))
+                        .cloned()
+                        .collect()
+                }
+            };
+            instances.sort_by(|a, b| a.endpoint.cmp(&b.endpoint));
+            instances.dedup_by(|a, b| Arc::ptr_eq(a, b));
+            let by_version = instances.chunk_by(|a, b| a.endpoint.agent == b.endpoint.agent);
+            groups.extend(by_version.map(|instances| Group { weight, instances: instances.to_vec() }));
+        }
+        let budget = if generation == old.generation { old.budget.clone() } else { budget(&config, to) };
+        let instances = Instances { groups, is_split: split.is_some() };
+        View { instances, failure, budget, generation, asked, expires: Instant::now() + ttl }
+    }
+
+    fn recipient(&self, to: &Agent, now: Instant) -> Arc<Recipient> {
+        let mut recipients = self.recipients.lock();
+        if let Some(known) = recipients.get(to) {
+            return known.clone();
+        }
+        if recipients.len() >= MAX_RECIPIENTS {
+            // Names that led nowhere go first.
+            let worth = |recipient: &Recipient| {
+                (!recipient.view.load().instances.is_empty(), recipient.view.load().asked)
+            };
+            let mut worths: Vec<_> = recipients.values().map(|recipient| worth(recipient)).collect();
+            let median = *worths.select_nth_unstable(MAX_RECIPIENTS / 2).1;
+            recipients.retain(|_, recipient| worth(recipient) > median);
+        }
+        let (instances, budget) = (Instances::default(), budget(&self.config.load(), to));
+        let view = ArcSwap::from_pointee(View {
+            instances,
+            failure: None,
+            budget,
+            generation: 0,
+            asked: now,
+            expires: now,
+        });
+        recipients.entry(to.clone()).or_insert(Arc::new(Recipient { view, lookup: Arc::default() })).clone()
+    }
+
+    fn instance(&self, endpoint: Endpoint) -> Arc<Instance> {
+        let mut instances = self.instances.lock();
+        if let Some(known) = instances.get(&endpoint).and_then(Weak::upgrade) {
+            return known;
+        }
+        if instances.len() == instances.capacity() {
+            instances.retain(|_, instance| instance.strong_count() > 0);
+        }
+        let instance = Arc::new(Instance::new(endpoint.clone(), self.dialer.clone()));
+        instances.insert(endpoint, Arc::downgrade(&instance));
+        instance
+    }
+
+    pub fn all_instances(&self) -> Vec<Arc<Instance>> {
+        self.instances.lock().values().filter_map(Weak::upgrade).collect()
+    }
+}
+
+fn budget(config: &Config, to: &Agent) -> Arc<TpsBudget> {
+    // tower takes no share between zero and a thousandth.
+    let share = (config.outbound.get(to).retry.budget.0 * 1000.0).round() / 1000.0;
+    Arc::new(TpsBudget::new(BUDGET_WINDOW, MIN_RETRIES, share as f32))
+}

@@ -1,0 +1,11 @@
+//! State machines with no I/O. The time is passed in, so that tests can drive them.
+
+mod backoff;
+mod breaker;
+mod fair_queue;
+mod recent;
+
+pub use self::backoff::backoff;
+pub use self::breaker::{Breaker, BreakerState};
+pub use self::fair_queue::{FairQueue, Ticket};
+pub use self::recent::Recent;

@@ -1,0 +1,47 @@
+//! A bounded map that forgets what has gone unused the longest, half of it at a time.
+
+use foldhash::HashMap;
+
+pub struct Recent<V> {
+    young: HashMap<u64, V>,
+    old: HashMap<u64, V>,
+    capacity: usize,
+}
+
+impl<V: Copy> Recent<V> {
+    /// Remembers at least the `capacity` keys last used, and at most twice as many.
+    pub fn new(capacity: usize) -> Self {
+        Self { young: HashMap::default(), old: HashMap::default(), capacity }
+    }
+
+    pub fn insert(&mut self, key: u64, value: V) {
+        if self.young.len() >= self.capacity && !self.young.contains_key(&key) {
+            std::mem::swap(&mut self.young, &mut self.old);
+            self.young.clear();
+        }
+        self.young.insert(key, value);
+    }
+
+    pub fn get(&mut self, key: u64) -> Option<V> {
+        let value = *self.young.get(&key).or(self.old.get(&key))?;
+        self.insert(key, value);
+        Some(value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_in_use_outlives_any_number_of_others() {
+        let mut recent = Recent::new(4);
+        recent.insert(0, 'a');
+        for key in 1..100 {
+            recent.insert(key, 'b');
+            assert_eq!(recent.get(0), Some('a'));
+        }
+        assert_eq!(recent.get(1), None);
+        assert!(recent.young.len() + recent.old.len() <= 8);
+    }
+}

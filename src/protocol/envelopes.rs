@@ -1,0 +1,72 @@
+//! An agent that speaks envelopes: it gets each call as a document, and may answer with one.
+
+use http::Response;
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
+
+use super::{Dialect, Meaning, template};
+use crate::config::{Action, Actions};
+use crate::envelope::{Text, document, names};
+use crate::error::{Code, Delivered, Result};
+use crate::transport::{Body, Call, Head, Holder};
+
+/// A reply with one of these under `header` is a document. Anything else is a bare payload.
+const MARKS: [&str; 5] = ["message_id", "correlation_id", "action", "status", "recipient"];
+
+pub struct Envelopes;
+
+/// Notes the call's action in its head: the one asked for, or else the path without its slash.
+pub fn address(call: &mut Call, asked: Option<&Text>) {
+    let action = asked.cloned().unwrap_or_else(|| Text::spelled(call.head.path_action()));
+    call.head.headers.insert(names::ACTION, action.into());
+}
+
+impl Dialect for Envelopes {
+    fn meaning(&self, head: &Head, _: &[u8]) -> Result<Meaning> {
+        let action =
+            head.headers.get(names::ACTION).map(|action| Text::from(action.clone()).decode().into_owned());
+        Ok(Meaning { actions: Vec::from_iter(action), ..Meaning::default() })
+    }
+
+    fn matches<'a>(
+        &self,
+        _: &Head,
+        meaning: &Meaning,
+        actions: &'a Actions,
+    ) -> Result<Vec<Option<&'a Action>>> {
+        meaning.actions.iter().map(|name| template::declared(actions, name).map(Some)).collect()
+    }
+}
+
+/// Turns a request in header form into a document.
+pub async fn wrap(holder: &Holder, head: &mut Head, body: &mut Body) -> Result<()> {
+    if head.headers.contains_key(names::UPGRADE) {
+        return Err(Code::InvalidRequest
+            .because("an agent that speaks envelopes takes no upgrade")
+            .key("app.speaks"));
+    }
+    if head.headers.contains_key(CONTENT_ENCODING) {
+        return Err(Code::InvalidPayload
+            .because("an agent that speaks envelopes takes no compressed body")
+            .key("app.speaks"));
+    }
+    let payload = holder.hold_request(body).await?;
+    if let Some(query) = head.target.query() {
+        head.headers.insert(names::QUERY, Text::new(query).into());
+    }
+    head.headers.remove(ACCEPT_ENCODING);
+    *body = document::wrap(&mut head.headers, &payload).into();
+    *head = Head::for_message(head.host.clone(), std::mem::take(&mut head.headers));
+    Ok(())
+}
+
+/// Turns a response that is a document into header form.
+pub async fn unwrap(holder: &Holder, mut response: Response<Body>) -> Result<Response<Body>> {
+    let reply = holder.hold(response.body_mut()).await.map_err(|error| error.delivered(Delivered::Maybe))?;
+    // One that is not valid is still the agent's answer, so it passes as a bare payload.
+    if document::has_field(&reply, &MARKS)
+        && let Ok(parts) = document::parse(&reply, usize::MAX)
+    {
+        *response.body_mut() = parts.replace(response.headers_mut()).into();
+    }
+    Ok(response)
+}

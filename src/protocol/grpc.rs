@@ -1,0 +1,37 @@
+//! gRPC: the action is the method, declared as `package.Service/Method` or as `Method` alone.
+
+use super::{Dialect, Meaning, paths, plain};
+use crate::config::{Action, Actions};
+use crate::error::Result;
+use crate::transport::Head;
+
+pub struct Grpc;
+
+impl Dialect for Grpc {
+    fn meaning(&self, head: &Head, _: &[u8]) -> Result<Meaning> {
+        Ok(Meaning {
+            actions: Vec::from_iter(head.is_grpc().then(|| head.path_action().to_owned())),
+            ..Meaning::default()
+        })
+    }
+
+    fn matches<'a>(
+        &self,
+        head: &Head,
+        meaning: &Meaning,
+        actions: &'a Actions,
+    ) -> Result<Vec<Option<&'a Action>>> {
+        let mut matches = plain::Plain.matches(head, meaning, actions)?;
+        if matches.iter().all(Option::is_none) {
+            let readings = paths::readings(head.target.path());
+            let is_method = |action: &&Action| {
+                readings.iter().any(|reading| reading.segments.last() == Some(&paths::fold(&action.name)))
+            };
+            let by_method: Vec<_> = actions.iter().filter(is_method).map(Some).collect();
+            if !by_method.is_empty() {
+                matches = by_method;
+            }
+        }
+        Ok(matches)
+    }
+}

@@ -1,0 +1,156 @@
+//! What a call means: its action, its conversation, and the form in which the agent gets it.
+
+mod envelopes;
+mod grpc;
+mod paths;
+mod plain;
+mod template;
+
+use http::Response;
+
+use crate::config::{Action, Actions, App, Config, Speaks};
+use crate::envelope::Text;
+use crate::error::Result;
+use crate::transport::{Body, Call, Head, Holder};
+
+/// What a request asks for, as far as its protocol says.
+#[derive(Default)]
+pub struct Meaning {
+    /// The protocol's method. There are several in a batch, and none in plain HTTP.
+    pub actions: Vec<String>,
+    /// Whether the protocol says that repeating the request does no harm.
+    pub idempotent: bool,
+    /// State that one instance holds, such as a task, which the request must reach.
+    pub state: Option<String>,
+    /// The protocol's own session, for a call whose envelope names none.
+    pub session: Option<String>,
+}
+
+/// Notes that the instance that answered holds the given state.
+pub type Learn = Box<dyn Fn(&str) + Send>;
+
+/// One protocol that an agent may speak.
+trait Dialect: Sync {
+    /// Whether `meaning` needs this request's body.
+    fn reads_body(&self, _: &Head) -> bool {
+        false
+    }
+
+    /// Fails if the request cannot be read. The body is empty unless `reads_body`.
+    fn meaning(&self, _: &Head, _body: &[u8]) -> Result<Meaning> {
+        Ok(Meaning::default())
+    }
+
+    /// Each declared action that the agent could take the request for, the likeliest first, and `None`
+    /// where it could take it for one that is not declared.
+    fn matches<'a>(
+        &self,
+        head: &Head,
+        meaning: &Meaning,
+        actions: &'a Actions,
+    ) -> Result<Vec<Option<&'a Action>>>;
+
+    /// Watches a response for state that later requests must find.
+    fn follow(&self, _: &Meaning, response: Response<Body>, _: Learn) -> Response<Body> {
+        response
+    }
+}
+
+fn dialect(speaks: Speaks) -> &'static dyn Dialect {
+    match speaks {
+        Speaks::Http => &plain::Plain,
+        Speaks::Envelope => &envelopes::Envelopes,
+        Speaks::Grpc => &grpc::Grpc,
+    }
+}
+
+async fn read(dialect: &dyn Dialect, holder: &Holder, call: &mut Call) -> Result<Meaning> {
+    let body = match dialect.reads_body(&call.head) {
+        true => Box::pin(holder.hold_request(&mut call.body)).await?,
+        false => Default::default(),
+    };
+    dialect.meaning(&call.head, &body)
+}
+
+/// The receiver's name for a call.
+pub struct Naming<'a> {
+    /// The name of a declared action or a protocol's method. Other calls go by their paths.
+    pub name: Option<Text>,
+    /// The actions whose rules all apply, as `Dialect::matches` gives them.
+    pub matches: Vec<Option<&'a Action>>,
+    pub idempotent: bool,
+}
+
+/// For the receiver: makes `call` the request that the agent will really get, and names it from that.
+pub async fn name<'a>(config: &'a Config, holder: &Holder, call: &mut Call) -> Result<Naming<'a>> {
+    let (speaks, actions) = (config.speaks(), &config.actions);
+    let asked = call.envelope.action.take().filter(|_| call.head.is_for_message());
+    match (speaks, &asked) {
+        (Speaks::Envelope, _) => envelopes::address(call, asked.as_ref()),
+        (_, Some(action)) => Box::pin(template::fill(actions, holder, &action.decode(), call)).await?,
+        (_, None) => {}
+    }
+
+    let dialect = dialect(speaks);
+    let meaning = match read(dialect, holder, call).await {
+        Ok(meaning) => meaning,
+        // With no rule to dodge, the agent may judge the request itself.
+        Err(_) if !actions.are_guarded() => Meaning::default(),
+        Err(error) => return Err(error),
+    };
+    let matches =
+        if actions.is_empty() { Vec::new() } else { dialect.matches(&call.head, &meaning, actions)? };
+    let declared = matches.first().copied().flatten().map(|action| &action.name);
+    let name = declared.or(meaning.actions.first()).map(|name| Text::new(name)).or(asked);
+    // A path that matches no action must not pass for the action of the same name.
+    let by_path =
+        || Some(call.head.path_action()).filter(|path| !path.is_empty() && actions.get(path).is_none());
+    call.envelope.action = name.clone().or_else(|| by_path().map(Text::spelled));
+    let all_marked =
+        !matches.is_empty() && matches.iter().all(|action| action.is_some_and(|action| action.idempotent));
+    Ok(Naming { name, idempotent: meaning.idempotent || all_marked, matches })
+}
+
+/// For the receiver: passes a named call to `send` in the agent's form, and gives back the agent's
+/// response in header form.
+pub async fn exchange<F>(
+    app: &App,
+    holder: &Holder,
+    call: &mut Call,
+    send: impl FnOnce(Head, Body) -> F,
+) -> Result<Response<Body>>
+where
+    F: Future<Output = Result<Response<Body>>>,
+{
+    let headers = std::mem::take(&mut call.head.headers);
+    let (mut head, mut body) = (Head { headers, ..call.head.clone() }, std::mem::take(&mut call.body));
+    call.envelope.write_for_agent(&mut head.headers);
+    if app.speaks != Speaks::Envelope {
+        return send(head, body).await;
+    }
+    Box::pin(envelopes::wrap(holder, &mut head, &mut body)).await?;
+    let response = send(head, body).await?;
+    Box::pin(envelopes::unwrap(holder, response)).await
+}
+
+/// For the sender: what the call means to a recipient that `speaks` so. A request that cannot be read
+/// means nothing here, and is left for the receiver to judge.
+pub async fn meaning(speaks: Speaks, holder: &Holder, call: &mut Call) -> Meaning {
+    match speaks {
+        Speaks::Http | Speaks::Envelope => Meaning::default(),
+        _ => read(dialect(speaks), holder, call).await.unwrap_or_default(),
+    }
+}
+
+/// For the sender: watches a response for state that later calls must find. `learn` is made only if needed.
+pub fn follow(
+    speaks: Speaks,
+    meaning: &Meaning,
+    response: Response<Body>,
+    learn: impl FnOnce() -> Learn,
+) -> Response<Body> {
+    match speaks {
+        Speaks::Http | Speaks::Envelope => response,
+        _ => dialect(speaks).follow(meaning, response, learn()),
+    }
+}

@@ -1,0 +1,111 @@
+//! From an envelope's action to the HTTP request that stands for it.
+
+use std::collections::HashSet;
+
+use http::Method;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use percent_encoding::utf8_percent_encode;
+
+use super::paths;
+use crate::config::{Action, Actions, SEGMENT, Template};
+use crate::envelope::json::{self, Object};
+use crate::error::{Code, Error, Result, quoted};
+use crate::transport::{Body, Call, Holder};
+
+pub fn declared<'a>(actions: &'a Actions, name: &str) -> Result<&'a Action> {
+    let unknown = || {
+        Code::UnknownAction.because(format!("the agent declares no action {}", quoted(name))).key("actions")
+    };
+    actions.get(name).ok_or_else(unknown)
+}
+
+/// Gives `call` the method and target of `action`.
+pub async fn fill(actions: &Actions, holder: &Holder, action: &str, call: &mut Call) -> Result<()> {
+    let declared = if actions.is_empty() { None } else { declared(actions, action)?.http.as_ref() };
+    let (method, mut target) = match declared {
+        Some(template) => (template.method.clone(), template.target.clone()),
+        None => {
+            (Method::POST, Template::path_of(action).map_err(|cause| Code::InvalidEnvelope.because(cause))?)
+        }
+    };
+    if target.contains('{') {
+        let payload = holder.hold_request(&mut call.body).await?;
+        let invalid =
+            |cause: String| Code::InvalidPayload.because(cause).key(format!("actions.{action}.http"));
+        let fields = Object::parse(&payload)
+            .map_err(|cause| invalid(format!("the payload must be an object: {cause}")))?;
+        let (filled, used) = expand(&target, &fields).map_err(invalid)?;
+        // Many servers refuse a GET with a body, and here the target says it all.
+        if !matches!(method, Method::POST | Method::PUT | Method::PATCH) && used == fields.0.len() {
+            drop_body(call);
+        }
+        target = filled;
+    } else if matches!(method, Method::GET | Method::HEAD | Method::DELETE)
+        && call.body.whole().is_some_and(|body| body.is_empty() || body == "{}")
+    {
+        drop_body(call);
+    }
+    call.head.target = target.parse().map_err(too_long)?;
+    // The reply to an envelope has a body, which a response to HEAD could only announce.
+    call.head.method = if method == Method::HEAD { Method::GET } else { method };
+    Ok(())
+}
+
+fn drop_body(call: &mut Call) {
+    call.body = Body::default();
+    call.head.headers.remove(CONTENT_LENGTH);
+    call.head.headers.remove(CONTENT_TYPE);
+}
+
+fn too_long(error: http::uri::InvalidUri) -> Error {
+    Code::InvalidPayload.because(format!("the action's target cannot be built: {error}"))
+}
+
+/// The target with each field as one encoded segment, and how many different fields it took.
+fn expand(template: &str, fields: &Object) -> Result<(String, usize), String> {
+    let (mut target, mut rest, mut used) = (String::new(), template, HashSet::new());
+    while let Some((before, after)) = rest.split_once('{') {
+        let (name, after) = after.split_once('}').unwrap_or((after, ""));
+        let value = fields.get(name).ok_or_else(|| format!("the payload has no `{name}`"))?;
+        if value.get().starts_with(['{', '[']) {
+            return Err(format!("`{name}` must be a string, a number or a boolean"));
+        }
+        let text = json::string(value).unwrap_or(value.get().into());
+        let encoded = utf8_percent_encode(&text, SEGMENT).to_string();
+        target.push_str(before);
+        // A server that decodes before it routes would follow `..` even behind an encoded slash.
+        let leaves_its_segment =
+            text.is_empty() || paths::refuse_dot_segments(&paths::readings(&format!("/{encoded}"))).is_err();
+        if leaves_its_segment && !target.contains('?') {
+            return Err(format!(
+                "`{name}` is a path segment, so it cannot be empty or hold `.` or `..` as one"
+            ));
+        }
+        target.push_str(&encoded);
+        used.insert(name);
+        rest = after;
+    }
+    Ok((target + rest, used.len()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_value_is_one_segment_or_refused(value in "[./?#%a2eé\\\\]{0,5}") {
+            let payload = serde_json::json!({"id": value}).to_string();
+            match expand("/stock/{id}/now", &Object::parse(payload.as_bytes()).unwrap()) {
+                Ok((target, _)) => {
+                    let path: http::uri::PathAndQuery = target.parse().unwrap();
+                    assert_eq!(paths::readings(path.path())[0].segments, ["stock", &value, "now"]);
+                    assert_ne!(value, "..");
+                }
+                Err(_) => assert!(value.is_empty() || value.contains('.') || value.contains("%2e")),
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Binds a sidecar's ports.
+
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, Result};
+use tokio::net::{TcpListener, TcpSocket};
+
+use crate::config::{Bind, Config, DEFAULT_OUTBOUND};
+use crate::discovery::Entry;
+
+/// Room for a burst of connections. The kernel caps it at `somaxconn`.
+const BACKLOG: u32 = 4096;
+
+pub struct Listeners {
+    pub outbound: TcpListener,
+    pub inbound: TcpListener,
+    pub admin: TcpListener,
+    pub metrics: TcpListener,
+    pub ports: Vec<(u16, TcpListener)>,
+}
+
+impl Listeners {
+    /// An agent that the sidecar starts is told the outbound address, so with `starts_agent` any port will do.
+    pub fn bind(config: &Config, starts_agent: bool) -> Result<Self> {
+        let listen = &config.listen;
+        let named = |key: &str, address: Option<Bind>| {
+            let address = address.unwrap_or(Bind::loopback(0));
+            bind(address)
+                .with_context(|| format!("cannot listen on {address}; choose another address for {key}"))
+        };
+        // The fixed ports come first, or a free port could take one of them.
+        let ports =
+            listen.ports.keys().map(|&port| Ok((port, named("`listen.ports`", Some(Bind::loopback(port)))?)));
+        let ports = ports.collect::<Result<_>>()?;
+        let outbound =
+            match named("`--outbound` or `listen.outbound`", listen.outbound.or(Some(DEFAULT_OUTBOUND))) {
+                Err(error) if starts_agent && listen.outbound.is_none() && is_busy(&error) => {
+                    named("`listen.outbound`", None)
+                }
+                bound => bound,
+            }?;
+        Ok(Self {
+            outbound,
+            inbound: named("`listen.inbound`", listen.inbound)?,
+            admin: named("`listen.admin`", listen.admin)?,
+            metrics: named("`listen.metrics`", listen.metrics)?,
+            ports,
+        })
+    }
+
+    pub fn addresses(&self, config: &Config) -> Result<Entry> {
+        let reachable = |listener: &TcpListener| {
+            let address = listener.local_addr()?;
+            io::Result::Ok(if address.ip().is_unspecified() {
+                SocketAddr::from((Ipv4Addr::LOCALHOST, address.port()))
+            } else {
+                address
+            })
+        };
+        Ok(Entry {
+            agent: config.agent.clone(),
+            inbound: config.listen.advertise.clone().unwrap_or(reachable(&self.inbound)?.into()),
+            outbound: reachable(&self.outbound)?,
+            admin: reachable(&self.admin)?,
+            metrics: reachable(&self.metrics)?,
+        })
+    }
+}
+
+pub fn bind(Bind(address): Bind) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+fn is_busy(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::AddrInUse)
+}

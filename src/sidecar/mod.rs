@@ -1,0 +1,148 @@
+//! Wires the parts of a sidecar together, and runs it until it has drained.
+
+mod agent;
+mod listeners;
+mod reload;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Result;
+use arc_swap::ArcSwap;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::Instant;
+
+use self::agent::Agent;
+use self::listeners::Listeners;
+use self::reload::Reloader;
+use crate::admin::Admin;
+use crate::config::{Config, HeaderCase, Source};
+use crate::context::{Context, InstanceId};
+use crate::discovery::{Discovery, Entry, LocalMesh, Membership};
+use crate::identity::Identity;
+use crate::inbound::Inbound;
+use crate::listen::Node;
+use crate::outbound::{Dialer, Outbound};
+use crate::telemetry::{Telemetry, logs};
+use crate::transport::{Holder, Server};
+
+/// Runs a sidecar and, if `command` is not empty, its agent.
+pub fn run(source: Source, command: &[OsString]) -> Result<ExitCode> {
+    let reloader = Reloader::new(source);
+    let config = reloader.source.load()?;
+    let _log = logs::start(config.telemetry.log);
+    // Each call takes a descriptor, and the usual soft limit is 1,024.
+    let files = getrlimit(Resource::Nofile);
+    let _ =
+        setrlimit(Resource::Nofile, Rlimit { current: files.maximum.map(|most| most.min(1 << 20)), ..files });
+
+    let runtime = match config.workers.get() {
+        1 => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+        workers => {
+            tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?
+        }
+    };
+    let status = runtime.block_on(serve(config, reloader, command));
+    runtime.shutdown_background();
+    status
+}
+
+async fn serve(config: Config, reloader: Reloader, command: &[OsString]) -> Result<ExitCode> {
+    // Before anything says that the sidecar is ready, as these signals would otherwise kill it.
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hangup = signal(SignalKind::hangup())?;
+
+    let listeners = Listeners::bind(&config, !command.is_empty())?;
+    let addresses = listeners.addresses(&config)?;
+    let discovery = Arc::new(Discovery::new(config.identity.is_none().then(LocalMesh::open).transpose()?));
+    let node = Arc::new(assemble(config, &addresses, discovery.clone())?);
+    let mut membership = discovery.local.as_ref().map(|mesh| mesh.join(&addresses)).transpose()?;
+
+    node.serve_outbound(listeners.outbound, None);
+    node.serve_inbound(listeners.inbound);
+    for (port, listener) in listeners.ports {
+        node.serve_outbound(listener, Some(port));
+    }
+    Arc::new(Admin { node: node.clone(), addresses: addresses.clone() })
+        .serve(listeners.admin, listeners.metrics);
+    let inbound = node.inbound.clone();
+    tokio::spawn(async move { inbound.watch_health().await });
+    tokio::spawn(reloader.watch(node.clone(), discovery, hangup));
+
+    let mut agent = Agent::start(command, addresses.outbound)?;
+    let Entry { agent: name, inbound, outbound, admin, metrics } = &addresses;
+    tracing::info!(agent = %name, %outbound, %inbound, %admin, %metrics, "ready");
+
+    // With an agent of its own the sidecar outlives it, however many signals that takes.
+    let mut deadline = None;
+    let status = loop {
+        let signal = tokio::select! {
+            _ = terminate.recv() => SignalKind::terminate(),
+            _ = interrupt.recv() => SignalKind::interrupt(),
+            status = Agent::wait(&mut agent) => break status?,
+        };
+        deadline.get_or_insert_with(|| start_drain(&node, &mut membership));
+        match &agent {
+            Some(agent) => agent.signal(signal),
+            None => break ExitCode::SUCCESS,
+        }
+    };
+
+    let deadline = deadline.unwrap_or_else(|| start_drain(&node, &mut membership));
+    let finish = async {
+        node.context.idle().await;
+        node.server.close().await;
+    };
+    tokio::select! {
+        biased;
+        () = finish => {}
+        () = tokio::time::sleep_until(deadline) => tracing::warn!(open = node.context.open_calls(), "`drain` has passed; open calls are cut"),
+        // A second Ctrl-C means now.
+        _ = interrupt.recv() => {}
+    }
+    if let Some(spans) = &node.telemetry.spans {
+        spans.flush().await;
+    }
+    tracing::info!("stopped");
+    Ok(status)
+}
+
+fn assemble(config: Config, addresses: &Entry, discovery: Arc<Discovery>) -> Result<Node> {
+    let (identity, telemetry) = (Arc::new(Identity::new(&config)?), Arc::new(Telemetry::new(&config)?));
+    let (context, holder, instance) =
+        (Arc::new(Context::default()), Holder::new(&config.limits), InstanceId::random());
+    let inbound = Arc::new(Inbound::new(&config, instance, holder.clone()));
+    let server = Server::new(
+        &config.limits,
+        config.app.as_ref().is_some_and(|app| app.header_case == HeaderCase::Title),
+    );
+    let dialer = Dialer {
+        identity: identity.clone(),
+        limits: (&config.limits).into(),
+        instance: config.app.as_ref().map(|_| instance),
+    };
+    let config = Arc::new(ArcSwap::from_pointee(config));
+    let outbound =
+        Arc::new(Outbound::new(config.clone(), discovery, dialer, context.clone(), holder.clone()));
+    Ok(Node {
+        config,
+        identity,
+        context,
+        telemetry,
+        holder,
+        server,
+        outbound,
+        inbound,
+        outbound_address: addresses.outbound,
+    })
+}
+
+/// Leaves discovery and refuses new inbound calls. Gives the time by which open ones must end.
+fn start_drain(node: &Node, membership: &mut Option<Membership>) -> Instant {
+    tracing::info!(open = node.context.open_calls(), "draining");
+    *membership = None;
+    node.inbound.drain();
+    Instant::now() + node.config.load().drain.0
+}

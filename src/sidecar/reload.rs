@@ -1,0 +1,140 @@
+//! Reloads the config and the certificates when their files have changed and settled, or on SIGHUP.
+//!
+//! The files are polled. That also sees a Kubernetes volume swap its links, and files on network mounts.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tokio::signal::unix::Signal;
+
+use crate::config::{Config, Source};
+use crate::discovery::Discovery;
+use crate::identity::Identity;
+use crate::listen::Node;
+
+const POLL: Duration = Duration::from_millis(500);
+/// A change must stand this long, so that a file that is still being written is not read.
+const SETTLE: Duration = Duration::from_millis(250);
+
+/// Sections that are read once, at the start.
+const FIXED: [&str; 12] = [
+    "/listen/outbound",
+    "/listen/inbound",
+    "/listen/admin",
+    "/listen/metrics",
+    "/listen/advertise",
+    "/workers",
+    "/limits",
+    "/state_dir",
+    "/telemetry/log",
+    "/telemetry/otlp",
+    "/telemetry/otlp_protocol",
+    "/telemetry/sample",
+];
+
+/// What tells one state of a file from another.
+type Stamp = Option<(u64, u64, i64, i64)>;
+
+pub struct Reloader {
+    pub source: Source,
+    /// The config file's, from before it was first read.
+    first: Stamp,
+}
+
+impl Reloader {
+    pub fn new(source: Source) -> Self {
+        Self { first: source.file.as_deref().and_then(stamp), source }
+    }
+
+    pub async fn watch(self, node: Arc<Node>, discovery: Arc<Discovery>, mut hangup: Signal) {
+        let started = node.config.load_full();
+        let mut loaded = self.stamps(&started);
+        loaded[0] = self.first;
+        loop {
+            let was_asked = tokio::time::timeout(POLL, hangup.recv()).await.is_ok();
+            if let Err(error) = node.identity.renew_if_due() {
+                tracing::error!(
+                    cause = format!("{error:#}"),
+                    "cannot renew the certificate; the old one stays in force"
+                );
+            }
+            let stamps = self.stamps(&node.config.load());
+            if !was_asked {
+                if stamps == loaded {
+                    continue;
+                }
+                tokio::time::sleep(SETTLE).await;
+                if stamps != self.stamps(&node.config.load()) {
+                    continue;
+                }
+            }
+            loaded = stamps;
+            // Apart, so that a broken config cannot hold up a certificate's renewal.
+            let outcomes = [self.reload_config(&node, &discovery, &started), reload_certificate(&node)];
+            node.telemetry.metrics.count_reload(outcomes.iter().all(Result::is_ok));
+            for (outcome, what) in outcomes.iter().zip(["config", "certificate"]) {
+                if let Err(error) = outcome {
+                    tracing::error!(
+                        cause = format!("{error:#}"),
+                        "reload failed; the old {what} stays in force"
+                    );
+                }
+            }
+            if outcomes[0].is_ok() {
+                tracing::info!("config reloaded");
+            }
+        }
+    }
+
+    fn stamps(&self, config: &Config) -> Vec<Stamp> {
+        std::iter::once(self.source.file.as_deref().and_then(stamp))
+            .chain(config.files().iter().map(|file| stamp(file)))
+            .collect()
+    }
+
+    fn reload_config(&self, node: &Node, discovery: &Discovery, started: &Config) -> Result<()> {
+        let mut config = self.source.load()?;
+        ensure!(config.agent == started.agent, "`agent` changes only with a restart");
+        ensure!(
+            config.identity.is_some() == started.identity.is_some(),
+            "`identity` comes or goes only with a restart"
+        );
+        let (old, new) = (serde_json::to_value(started)?, serde_json::to_value(&config)?);
+        let mut pending: Vec<_> = FIXED
+            .iter()
+            .filter(|key| old.pointer(key) != new.pointer(key))
+            .map(|key| key[1..].replace('/', "."))
+            .collect();
+        pending.extend(
+            config
+                .listen
+                .ports
+                .keys()
+                .filter(|port| !started.listen.ports.contains_key(port))
+                .map(|port| format!("listen.ports.{port}")),
+        );
+        if !pending.is_empty() {
+            tracing::warn!(keys = pending.join(", "), "these keys take effect only after a restart");
+        }
+        config.limits = started.limits.clone();
+        node.inbound.configure(&config);
+        node.config.store(Arc::new(config));
+        discovery.changed();
+        Ok(())
+    }
+}
+
+fn reload_certificate(node: &Node) -> Result<()> {
+    let config = node.config.load();
+    if let Some(files) = &config.identity {
+        node.identity.replace(Identity::read(&config.agent, files)?);
+    }
+    Ok(())
+}
+
+fn stamp(file: &Path) -> Stamp {
+    file.metadata().ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
+}

@@ -1,0 +1,152 @@
+//! Prometheus metrics, with a bound on the number of label sets.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use prometheus_client::encoding::text::{encode_eof, encode_registry};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
+
+use super::Side;
+
+const PREFIX: &str = "a2a_sidecar";
+const MAX_LABEL: usize = 160;
+/// In seconds, from a call on one machine to an agent that thinks for minutes.
+const BUCKETS: [f64; 16] =
+    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 300.0];
+
+type Labels = Vec<(&'static str, String)>;
+
+pub struct Metrics {
+    registry: Registry,
+    calls: Family<Labels, Counter>,
+    errors: Family<Labels, Counter>,
+    retries: Family<Labels, Counter>,
+    durations: Family<Labels, Histogram>,
+    reloads: Family<Labels, Counter>,
+    pub(super) dropped_spans: Counter,
+    /// By a hash of the labels, so that a call builds no strings to find its own.
+    series: Mutex<HashMap<u64, Arc<Series>>>,
+    hasher: foldhash::quality::RandomState,
+    max_series: usize,
+}
+
+pub(super) struct Series {
+    labels: Labels,
+    pub calls: Counter,
+    pub durations: Histogram,
+}
+
+impl Metrics {
+    pub(super) fn new(max_series: usize) -> Self {
+        let mut metrics = Self {
+            registry: Registry::with_prefix(PREFIX),
+            calls: Family::default(),
+            errors: Family::default(),
+            retries: Family::default(),
+            durations: Family::new_with_constructor(|| Histogram::new(BUCKETS)),
+            reloads: Family::default(),
+            dropped_spans: Counter::default(),
+            series: Mutex::default(),
+            hasher: Default::default(),
+            max_series,
+        };
+        let registry = &mut metrics.registry;
+        registry.register("calls", "Calls that have ended", metrics.calls.clone());
+        registry.register("errors", "Calls that ended in an error", metrics.errors.clone());
+        registry.register("retries", "Tries after the first", metrics.retries.clone());
+        registry.register(
+            "call_duration_seconds",
+            "Time until the response starts",
+            metrics.durations.clone(),
+        );
+        registry.register("reloads", "Reloads of the config and certificates", metrics.reloads.clone());
+        registry.register(
+            "dropped_spans",
+            "Spans that the collector did not get",
+            metrics.dropped_spans.clone(),
+        );
+        metrics
+    }
+
+    pub(super) fn series(&self, side: Side, peer: &[u8], action: &[u8]) -> Arc<Series> {
+        let key = |peer: &[u8], action: &[u8]| self.hasher.hash_one((side as u8, peer, action));
+        let mut series = self.series.lock();
+        if let Some(known) = series.get(&key(peer, action)) {
+            return known.clone();
+        }
+        let (peer, action) =
+            if series.len() < self.max_series { (peer, action) } else { (&b"other"[..], &b"other"[..]) };
+        let new = || {
+            let labels = vec![("side", side.to_string()), ("peer", label(peer)), ("action", label(action))];
+            let (calls, durations) =
+                (self.calls.get_or_create_owned(&labels), self.durations.get_or_create_owned(&labels));
+            Arc::new(Series { labels, calls, durations })
+        };
+        series.entry(key(peer, action)).or_insert_with(new).clone()
+    }
+
+    pub(super) fn count_error(&self, series: &Series, code: &str) {
+        self.errors.get_or_create(&[&series.labels[..], &[("code", code.to_owned())]].concat()).inc();
+    }
+
+    pub(super) fn count_retries(&self, series: &Series, retries: u32) {
+        self.retries.get_or_create(&series.labels).inc_by(retries.into());
+    }
+
+    pub fn count_reload(&self, succeeded: bool) {
+        self.reloads
+            .get_or_create(&vec![("result", if succeeded { "ok" } else { "error" }.to_owned())])
+            .inc();
+    }
+
+    pub fn gauges(&self) -> Gauges {
+        Gauges { registry: Registry::with_prefix(PREFIX), max_series: self.max_series }
+    }
+
+    /// All metrics in the OpenMetrics text format.
+    pub fn render(&self, gauges: &Gauges) -> String {
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = encode_registry(&mut text, &self.registry);
+        let _ = encode_registry(&mut text, &gauges.registry);
+        let _ = encode_eof(&mut text);
+        text
+    }
+}
+
+/// Values that are read when metrics are scraped, and so cost calls nothing.
+pub struct Gauges {
+    registry: Registry,
+    max_series: usize,
+}
+
+impl Gauges {
+    pub fn one(&mut self, name: &str, help: &str, value: f64) {
+        let gauge = Gauge::<f64, AtomicU64>::default();
+        gauge.set(value);
+        self.registry.register(name, help, gauge);
+    }
+
+    pub fn each(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        for (labels, value) in values.into_iter().take(self.max_series) {
+            let labels = labels.into_iter().map(|(name, text)| (name, label(text.as_bytes()))).collect();
+            family.get_or_create(&labels).set(value);
+        }
+        self.registry.register(name, help, family);
+    }
+}
+
+/// Users' text as a label's value: short, and with nothing that the text format would need escaped.
+fn label(text: &[u8]) -> String {
+    let plain =
+        |&byte: &u8| if byte.is_ascii_graphic() && !b"\"\\".contains(&byte) { byte as char } else { '_' };
+    text.iter().take(MAX_LABEL).map(plain).collect()
+}

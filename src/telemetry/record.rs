@@ -1,0 +1,184 @@
+//! One call's passage through one sidecar, reported as log lines, metrics and a span.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::{HeaderValue, StatusCode};
+
+use super::Telemetry;
+use super::spans::Span;
+use crate::config::AccessLog;
+use crate::envelope::{Envelope, Text, Trace};
+use crate::error::Error;
+use crate::scalar::keywords;
+
+keywords! {
+    Side { Outbound = "outbound", Inbound = "inbound" }
+}
+
+/// Reports when it is dropped, so a call that is cancelled is reported too.
+pub struct Record {
+    telemetry: Arc<Telemetry>,
+    access_log: AccessLog,
+    side: Side,
+    peer: HeaderValue,
+    action: Text,
+    message_id: Text,
+    session_id: Option<Text>,
+    trace: Trace,
+    /// The parent of this sidecar's span, if it has a span: `Some(None)` at the root of a trace.
+    parent: Option<Option<[u8; 8]>>,
+    start: Instant,
+    tries: u32,
+    /// The response's status, and how long it took to start.
+    answer: Option<(StatusCode, Duration)>,
+    error: Option<Error>,
+    complete: bool,
+}
+
+/// Logs one of a call's events with the fields that all of them have.
+macro_rules! event {
+    ($level:ident, $record:expr, $name:literal $(, $($fields:tt)+)?) => {
+        tracing::$level!(
+            side = $record.side.as_str(),
+            peer = $record.peer.to_str().unwrap_or_default(),
+            action = &*$record.action.decode(),
+            message_id = &*$record.message_id.decode(),
+            session_id = &*$record.session_id.as_ref().unwrap_or(&$record.message_id).decode(),
+            trace_id = hex::encode($record.trace.trace_id),
+            $($($fields)+,)?
+            $name
+        )
+    };
+}
+
+impl Record {
+    /// Opens the record. Where spans are exported, the envelope's trace now names this sidecar's span.
+    pub fn received(
+        telemetry: &Arc<Telemetry>,
+        access_log: AccessLog,
+        side: Side,
+        envelope: &mut Envelope,
+        action: Text,
+    ) -> Self {
+        let parent = telemetry.spans.as_ref().and_then(|spans| spans.enter(&mut envelope.trace));
+        let record = Self {
+            telemetry: telemetry.clone(),
+            access_log,
+            side,
+            peer: match side {
+                Side::Outbound => envelope.recipient.header().clone(),
+                Side::Inbound => envelope.sender.header(),
+            },
+            action,
+            message_id: envelope.message_id.clone(),
+            session_id: envelope.session_id.clone(),
+            trace: envelope.trace,
+            parent,
+            start: Instant::now(),
+            tries: 0,
+            answer: None,
+            error: None,
+            complete: false,
+        };
+        if access_log == AccessLog::All {
+            event!(info, record, "received");
+        }
+        record
+    }
+
+    /// Gives the action a better name than the one that it came with.
+    pub fn name(&mut self, action: Text) {
+        self.action = action;
+    }
+
+    /// The call is handed on, to `target`.
+    pub fn started(&mut self, target: &str) {
+        self.tries = self.tries.max(1);
+        if self.access_log == AccessLog::All {
+            event!(info, self, "started", to = target, attempt = self.tries);
+        }
+    }
+
+    pub fn retried(&mut self) {
+        self.tries = self.tries.max(1) + 1;
+    }
+
+    /// What the call was handed to has answered or failed.
+    pub fn finished(&self, outcome: Result<StatusCode, &Error>) {
+        if self.access_log == AccessLog::All {
+            let (status, error) = (outcome.ok().map(|s| s.as_u16()), outcome.err().map(|e| e.code.as_str()));
+            event!(info, self, "finished", status, error);
+        }
+    }
+
+    /// The response starts on its way to the caller.
+    pub fn answering(&mut self, status: StatusCode) {
+        self.answer = Some((status, self.start.elapsed()));
+    }
+
+    /// The call is over: its response has gone out whole, or a sidecar's error has ended it.
+    pub fn ended(&mut self, error: Option<&Error>) {
+        if let Some(error) = error {
+            self.answer.get_or_insert((error.code.status(), self.start.elapsed()));
+            self.error = Some(error.clone());
+        }
+        self.complete = true;
+    }
+
+    fn fault(&self) -> Option<&'static str> {
+        match (&self.error, self.answer) {
+            (Some(error), _) => Some(error.code.as_str()),
+            (None, Some((status, _))) if status.is_server_error() => Some("agent_5xx"),
+            (None, Some((status, _))) if status.is_client_error() => Some("agent_4xx"),
+            _ if !self.complete => Some("cancelled"),
+            _ => None,
+        }
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        let (metrics, fault) = (&self.telemetry.metrics, self.fault());
+        let series = metrics.series(self.side, self.peer.as_bytes(), self.action.spelling());
+        series.calls.inc();
+        if let Some((_, wait)) = self.answer {
+            series.durations.observe(wait.as_secs_f64());
+        }
+        if let Some(code) = fault {
+            metrics.count_error(&series, code);
+        }
+        if self.tries > 1 {
+            metrics.count_retries(&series, self.tries - 1);
+        }
+
+        let status = self.answer.map(|(status, _)| status.as_u16());
+        // An agent's 4xx and a caller that hangs up are everyday events, and no sign of trouble.
+        let failure = fault.filter(|fault| !["agent_4xx", "cancelled"].contains(fault));
+        let duration_ms = || self.start.elapsed().as_micros() as f64 / 1000.0;
+        if failure.is_some() && self.access_log != AccessLog::Off {
+            let cause = self.error.as_ref().map(|error| error.detail.as_str());
+            event!(warn, self, "answered", status, error = fault, cause, duration_ms = duration_ms());
+        } else if self.access_log == AccessLog::All {
+            event!(info, self, "answered", status, error = fault, duration_ms = duration_ms());
+        }
+
+        if let (Some(spans), Some(parent)) = (&self.telemetry.spans, self.parent) {
+            spans.push(Span {
+                side: self.side,
+                trace: self.trace,
+                parent,
+                end: std::time::SystemTime::now(),
+                duration: self.start.elapsed(),
+                peer: self.peer.clone(),
+                // Copied, or a waiting span would keep the connection's whole read buffer alive.
+                action: self.action.decode().into_owned(),
+                message_id: self.message_id.decode().into_owned(),
+                session_id: self.session_id.as_ref().map(|id| id.decode().into_owned()),
+                status,
+                failure,
+                tries: self.tries,
+            });
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! The one body type: bytes in hand, then whatever is still to come.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use http_body::{Body as HttpBody, Frame, SizeHint};
+use http_body_util::StreamBody;
+use hyper::body::Incoming;
+use parking_lot::Mutex;
+
+use super::http2::Received;
+use super::replay::Replay;
+use crate::error::{Code, Delivered, Error, Result, with_sources};
+
+/// A body of a known length up to this is passed on in one piece, which is cheaper than a stream.
+pub(super) const SMALL: u64 = 16 << 10;
+
+pub type Polled = Poll<Option<Result<Frame<Bytes>>>>;
+
+#[derive(Default)]
+pub struct Body {
+    pub(super) first: Bytes,
+    pub(super) rest: Option<Source>,
+}
+
+pub(super) enum Source {
+    Http1(Incoming),
+    Http2(Received),
+    Kept(Replay),
+    /// The lock only makes the body `Sync`.
+    Other(Mutex<Pin<Box<dyn HttpBody<Data = Bytes, Error = Error> + Send>>>),
+}
+
+/// Sees a body pass. It is dropped when the body ends, or without `ended` if the body is abandoned.
+pub trait Watcher: Send + Unpin + 'static {
+    fn saw(&mut self, _: &Frame<Bytes>) {}
+
+    /// Called whenever the body is polled, after it was. An error ends the body.
+    fn check(&mut self, _: &mut Context<'_>, _waiting: bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn ended(&mut self, _error: Option<&Error>) {}
+}
+
+impl Body {
+    pub fn new(body: impl HttpBody<Data = Bytes, Error = Error> + Send + 'static) -> Self {
+        Self::of(Source::Other(Mutex::new(Box::pin(body))))
+    }
+
+    pub fn stream(chunks: impl Stream<Item = Result<Bytes>> + Send + 'static) -> Self {
+        Self::new(StreamBody::new(chunks.map_ok(Frame::data)))
+    }
+
+    pub(super) fn of(source: Source) -> Self {
+        Self { first: Bytes::new(), rest: Some(source).filter(|source| !source.is_end_stream()) }
+    }
+
+    /// The whole body, if it is all here.
+    pub fn whole(&self) -> Option<&Bytes> {
+        self.rest.is_none().then_some(&self.first)
+    }
+
+    pub async fn frame(&mut self) -> Option<Result<Frame<Bytes>>> {
+        std::future::poll_fn(|cx| self.poll(cx)).await
+    }
+
+    /// The next bytes, passing over trailers.
+    pub async fn data(&mut self) -> Option<Result<Bytes>> {
+        self.frame().await?.map(|frame| frame.into_data().ok()).transpose()
+    }
+
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
+        if !self.first.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.first)))));
+        }
+        let Some(source) = &mut self.rest else { return Poll::Ready(None) };
+        let frame = ready!(source.poll(cx));
+        if frame.as_ref().is_none_or(|frame| frame.is_ok() && source.is_end_stream()) {
+            self.rest = None;
+        }
+        Poll::Ready(frame)
+    }
+
+    /// Takes a small body that has arrived already, so that it can be passed on whole. It never waits.
+    pub(super) fn settled(mut self) -> Self {
+        if self.rest.is_some() && self.is_small() {
+            match self.poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(Some(frame)) => self.put_back(frame),
+                Poll::Ready(None) | Poll::Pending => {}
+            }
+        }
+        self
+    }
+
+    pub(super) fn is_small(&self) -> bool {
+        self.size_hint().exact().is_some_and(|length| length <= SMALL)
+    }
+
+    /// Undoes the last poll. Trailers and errors are a body's last word.
+    pub(super) fn put_back(&mut self, frame: Result<Frame<Bytes>>) {
+        match frame.map(Frame::into_data) {
+            Ok(Ok(data)) => self.first = data,
+            Ok(Err(trailers)) => {
+                *self = Self::new(StreamBody::new(futures_util::stream::iter([Ok(trailers)])))
+            }
+            Err(error) => *self = Self::new(StreamBody::new(futures_util::stream::iter([Err(error)]))),
+        }
+    }
+
+    pub fn watch<W: Watcher>(self, mut watcher: W) -> Self {
+        match self.whole() {
+            Some(_) => {
+                let frame = Frame::data(self.first);
+                watcher.saw(&frame);
+                watcher.ended(None);
+                frame.into_data().unwrap_or_default().into()
+            }
+            None => Self::new(Watched { body: self, watcher: Some(watcher) }),
+        }
+    }
+
+    /// Keeps `guard` until the body has ended or is dropped.
+    pub fn keeping<T: Send + Unpin + 'static>(self, guard: T) -> Self {
+        struct Keep<T>(T);
+        impl<T: Send + Unpin + 'static> Watcher for Keep<T> {}
+        self.watch(Keep(guard))
+    }
+}
+
+impl From<Bytes> for Body {
+    fn from(first: Bytes) -> Self {
+        Self { first, rest: None }
+    }
+}
+
+impl HttpBody for Body {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        self.get_mut().poll(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.first.is_empty() && self.rest.is_none()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let rest = self.rest.as_ref().map_or(Some(0), Source::length);
+        rest.map_or_else(SizeHint::new, |rest| {
+            SizeHint::with_exact(rest.saturating_add(self.first.len() as u64))
+        })
+    }
+}
+
+impl Source {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
+        match self {
+            Self::Http1(body) => Pin::new(body).poll_frame(cx).map_err(|error| broken(&error)),
+            Self::Http2(body) => body.poll(cx),
+            Self::Kept(body) => body.poll(cx),
+            Self::Other(body) => body.get_mut().as_mut().poll_frame(cx),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match self {
+            Self::Http1(body) => body.is_end_stream(),
+            Self::Http2(body) => body.is_end_stream(),
+            Self::Kept(body) => body.is_end_stream(),
+            Self::Other(body) => body.lock().is_end_stream(),
+        }
+    }
+
+    fn length(&self) -> Option<u64> {
+        match self {
+            Self::Http1(body) => body.size_hint().exact(),
+            Self::Http2(body) => body.length,
+            Self::Kept(body) => body.length,
+            Self::Other(body) => body.lock().size_hint().exact(),
+        }
+    }
+}
+
+pub(super) fn broken(cause: &(dyn std::error::Error + 'static)) -> Error {
+    Code::Unreachable
+        .because(format!("the body broke off: {}", with_sources(cause)))
+        .delivered(Delivered::Maybe)
+}
+
+struct Watched<W> {
+    body: Body,
+    watcher: Option<W>,
+}
+
+impl<W: Watcher> HttpBody for Watched<W> {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        let Self { body, watcher: slot } = self.get_mut();
+        let mut polled = body.poll(cx);
+        let Some(watcher) = slot else { return polled };
+        if let Poll::Ready(Some(Ok(frame))) = &polled {
+            watcher.saw(frame);
+        }
+        if !body.is_end_stream()
+            && let Err(error) = watcher.check(cx, polled.is_pending())
+        {
+            polled = Poll::Ready(Some(Err(error)));
+        }
+        match &polled {
+            Poll::Ready(Some(Err(error))) => watcher.ended(Some(error)),
+            Poll::Ready(Some(Ok(frame))) if frame.is_trailers() => watcher.ended(None),
+            _ if body.is_end_stream() => watcher.ended(None),
+            _ => return polled,
+        }
+        *slot = None;
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,77 @@
+//! A call as it passes through a sidecar.
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::uri::{Authority, PathAndQuery};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
+
+use super::Body;
+use crate::envelope::{Envelope, MESSAGE_PATH, Text};
+
+pub struct Call {
+    pub envelope: Envelope,
+    pub head: Head,
+    pub body: Body,
+}
+
+/// The caller's request, less its envelope and whatever belongs to one connection.
+#[derive(Clone, Debug)]
+pub struct Head {
+    pub method: Method,
+    /// The `Host` that the caller used.
+    pub host: Authority,
+    pub target: PathAndQuery,
+    pub headers: HeaderMap,
+}
+
+impl Head {
+    /// The head of a call whose envelope names the action.
+    pub fn for_message(host: Authority, headers: HeaderMap) -> Self {
+        Self { method: Method::POST, host, target: PathAndQuery::from_static(MESSAGE_PATH), headers }
+    }
+
+    pub fn is_for_message(&self) -> bool {
+        self.method == Method::POST && self.target.path() == MESSAGE_PATH
+    }
+
+    /// The path without its slash, which is the action of a plain call that nothing else names.
+    pub fn path_action(&self) -> &str {
+        let path = self.target.path();
+        path.strip_prefix('/').unwrap_or(path)
+    }
+
+    /// Whether HTTP says that repeating this request does no harm.
+    pub fn is_idempotent(&self) -> bool {
+        self.method.is_idempotent()
+    }
+
+    pub fn is_grpc(&self) -> bool {
+        super::headers::is_grpc(&self.headers)
+    }
+}
+
+impl Call {
+    /// What to call the action in logs and metrics. Of a path it takes the first segment only, as the
+    /// rest tends to hold ids and sometimes secrets.
+    pub fn label(&self) -> Text {
+        let path = self.head.path_action();
+        let first = || Text::spelled(path.split('/').next().filter(|first| !first.is_empty()).unwrap_or("/"));
+        self.envelope
+            .action
+            .clone()
+            .unwrap_or_else(|| if self.head.is_grpc() { Text::spelled(path) } else { first() })
+    }
+}
+
+pub fn response(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response<Body> {
+    let mut response = Response::new(Body::from(body.into()));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+pub fn json_response(status: StatusCode, body: &impl serde::Serialize) -> Response<Body> {
+    let mut json = serde_json::to_vec(body).unwrap_or_default();
+    json.push(b'\n');
+    response(status, "application/json", json)
+}

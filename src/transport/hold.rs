@@ -1,0 +1,156 @@
+//! Reads bodies into memory, within a limit for each and one for all.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body::Body as _;
+
+use super::Body;
+use super::body::SMALL;
+use crate::config::{Limits, Size};
+use crate::error::{Code, Error, Result};
+
+/// A body that is being held and sends nothing for this long gives up its share of the memory.
+const STALL: Duration = Duration::from_secs(300);
+
+#[derive(Clone)]
+pub struct Holder {
+    used: Arc<AtomicUsize>,
+    each: Size,
+    total: Size,
+}
+
+impl Holder {
+    pub fn new(limits: &Limits) -> Self {
+        Self { used: Arc::default(), each: limits.held_body, total: limits.held_total }
+    }
+
+    /// All of `body`'s bytes, or an error past the limit. The body can still be sent on.
+    pub async fn hold(&self, body: &mut Body) -> Result<Bytes> {
+        self.peek(body, usize::MAX).await?.ok_or_else(|| self.too_large())
+    }
+
+    /// Like `hold`, for a request: if it breaks off, that is its sender's fault.
+    pub async fn hold_request(&self, body: &mut Body) -> Result<Bytes> {
+        self.peek_request(body, usize::MAX).await?.ok_or_else(|| self.too_large())
+    }
+
+    pub async fn peek_request(&self, body: &mut Body, most: usize) -> Result<Option<Bytes>> {
+        self.peek(body, most).await.map_err(|error| match error.code {
+            Code::Unreachable | Code::Timeout => Code::InvalidRequest.because(&error.detail),
+            _ => error,
+        })
+    }
+
+    /// All of `body`'s bytes, or `None` if they are more than `most` or the limit. Either way the body
+    /// can still be sent on, unchanged.
+    pub async fn peek(&self, body: &mut Body, most: usize) -> Result<Option<Bytes>> {
+        let most = most.min(self.each.0);
+        if body.size_hint().lower() > most as u64 {
+            return Ok(None);
+        }
+        if let Some(whole) = body.whole() {
+            return Ok(Some(whole.clone()));
+        }
+        let mut share = Share { used: self.used.clone(), bytes: 0, content: Bytes::new() };
+        let grow = |length: usize| match length > most {
+            true => Ok(false),
+            // Small bodies are bounded by `limits.streams`, so large ones cannot starve them.
+            false if length as u64 <= SMALL || share.grow_to(length, self.total.0) => Ok(true),
+            false => Err(self.full()),
+        };
+        let is_whole = body.gather(grow, Some(STALL)).await?;
+        if share.bytes > 0 {
+            share.content = std::mem::take(&mut body.first);
+            body.first = Bytes::from_owner(share);
+        }
+        Ok(is_whole.then(|| body.first.clone()))
+    }
+
+    fn too_large(&self) -> Error {
+        Code::TooLarge
+            .because(format!("this body must be held in memory, and is over {}", self.each))
+            .key("limits.held_body")
+    }
+
+    fn full(&self) -> Error {
+        Code::Overloaded
+            .because(format!("bodies held in memory have reached {}", self.total))
+            .key("limits.held_total")
+    }
+}
+
+/// A part of the total, given back when the last reference to its content is dropped.
+struct Share {
+    used: Arc<AtomicUsize>,
+    bytes: usize,
+    content: Bytes,
+}
+
+impl Share {
+    fn grow_to(&mut self, bytes: usize, total: usize) -> bool {
+        let more = bytes.saturating_sub(self.bytes);
+        self.bytes += more;
+        self.used.fetch_add(more, Relaxed) + more <= total
+    }
+}
+
+impl AsRef<[u8]> for Share {
+    fn as_ref(&self) -> &[u8] {
+        &self.content
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.used.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+impl Body {
+    /// Moves data into `first` while `may_grow` agrees to each new length. Says whether that was all of it.
+    pub(super) async fn gather(
+        &mut self,
+        mut may_grow: impl FnMut(usize) -> Result<bool>,
+        stall: Option<Duration>,
+    ) -> Result<bool> {
+        // Most bodies come in one piece, which is then not copied.
+        let (mut piece, mut joined) = (Bytes::new(), Vec::new());
+        let outcome = loop {
+            let frame = match stall {
+                Some(stall) => {
+                    tokio::time::timeout(stall, self.frame()).await.unwrap_or_else(|_| Some(Err(stalled())))
+                }
+                None => self.frame().await,
+            };
+            match frame {
+                Some(Ok(frame)) if frame.is_data() => {
+                    joined.extend_from_slice(&piece);
+                    piece = frame.into_data().unwrap_or_default();
+                }
+                Some(last) => {
+                    let outcome = last.as_ref().map(|_| true).map_err(Error::clone);
+                    self.put_back(last);
+                    break outcome;
+                }
+                None => break Ok(true),
+            }
+            match may_grow(joined.len() + piece.len()) {
+                Ok(true) => {}
+                refused => break refused,
+            }
+        };
+        if !joined.is_empty() {
+            joined.extend_from_slice(&piece);
+            piece = joined.into();
+        }
+        self.first = piece;
+        outcome
+    }
+}
+
+fn stalled() -> Error {
+    Code::Timeout.because(format!("the body sent nothing for {} s", STALL.as_secs()))
+}

@@ -1,0 +1,116 @@
+//! What HTTP/2 clients and servers share: settings, bodies in both directions, and pings.
+
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::{Ping, PingPong, Reason, RecvStream, SendStream};
+use http::HeaderMap;
+use http_body::{Body as _, Frame};
+
+use super::body::{Body, Polled, Source, broken};
+use super::headers::content_length;
+
+pub const MAX_STREAMS: usize = 200;
+pub const STREAM_WINDOW: u32 = 256 << 10;
+/// More than all streams' windows together, so stalled readers can never use it up.
+pub const CONNECTION_WINDOW: u32 = 64 << 20;
+/// h2 closes a connection whose unread small frames cost more than this. Its default is within the reach
+/// of one stalled reader of short events.
+pub const SMALL_FRAME_BUDGET: usize = 512 << 20;
+pub const MAX_FRAME: u32 = 64 << 10;
+/// At h2's default of 20, a few dozen callers that hang up at once would close the shared connection.
+pub const MAX_RESETS: usize = 1000;
+
+pub const PING_EVERY: Duration = Duration::from_secs(10);
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// Applies the settings to a client's or a server's builder, which share no trait.
+macro_rules! configure {
+    ($builder:expr, $limits:expr) => {{
+        use $crate::transport::http2::*;
+        let mut builder = $builder;
+        builder
+            .initial_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .data_frame_budget(SMALL_FRAME_BUDGET)
+            .max_frame_size(MAX_FRAME)
+            .max_send_buffer_size(STREAM_WINDOW as usize)
+            .max_header_list_size($limits.size as u32)
+            .max_concurrent_reset_streams(MAX_RESETS)
+            .max_local_error_reset_streams(None)
+            .max_pending_accept_reset_streams(MAX_RESETS);
+        builder
+    }};
+}
+
+pub(super) use configure;
+
+/// Whether the other side answers a ping in time.
+pub async fn answers(pings: &mut PingPong) -> bool {
+    matches!(tokio::time::timeout(PING_TIMEOUT, pings.ping(Ping::opaque())).await, Ok(Ok(_)))
+}
+
+pub struct Received {
+    stream: RecvStream,
+    pub length: Option<u64>,
+}
+
+impl Received {
+    pub fn body(stream: RecvStream, headers: &HeaderMap) -> Body {
+        Body::of(Source::Http2(Self { stream, length: content_length(headers) })).settled()
+    }
+
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
+        let Some(data) = ready!(self.stream.poll_data(cx)) else {
+            let trailers = ready!(self.stream.poll_trailers(cx)).map_err(|error| broken(&error));
+            return Poll::Ready(trailers.map(|trailers| trailers.map(Frame::trailers)).transpose());
+        };
+        let data = data.map_err(|error| broken(&error))?;
+        // Only now may the sender go on, which is what makes backpressure reach from end to end.
+        let _ = self.stream.flow_control().release_capacity(data.len());
+        self.length = self.length.map(|length| length.saturating_sub(data.len() as u64));
+        Poll::Ready(Some(Ok(Frame::data(data))))
+    }
+
+    pub fn is_end_stream(&self) -> bool {
+        self.stream.is_end_stream()
+    }
+}
+
+/// Sends `body` as fast as the receiver takes it. A body that breaks resets the stream, so that it never
+/// looks complete.
+pub async fn send_body(mut body: Body, mut stream: SendStream<Bytes>) {
+    let mut is_first = true;
+    let sent = std::future::poll_fn(|cx| {
+        loop {
+            if !is_first {
+                stream.reserve_capacity(1);
+                while stream.capacity() == 0 {
+                    if !matches!(ready!(stream.poll_capacity(cx)), Some(Ok(_))) {
+                        return Poll::Ready(None);
+                    }
+                }
+            }
+            let Poll::Ready(frame) = body.poll(cx) else { return stream.poll_reset(cx).map(|_| None) };
+            is_first = false;
+            let (sent, is_last) = match frame.map(|frame| frame.map(Frame::into_data)) {
+                Some(Ok(Ok(data))) if data.is_empty() && !body.is_end_stream() => continue,
+                Some(Ok(Ok(data))) => (stream.send_data(data, body.is_end_stream()), body.is_end_stream()),
+                Some(Ok(Err(trailers))) => {
+                    (stream.send_trailers(trailers.into_trailers().unwrap_or_default()), true)
+                }
+                None => (stream.send_data(Bytes::new(), true), true),
+                Some(Err(_)) => return Poll::Ready(Some(Reason::INTERNAL_ERROR)),
+            };
+            if is_last || sent.is_err() {
+                return Poll::Ready(sent.err().map(|_| Reason::INTERNAL_ERROR));
+            }
+        }
+    });
+    if let Some(reason) = sent.await {
+        // A reset discards the frames that are still queued, so let them out first.
+        tokio::task::yield_now().await;
+        stream.send_reset(reason);
+    }
+}

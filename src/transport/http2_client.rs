@@ -1,0 +1,210 @@
+//! HTTP/2 connections to one address, with as many more opened as the streams need.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::Reason;
+use h2::client::SendRequest;
+use http::{Request, Response};
+use http_body::Body as _;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::coalesce::Coalesced;
+use super::headers::ParserLimits;
+use super::http2::{self, MAX_STREAMS, PING_EVERY, Received, configure};
+use super::tls::Session;
+use super::{Body, Io, Watcher};
+use crate::error::{Code, Delivered, Error, Result, with_sources};
+
+/// A connection that no call has used for this long is closed.
+const IDLE: Duration = Duration::from_secs(5 * 60);
+
+pub struct Connection {
+    sender: SendRequest<Bytes>,
+    state: Arc<State>,
+    /// Absent on a plain connection to the agent.
+    pub tls: Option<Session>,
+    max_streams: AtomicUsize,
+}
+
+#[derive(Default)]
+struct State {
+    streams: AtomicUsize,
+    was_used: AtomicBool,
+    retired: CancellationToken,
+}
+
+impl Connection {
+    /// Starts HTTP/2 on `io`. Only a peer is pinged: gRPC servers hang up on clients that ping often.
+    pub async fn open(io: Box<dyn Io>, tls: Option<Session>, limits: ParserLimits) -> Result<Self> {
+        let mut builder = configure!(h2::client::Builder::new(), limits);
+        builder.enable_push(false).initial_max_send_streams(MAX_STREAMS);
+        let io = Coalesced::new(io);
+        let (sender, mut connection) =
+            builder.handshake(io.clone()).await.map_err(|error| failure(&error, Delivered::No))?;
+        let (state, mut pings) =
+            (Arc::new(State::default()), connection.ping_pong().filter(|_| tls.is_some()));
+
+        let shared = state.clone();
+        let driver = tokio::spawn(async move {
+            let _retire = shared.retired.clone().drop_guard();
+            io.drive(|| shared.streams.load(Relaxed) > 1, connection).await
+        });
+        let (shared, mut driver) = (state.clone(), AbortOnDropHandle::new(driver));
+        tokio::spawn(async move {
+            let mut last_used = Instant::now();
+            while tokio::time::timeout(PING_EVERY, &mut driver).await.is_err() {
+                if shared.was_used.swap(false, Relaxed) || shared.streams.load(Relaxed) > 0 {
+                    last_used = Instant::now();
+                } else if shared.retired.is_cancelled() {
+                    return;
+                } else if last_used.elapsed() > IDLE {
+                    shared.retired.cancel();
+                }
+                if let Some(pings) = &mut pings
+                    && !http2::answers(pings).await
+                {
+                    return;
+                }
+            }
+        });
+        Ok(Self { sender, state, tls, max_streams: MAX_STREAMS.into() })
+    }
+
+    /// Cancelled once the connection takes no new calls, and by whoever finds that it should not.
+    pub fn retired(&self) -> &CancellationToken {
+        &self.state.retired
+    }
+
+    /// Sends a request and waits for the response to start. Dropping the future cancels the call.
+    pub async fn send(&self, request: Request<Body>) -> Result<Response<Body>> {
+        let (head, body) = request.into_parts();
+        let sent = self.sender.clone().send_request(Request::from_parts(head, ()), body.is_end_stream());
+        let (response, mut stream) = sent.map_err(|error| self.failed(&error, Delivered::No))?;
+        let upload = match body.whole() {
+            Some(whole) if whole.is_empty() => None,
+            // A failure here shows in the response too.
+            Some(whole) => stream.send_data(whole.clone(), true).ok().and(None),
+            None => Some(AbortOnDropHandle::new(tokio::spawn(http2::send_body(body, stream)))),
+        };
+        let response = response.await.map_err(|error| match error.reason() {
+            // The two proofs that HTTP/2 gives of a request that was not looked at.
+            Some(reason) if error.is_remote() && (error.is_go_away() || reason == Reason::REFUSED_STREAM) => {
+                self.failed(&error, Delivered::No)
+            }
+            Some(_) if error.is_reset() && !error.is_remote() && !error.is_library() => {
+                Code::InvalidRequest.because("the request's body broke off").delivered(Delivered::Maybe)
+            }
+            _ => self.failed(&error, Delivered::Maybe),
+        })?;
+        if self.tls.is_none() {
+            self.max_streams.store(self.sender.current_max_send_streams().clamp(1, MAX_STREAMS), Relaxed);
+        }
+        let (head, stream) = response.into_parts();
+        let body = Received::body(stream, &head.headers);
+        Ok(Response::from_parts(head, if upload.is_some() { body.watch(Upload(upload)) } else { body }))
+    }
+
+    fn failed(&self, error: &h2::Error, delivered: Delivered) -> Error {
+        if !error.is_reset() {
+            self.state.retired.cancel();
+        }
+        failure(error, delivered)
+    }
+
+    fn is_usable(&self) -> bool {
+        !self.state.retired.is_cancelled() && self.tls.as_ref().is_none_or(Session::is_current)
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.state.retired.cancel();
+    }
+}
+
+fn failure(error: &h2::Error, delivered: Delivered) -> Error {
+    Code::Unreachable.because(with_sources(error)).delivered(delivered)
+}
+
+/// Stops the request's body if the response is abandoned. After a whole response it may go on.
+struct Upload(Option<AbortOnDropHandle<()>>);
+
+impl Watcher for Upload {
+    fn ended(&mut self, error: Option<&Error>) {
+        if let Some(upload) = self.0.take_if(|_| error.is_none()) {
+            upload.detach();
+        }
+    }
+}
+
+/// A place for one stream on a connection.
+pub struct Lease(Arc<Connection>);
+
+impl Lease {
+    fn on(connection: &Arc<Connection>) -> Self {
+        connection.state.streams.fetch_add(1, Relaxed);
+        connection.state.was_used.store(true, Relaxed);
+        Self(connection.clone())
+    }
+}
+
+impl std::ops::Deref for Lease {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.0
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.state.streams.fetch_sub(1, Relaxed);
+    }
+}
+
+#[derive(Default)]
+pub struct Pool {
+    connections: Mutex<Vec<Arc<Connection>>>,
+    /// Held while connecting. It keeps the last failure, for the calls that waited on it.
+    connecting: tokio::sync::Mutex<Option<(Instant, Error)>>,
+}
+
+impl Pool {
+    /// A place on a connection that is open already.
+    pub fn lease(&self) -> Option<Lease> {
+        let mut connections = self.connections.lock();
+        // From the newest, as older ones were full when it was opened.
+        for at in (0..connections.len()).rev() {
+            let connection = &connections[at];
+            if !connection.is_usable() {
+                connections.remove(at);
+            } else if connection.state.streams.load(Relaxed) < connection.max_streams.load(Relaxed) {
+                return Some(Lease::on(connection));
+            }
+        }
+        None
+    }
+
+    /// A place on a new connection, or on one that another call opened meanwhile.
+    pub async fn connect(&self, open: impl Future<Output = Result<Connection>>) -> Result<Lease> {
+        let asked = Instant::now();
+        let mut last_failure = self.connecting.lock().await;
+        if let Some(lease) = self.lease() {
+            return Ok(lease);
+        }
+        if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| *at > asked) {
+            return Err(error.clone());
+        }
+        let connection =
+            Arc::new(open.await.inspect_err(|error| *last_failure = Some((Instant::now(), error.clone())))?);
+        let lease = Lease::on(&connection);
+        self.connections.lock().push(connection);
+        Ok(lease)
+    }
+}

@@ -1,0 +1,24 @@
+//! HTTP and TLS: bodies, servers, clients and their pools.
+
+pub mod body;
+mod call;
+mod coalesce;
+pub mod greeting;
+pub mod headers;
+mod hold;
+pub mod http1_client;
+mod http1_server;
+mod http2;
+pub mod http2_client;
+mod http2_server;
+mod replay;
+mod server;
+mod socket;
+pub mod tls;
+mod upgrade;
+
+pub use self::body::{Body, Watcher};
+pub use self::call::{Call, Head, json_response, response};
+pub use self::hold::Holder;
+pub use self::server::{Handler, Server, handler};
+pub use self::socket::{Io, connect};
