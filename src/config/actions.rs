@@ -33,6 +33,7 @@ pub struct Action {
     /// The agent's method and path, such as `GET /stock/{product_id}`; by default `POST /ACTION`.
     pub http: Option<Template>,
     /// The senders that may call it, among those that `inbound.allow` lets in.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub allow: Option<Vec<Senders>>,
     /// Whether it is safe to repeat even if the agent may have seen it.
     pub idempotent: bool,

@@ -1,0 +1,22 @@
+"""Starts the real binary and small agents on loopback, and stops them again."""
+
+from .agent import Agent, Reply, Request
+from .client import Response, fetch
+from .mesh import BINARY, ROOT, Mesh, Sidecar
+from .wait import free_port, listening, program, wait_for
+
+__all__ = [
+    "BINARY",
+    "ROOT",
+    "Agent",
+    "Mesh",
+    "Reply",
+    "Request",
+    "Response",
+    "Sidecar",
+    "fetch",
+    "free_port",
+    "listening",
+    "program",
+    "wait_for",
+]
