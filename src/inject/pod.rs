@@ -1,0 +1,212 @@
+//! From a pod to the same pod with a sidecar.
+
+use serde_json::{Value, json};
+
+use super::sidecar::{Mount, NAME, Sidecar, USER};
+use super::wishes::Wishes;
+use super::{Settings, containers, items, named};
+use crate::config::{Bind, yaml};
+
+const LABEL: &str = "a2a-sidecar/inject";
+/// What the chart's NetworkPolicy and PodMonitor select, since `LABEL` may be on the namespace.
+const AGENT_LABEL: &str = "a2a-sidecar/name";
+/// curl reads only the lower-case name.
+const PROXY_VARIABLES: [&str; 2] = ["HTTP_PROXY", "http_proxy"];
+
+/// What is known of a pod besides its own fields.
+#[derive(Default)]
+pub struct Place<'a> {
+    pub namespace: &'a str,
+    pub claim_templates: &'a [Value],
+}
+
+pub struct Injected {
+    pub pod: Value,
+    pub warnings: Vec<String>,
+}
+
+/// Takes a pod or a pod template. Gives `None` if it has opted out, or has its sidecar already.
+pub fn inject(settings: &Settings, pod: &Value, place: &Place) -> Result<Option<Injected>, String> {
+    let spec = &pod["spec"];
+    let has_sidecar =
+        named(&spec["initContainers"], NAME).is_some_and(|own| own["restartPolicy"] == "Always");
+    if has_sidecar || !is_wanted(pod)? {
+        return Ok(None);
+    }
+    check_shape(pod)?;
+    check_fit(spec)?;
+    let mut warnings = Vec::new();
+    let wishes = Wishes::of(pod, &mut warnings)?;
+    let copy = settings.copy_for(place.namespace);
+    let sidecar = Sidecar { settings, wishes: &wishes, spec, copy, claim_templates: place.claim_templates };
+    let mounts = sidecar.mounts()?;
+
+    let mut pod = pod.clone();
+    pod["metadata"]["labels"][AGENT_LABEL] = json!(wishes.agent.name());
+    if let Some(mesh) = copy {
+        pod["metadata"]["annotations"]["a2a-sidecar/mesh-ca"] = json!(mesh.ca);
+        pod["metadata"]["annotations"]["a2a-sidecar/mesh-config"] = json!(mesh.config);
+    }
+    let spec = &mut pod["spec"];
+    for list in ["initContainers", "containers"] {
+        for container in spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
+            point_at_sidecar(container, &wishes, &mut warnings);
+        }
+    }
+    // First, so that the pod's own init containers can call agents.
+    prepend(&mut spec["initContainers"], vec![sidecar.container(&mounts)]);
+    add_volumes(spec, mounts)?;
+    for secret in &settings.image_pull_secrets {
+        if named(&spec["imagePullSecrets"], secret).is_none() {
+            append(&mut spec["imagePullSecrets"], json!({"name": secret}));
+        }
+    }
+    // A new volume belongs to root, and only the pod as a whole can ask for anything else.
+    if wishes.state_claim.is_some() && spec["securityContext"]["fsGroup"].is_null() {
+        spec["securityContext"]["fsGroup"] = json!(USER);
+    }
+    Ok(Some(Injected { pod, warnings }))
+}
+
+fn is_wanted(pod: &Value) -> Result<bool, String> {
+    match &pod["metadata"]["labels"][LABEL] {
+        Value::Null => Ok(true),
+        value if value == "true" || value == "false" => Ok(value == "true"),
+        _ => Err(format!("the label {LABEL} must be \"true\" or \"false\", in quotes")),
+    }
+}
+
+/// No API server has checked a manifest yet, and writing into a `Value` of another type would panic.
+fn check_shape(pod: &Value) -> Result<(), String> {
+    let spec = &pod["spec"];
+    if items(&spec["containers"]).is_empty() {
+        return Err("the pod has no `spec.containers`".into());
+    }
+    let is_table = |value: &Value| value.is_null() || value.is_object();
+    let is_list = |value: &Value| {
+        value.is_null() || value.as_array().is_some_and(|all| all.iter().all(Value::is_object))
+    };
+    let first_bad = |paths: &[&str], fits: &dyn Fn(&Value) -> bool| {
+        let path = paths.iter().find(|path| pod.pointer(path).is_some_and(|value| !fits(value)));
+        path.map(|path| path[1..].replace('/', "."))
+    };
+    let tables = ["/metadata", "/metadata/labels", "/metadata/annotations", "/spec/securityContext"];
+    if let Some(path) = first_bad(&tables, &is_table) {
+        return Err(format!("the pod's `{path}` must be keys and values"));
+    }
+    let lists = ["/spec/containers", "/spec/initContainers", "/spec/volumes", "/spec/imagePullSecrets"];
+    let bad_env = || containers(spec).any(|container| !is_list(&container["env"])).then(|| "env".into());
+    match first_bad(&lists, &is_list).or_else(bad_env) {
+        Some(path) => Err(format!("the pod's `{path}` must be a list of objects")),
+        None => Ok(()),
+    }
+}
+
+fn check_fit(spec: &Value) -> Result<(), String> {
+    let cause = if spec["hostNetwork"] == true {
+        "with `hostNetwork`, any process on the node could act as this agent"
+    } else if spec["os"]["name"] == "windows" {
+        "the sidecar runs only on Linux"
+    } else if containers(spec).any(|container| container["name"] == NAME) {
+        "the pod has a container named a2a-sidecar already"
+    } else {
+        return Ok(());
+    };
+    Err(format!("{cause}; change that, or label the pod {LABEL}: \"false\""))
+}
+
+/// Adds the variables that `run -- CMD` sets. A container's own values stay.
+fn point_at_sidecar(container: &mut Value, wishes: &Wishes, warnings: &mut Vec<String>) {
+    let url = format!("http://{}", Bind::loopback(wishes.ports.outbound));
+    let has = |name: &str| named(&container["env"], name).is_some();
+    let mut variables = vec![("A2A_SIDECAR_URL", url.as_str())];
+    if wishes.proxy_env && PROXY_VARIABLES.into_iter().any(has) {
+        let name = &container["name"];
+        warnings
+            .push(format!("the container {name} keeps its own HTTP_PROXY, so it must use A2A_SIDECAR_URL"));
+    } else if wishes.proxy_env {
+        variables.extend(PROXY_VARIABLES.map(|name| (name, url.as_str())));
+        variables.push(("NODE_USE_ENV_PROXY", "1"));
+    }
+    let missing = variables.into_iter().filter(|(name, _)| !has(name));
+    let missing = missing.map(|(name, value)| json!({"name": name, "value": value})).collect();
+    // `$(A2A_SIDECAR_URL)` is expanded only in variables that come after it.
+    prepend(&mut container["env"], missing);
+}
+
+fn add_volumes(spec: &mut Value, mounts: Vec<Mount>) -> Result<(), String> {
+    for Mount { volume: name, source, .. } in mounts {
+        let Some(source) = source else { continue };
+        if named(&spec["volumes"], &name).is_some() {
+            return Err(format!("the sidecar needs the volume name \"{name}\"; rename the pod's own"));
+        }
+        let mut volume = json!({"name": name});
+        yaml::merge(&mut volume, source);
+        append(&mut spec["volumes"], volume);
+    }
+    Ok(())
+}
+
+fn prepend(list: &mut Value, first: Vec<Value>) {
+    *list = first.into_iter().chain(items(list).iter().cloned()).collect();
+}
+
+fn append(list: &mut Value, last: Value) {
+    *list = items(list).iter().cloned().chain([last]).collect();
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::{Index, select};
+
+    use super::*;
+
+    fn pod() -> Value {
+        json!({
+            "metadata": {
+                "labels": {"app": "a", LABEL: "true"},
+                "annotations": {"a2a-sidecar/state-claim": "c", "a2a-sidecar/ports": "admin=1"},
+            },
+            "spec": {
+                "securityContext": {"runAsUser": 0},
+                "terminationGracePeriodSeconds": 1,
+                "initContainers": [{"name": "i"}],
+                "containers": [{"name": "a", "env": [{"name": "A"}], "ports": [{"containerPort": 80}]}],
+                "volumes": [{"name": "v"}],
+                "imagePullSecrets": [{"name": "s"}],
+            },
+        })
+    }
+
+    fn pointers(value: &Value, at: &str) -> Vec<String> {
+        let keys =
+            value.as_object().into_iter().flatten().map(|(key, child)| (key.replace('/', "~1"), child));
+        let children = keys.chain(items(value).iter().enumerate().map(|(i, child)| (i.to_string(), child)));
+        children.flat_map(|(key, child)| pointers(child, &format!("{at}/{key}"))).chain([at.into()]).collect()
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_damaged_pod_is_refused_or_injected_exactly_once(
+            damage in prop::collection::vec(
+                (any::<Index>(), select(vec![json!(null), json!(-1), json!("é=,"), json!([]), json!([1]), json!({})])),
+                0..3,
+            ),
+        ) {
+            let mut pod = pod();
+            for (at, value) in damage {
+                let pointer = at.get(&pointers(&pod, "")).clone();
+                *pod.pointer_mut(&pointer).unwrap() = value;
+            }
+            let settings = Settings { image_pull_secrets: vec!["t".into()], ..Settings::default() };
+            if let Ok(injected) = inject(&settings, &pod, &Place::default()) {
+                let once = injected.unwrap().pod;
+                prop_assert_eq!(&once["spec"]["initContainers"][0]["name"], NAME);
+                prop_assert!(inject(&settings, &once, &Place::default()).unwrap().is_none());
+            }
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The sidecar's container and its volumes.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde_json::{Value, json};
+
+use super::settings::Mesh;
+use super::wishes::Wishes;
+use super::{Settings, named};
+use crate::config::Bind;
+
+pub const NAME: &str = "a2a-sidecar";
+/// The image's user and group.
+pub const USER: u32 = 65532;
+const FOLDER: &str = "/run/a2a-sidecar";
+/// The chart keeps one in each live namespace.
+const MESH_CONFIG_MAP: &str = "a2a-sidecar-mesh";
+/// The route center takes no token that was made for anything else, and the API server does not take this one.
+const AUDIENCE: &str = "a2a-sidecar";
+const TOKEN_SECONDS: u32 = 3600;
+const DEFAULT_GRACE_SECONDS: u64 = 30;
+/// What is kept of the grace period for the sidecar to close its store and send its last spans.
+const STOP_SECONDS: u64 = 5;
+
+pub struct Sidecar<'a> {
+    pub settings: &'a Settings,
+    pub wishes: &'a Wishes,
+    /// The pod's.
+    pub spec: &'a Value,
+    /// What the pod carries in its annotations, if its namespace does not have it.
+    pub copy: Option<&'a Mesh>,
+    /// A StatefulSet's `volumeClaimTemplates`, which become volumes only in its pods.
+    pub claim_templates: &'a [Value],
+}
+
+/// A folder of the sidecar's, and the volume behind it.
+pub struct Mount {
+    folder: &'static str,
+    pub volume: String,
+    /// None for a volume that the pod has already.
+    pub source: Option<Value>,
+}
+
+impl Mount {
+    fn new(folder: &'static str, source: Value) -> Self {
+        Self { folder, volume: format!("{NAME}-{folder}"), source: Some(source) }
+    }
+}
+
+impl Sidecar<'_> {
+    pub fn container(&self, mounts: &[Mount]) -> Value {
+        let ports = &self.wishes.ports;
+        let probe = |path: &str, period: u32, failures: u32| {
+            json!({
+                "httpGet": {"path": path, "port": ports.metrics},
+                "periodSeconds": period, "timeoutSeconds": 3, "failureThreshold": failures,
+            })
+        };
+        let mount = |Mount { folder, volume, .. }: &Mount| json!({"name": volume, "mountPath": format!("{FOLDER}/{folder}"), "readOnly": *folder != "state"});
+        json!({
+            "name": NAME,
+            "image": self.settings.image,
+            "imagePullPolicy": self.settings.image_pull_policy,
+            "restartPolicy": "Always",
+            "args": self.arguments(),
+            "env": self.env(),
+            "ports": [
+                {"name": "a2a-inbound", "containerPort": ports.inbound},
+                {"name": "a2a-metrics", "containerPort": ports.metrics},
+            ],
+            // The agent starts only once the startup probe passes, so that one must not ask about the agent.
+            "startupProbe": probe("/healthz", 1, 300),
+            "livenessProbe": probe("/healthz", 10, 6),
+            "readinessProbe": probe("/readyz", 2, 3),
+            "resources": self.settings.resources,
+            "securityContext": self.security_context(),
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": mounts.iter().map(mount).collect::<Value>(),
+        })
+    }
+
+    pub fn mounts(&self) -> Result<Vec<Mount>, String> {
+        // Not optional: a pod that started without its policy would let everyone in.
+        let config = |name| Mount::new("config", json!({"configMap": {"name": name}}));
+        let mut mounts = vec![self.mesh(), self.state()?];
+        mounts.extend(self.wishes.config.as_ref().map(config));
+        Ok(mounts)
+    }
+
+    fn mesh(&self) -> Mount {
+        let annotation = |path: &str, name: &str| json!({"path": path, "fieldRef": {"fieldPath": format!("metadata.annotations['{NAME}/{name}']")}});
+        let files = match self.copy {
+            Some(_) => {
+                json!({"downwardAPI": {"items": [annotation("ca.crt", "mesh-ca"), annotation("mesh.yaml", "mesh-config")]}})
+            }
+            None => json!({"configMap": {"name": MESH_CONFIG_MAP}}),
+        };
+        let token = json!({"path": "token", "audience": AUDIENCE, "expirationSeconds": TOKEN_SECONDS});
+        Mount::new("mesh", json!({"projected": {"sources": [files, {"serviceAccountToken": token}]}}))
+    }
+
+    fn state(&self) -> Result<Mount, String> {
+        let Some(claim) = &self.wishes.state_claim else {
+            return Ok(Mount::new("state", json!({"emptyDir": {}})));
+        };
+        let existing = Mount { folder: "state", volume: claim.clone(), source: None };
+        if self.claim_templates.iter().any(|template| template["metadata"]["name"] == *claim) {
+            return Ok(existing);
+        }
+        match named(&self.spec["volumes"], claim) {
+            None => Ok(Mount::new("state", json!({"persistentVolumeClaim": {"claimName": claim}}))),
+            Some(volume) if volume["persistentVolumeClaim"].is_object() => Ok(existing),
+            Some(_) => Err(format!(
+                "the annotation {NAME}/state-claim: the pod's volume \"{claim}\" is not a persistentVolumeClaim"
+            )),
+        }
+    }
+
+    fn arguments(&self) -> Vec<String> {
+        let Wishes { agent, app_port, speaks, config, .. } = self.wishes;
+        let mut arguments = vec!["run".into(), format!("--agent={agent}")];
+        arguments.extend(app_port.map(|port| format!("--app={port}")));
+        arguments.extend(speaks.map(|speaks| format!("--speaks={speaks}")));
+        arguments.push(format!("--config={FOLDER}/mesh/mesh.yaml"));
+        arguments.extend(config.as_ref().map(|_| format!("--config={FOLDER}/config/config.yaml")));
+        arguments.push(format!("--set={}", self.fixed_keys()));
+        arguments
+    }
+
+    /// The keys that must agree with the pod's spec, so that no ConfigMap may change them.
+    fn fixed_keys(&self) -> Value {
+        let (ports, bind) = (&self.wishes.ports, self.settings.bind_address);
+        let pod_ip = match bind {
+            IpAddr::V4(_) => "$(POD_IP)",
+            IpAddr::V6(_) => "[$(POD_IP)]",
+        };
+        let grace = self.spec["terminationGracePeriodSeconds"].as_u64().unwrap_or(DEFAULT_GRACE_SECONDS);
+        json!({
+            "identity": {"ca": format!("{FOLDER}/mesh/ca.crt"), "token_file": format!("{FOLDER}/mesh/token")},
+            "listen": {
+                "outbound": Bind::loopback(ports.outbound),
+                "admin": Bind::loopback(ports.admin),
+                "inbound": SocketAddr::new(bind, ports.inbound),
+                "metrics": SocketAddr::new(bind, ports.metrics),
+                "advertise": format!("{pod_ip}:{}", ports.inbound),
+            },
+            // A folder of its own, as the agent may use the same volume.
+            "state_dir": format!("{FOLDER}/state/{NAME}"),
+            "state_volatile": self.wishes.state_claim.is_none(),
+            "drain": format!("{}s", grace - STOP_SECONDS.min(grace / 2)),
+        })
+    }
+
+    fn env(&self) -> Value {
+        let fields = [
+            ("POD_IP", "status.podIP"),
+            ("POD_NAME", "metadata.name"),
+            ("POD_NAMESPACE", "metadata.namespace"),
+        ];
+        let fields =
+            fields.map(|(name, path)| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}));
+        fields.into_iter().chain(self.settings.env.iter().cloned().map(Value::Object)).collect()
+    }
+
+    fn security_context(&self) -> Value {
+        let mut context = json!({
+            "runAsNonRoot": true,
+            "allowPrivilegeEscalation": false,
+            "readOnlyRootFilesystem": true,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        });
+        // Any other user will do, and some clusters assign their own.
+        if self.spec["securityContext"]["runAsUser"] == 0 {
+            context["runAsUser"] = json!(USER);
+        }
+        context
+    }
+}

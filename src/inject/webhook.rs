@@ -1,0 +1,149 @@
+//! The mutating admission webhook. It calls nothing, so it needs no rights in the cluster.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use arc_swap::ArcSwap;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::{Method, Request, Response, StatusCode};
+use rustls::ServerConfig;
+use rustls::crypto::aws_lc_rs;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_rustls::TlsAcceptor;
+
+use super::Settings;
+use super::pod::{self, Injected, Place};
+use crate::config::{Limits, Size};
+use crate::transport::{self, Body, Holder, Server, json_response};
+
+/// The API server gives up on a webhook after 30 s at most.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// A review holds a pod, and the API server takes none above 3 MiB.
+const LARGEST_REVIEW: Size = Size(4 << 20);
+const ALL_REVIEWS: Size = Size(32 << 20);
+const CERTIFICATE_POLL: Duration = Duration::from_secs(2);
+
+/// The files of the certificate that the API server expects.
+pub struct Certificate {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+/// Serves until SIGTERM or SIGINT.
+pub async fn serve(settings: Settings, address: SocketAddr, certificate: Certificate) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let tls = Arc::new(ArcSwap::from_pointee(certificate.load()?));
+    tokio::spawn(certificate.watch(tls.clone()));
+    let listener = TcpListener::bind(address).await;
+    let listener =
+        listener.with_context(|| format!("cannot listen on {address}; choose another --listen"))?;
+    let address = listener.local_addr()?;
+
+    let limits = Limits { held_body: LARGEST_REVIEW, held_total: ALL_REVIEWS, ..Limits::default() };
+    let (server, holder, settings) = (Server::new(&limits, false), Holder::new(&limits), Arc::new(settings));
+    let handler = transport::handler(move |request| answer(settings.clone(), holder.clone(), request));
+    let connections = server.clone();
+    server.accept(listener, move |stream| {
+        let handshake = tokio::time::timeout(PATIENCE, TlsAcceptor::from(tls.load_full()).accept(stream));
+        let (server, handler) = (connections.clone(), handler.clone());
+        async move {
+            if let Ok(Ok(stream)) = handshake.await {
+                server.plain(stream, handler).await;
+            }
+        }
+    });
+    tracing::info!(%address, "ready");
+
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    let _ = tokio::time::timeout(PATIENCE, server.close()).await;
+    Ok(())
+}
+
+impl Certificate {
+    fn load(&self) -> Result<ServerConfig> {
+        let chain = CertificateDer::pem_file_iter(&self.cert).and_then(Iterator::collect);
+        let chain = chain.with_context(|| format!("cannot read the certificate {}", self.cert.display()))?;
+        let key = PrivateKeyDer::from_pem_file(&self.key);
+        let key = key.with_context(|| format!("cannot read the key {}", self.key.display()))?;
+        ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, key)
+            .with_context(|| {
+                format!("{} is not a certificate for {}", self.cert.display(), self.key.display())
+            })
+    }
+
+    /// cert-manager renews the files under a running pod.
+    async fn watch(self, tls: Arc<ArcSwap<ServerConfig>>) {
+        let mut is_failing = false;
+        loop {
+            tokio::time::sleep(CERTIFICATE_POLL).await;
+            let outcome = self.load().map(|config| tls.store(config.into()));
+            if let (Err(error), false) = (&outcome, is_failing) {
+                tracing::error!(
+                    cause = format!("{error:#}"),
+                    "reload failed; the old certificate stays in force"
+                );
+            }
+            is_failing = outcome.is_err();
+        }
+    }
+}
+
+async fn answer(settings: Arc<Settings>, holder: Holder, mut request: Request<Body>) -> Response<Body> {
+    let text = |status, text: &str| transport::response(status, "text/plain", format!("{text}\n"));
+    match (request.method(), request.uri().path()) {
+        (&Method::POST, "/inject") => {}
+        (&Method::GET, "/healthz") => return text(StatusCode::OK, "ok"),
+        _ => return text(StatusCode::NOT_FOUND, "the routes are POST /inject and GET /healthz"),
+    }
+    let review: Value = match holder.hold_request(request.body_mut()).await {
+        Ok(body) => serde_json::from_slice(&body).unwrap_or_default(),
+        Err(error) => return text(error.code.status(), &error.detail),
+    };
+    let (version, request) = (&review["apiVersion"], &review["request"]);
+    if version != "admission.k8s.io/v1" || !request["uid"].is_string() {
+        return text(StatusCode::BAD_REQUEST, "expected an AdmissionReview of admission.k8s.io/v1");
+    }
+    let mut response = verdict(&settings, request);
+    response["uid"] = request["uid"].clone();
+    json_response(
+        StatusCode::OK,
+        &json!({"apiVersion": version, "kind": "AdmissionReview", "response": response}),
+    )
+}
+
+fn verdict(settings: &Settings, request: &Value) -> Value {
+    // A pod's containers cannot change once it exists.
+    if request["kind"]["kind"] != "Pod" || request["operation"] != "CREATE" {
+        return json!({"allowed": true});
+    }
+    let namespace = request["namespace"].as_str().unwrap_or_default();
+    let metadata = &request["object"]["metadata"];
+    let name = metadata["name"].as_str().or(metadata["generateName"].as_str());
+    match pod::inject(settings, &request["object"], &Place { namespace, ..Place::default() }) {
+        Ok(None) => json!({"allowed": true}),
+        Ok(Some(Injected { pod, warnings })) => {
+            tracing::info!(namespace, pod = name, "injected");
+            let patch = ["metadata", "spec"]
+                .map(|key| json!({"op": "add", "path": format!("/{key}"), "value": pod[key]}));
+            let patch = BASE64_STANDARD.encode(json!(patch).to_string());
+            json!({"allowed": true, "patchType": "JSONPatch", "patch": patch, "warnings": warnings})
+        }
+        Err(cause) => {
+            tracing::warn!(namespace, pod = name, cause, "refused");
+            json!({"allowed": false, "status": {"code": 400, "message": cause}})
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! What a pod asks of its sidecar: its annotations, and defaults from the rest of it.
+
+use std::num::NonZeroU16;
+
+use serde_json::Value;
+
+use super::items;
+use super::ports::{self, Ports};
+use crate::config::Speaks;
+use crate::envelope::Agent;
+use crate::error::quoted;
+
+const PREFIX: &str = "a2a-sidecar/";
+/// The last two are written by the injector.
+const KNOWN: [&str; 9] =
+    ["agent", "app-port", "speaks", "config", "state-claim", "ports", "proxy-env", "mesh-ca", "mesh-config"];
+
+pub struct Wishes {
+    pub agent: Agent,
+    pub app_port: Option<u16>,
+    pub speaks: Option<Speaks>,
+    pub config: Option<String>,
+    pub state_claim: Option<String>,
+    pub ports: Ports,
+    pub proxy_env: bool,
+}
+
+impl Wishes {
+    pub fn of(pod: &Value, warnings: &mut Vec<String>) -> Result<Self, String> {
+        check_names(pod)?;
+        let spec = &pod["spec"];
+        let wishes = Self {
+            agent: annotation(pod, "agent", Agent::typed)?.map_or_else(|| default_agent(pod), Ok)?,
+            app_port: annotation(pod, "app-port", |text| app_port(spec, text))?
+                .unwrap_or_else(|| default_app_port(spec, warnings)),
+            speaks: annotation(pod, "speaks", str::parse)?,
+            config: annotation(pod, "config", object_name)?,
+            state_claim: annotation(pod, "state-claim", object_name)?,
+            ports: annotation(pod, "ports", str::parse)?.unwrap_or_default(),
+            proxy_env: annotation(pod, "proxy-env", flag)?.unwrap_or(true),
+        };
+        if wishes.speaks.is_some() && wishes.app_port.is_none() {
+            return Err(format!(
+                "the annotation {PREFIX}speaks needs the agent's port; add {PREFIX}app-port"
+            ));
+        }
+        wishes.ports.check_free(spec, wishes.app_port)?;
+        Ok(wishes)
+    }
+}
+
+fn annotation<T>(
+    pod: &Value,
+    name: &str,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<Option<T>, String> {
+    let parsed = match &pod["metadata"]["annotations"][format!("{PREFIX}{name}")] {
+        Value::Null => return Ok(None),
+        Value::String(text) => parse(text.trim()),
+        _ => Err("its value must be text; put it in quotes".into()),
+    };
+    parsed.map(Some).map_err(|cause| format!("the annotation {PREFIX}{name}: {cause}"))
+}
+
+/// A misspelt `config` would otherwise leave a pod without its policy.
+fn check_names(pod: &Value) -> Result<(), String> {
+    let keys = pod["metadata"]["annotations"].as_object().into_iter().flat_map(|all| all.keys());
+    match keys.filter_map(|key| key.strip_prefix(PREFIX)).find(|name| !KNOWN.contains(name)) {
+        None => Ok(()),
+        Some("inject") => Err(format!("{PREFIX}inject is a label; move it from `annotations` to `labels`")),
+        Some(unknown) => {
+            let nearest = KNOWN.iter().min_by_key(|known| strsim::levenshtein(unknown, known));
+            Err(format!(
+                "the annotation {} is unknown; the nearest is {PREFIX}{}",
+                quoted(&format!("{PREFIX}{unknown}")),
+                nearest.copied().unwrap_or_default()
+            ))
+        }
+    }
+}
+
+fn default_agent(pod: &Value) -> Result<Agent, String> {
+    let labels = &pod["metadata"]["labels"];
+    let names = [&labels["app.kubernetes.io/name"], &labels["app"], &pod["spec"]["containers"][0]["name"]];
+    let name = names.into_iter().find_map(Value::as_str).unwrap_or_default();
+    Agent::new(name, Some("v1"))
+        .map_err(|cause| format!("{cause}; name the agent with the annotation {PREFIX}agent"))
+}
+
+fn app_ports(spec: &Value) -> impl Iterator<Item = (u16, Option<&str>)> {
+    items(&spec["containers"]).iter().flat_map(ports::declared)
+}
+
+fn app_port(spec: &Value, text: &str) -> Result<Option<u16>, String> {
+    if text == "none" {
+        return Ok(None);
+    }
+    let by_name = || app_ports(spec).find(|(_, name)| *name == Some(text)).map(|(port, _)| port);
+    let port = text.parse().ok().map(NonZeroU16::get).or_else(by_name);
+    port.map(Some).ok_or_else(|| {
+        format!("{} is not a port from 1 to 65535, the name of a container's port, or `none`", quoted(text))
+    })
+}
+
+fn default_app_port(spec: &Value, warnings: &mut Vec<String>) -> Option<u16> {
+    let mut ports = app_ports(spec);
+    let (first, _) = ports.next()?;
+    if ports.next().is_some() {
+        warnings.push(format!(
+            "calls go to {first}, the first of the pod's ports; {PREFIX}app-port picks another"
+        ));
+    }
+    Some(first)
+}
+
+/// Kubernetes checks neither name when it stores the pod, which would then wait forever for its volume.
+fn object_name(text: &str) -> Result<String, String> {
+    let is_label = |label: &str| {
+        !label.is_empty()
+            && label.trim_matches('-') == label
+            && label.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+    };
+    if text.len() <= 253 && text.split('.').all(is_label) {
+        return Ok(text.into());
+    }
+    Err(format!("{} is not the name of an object in the pod's own namespace", quoted(text)))
+}
+
+fn flag(text: &str) -> Result<bool, String> {
+    text.parse().map_err(|_| format!("{} is neither \"true\" nor \"false\"", quoted(text)))
+}
