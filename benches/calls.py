@@ -1,0 +1,36 @@
+"""Plain calls of 1 KiB: CPU, latency and memory beside the peers."""
+
+from figures import Figure, at_most, print_figures, print_targets, take_turns
+from load import Load, latency_us, start_agent
+from peers import ENVOY, HAPROXY_2, NGINX, PEERS, UNWRAP, WRAP, haproxy_pair, start_peers
+from rig import Rig
+from sidecars import OURS, SidecarPair
+
+SAME_HEADERS = "HAProxy, HTTP/2, adding the same headers"
+
+
+def measure(rig: Rig) -> None:
+    agent = start_agent(rig)
+    ours = SidecarPair(rig, agent)
+    pairs = {OURS: ours, **start_peers(rig, agent), SAME_HEADERS: haproxy_pair(rig, agent, "h2", WRAP, UNWRAP)}
+    latency = Figure("median latency", "µs", take_turns(15, pairs, lambda pair: latency_us(rig, pair)))
+
+    loads = {name: Load(rig, pair) for name, pair in pairs.items()}
+    slices = take_turns(40, loads, Load.slice)
+    sizes = {name: [max(proxy.memory_mib() for proxy in load.pair.proxies)] for name, load in loads.items()}
+    for load in loads.values():
+        load.finish()
+
+    cpu = Figure.of("CPU per call", "µs", slices, lambda taken: taken.cpu_us)
+    memory = Figure("memory", "MiB", sizes)
+    print_figures("pair", cpu, Figure.of("calls", "/s", slices, lambda taken: taken.rate), latency, memory)
+    print_targets(
+        cpu.ratio(OURS, NGINX, at_most(0.8)),
+        cpu.ratio(OURS, ENVOY, at_most(0.3)),
+        cpu.ratio(OURS, SAME_HEADERS, at_most(0.95)),
+        cpu.ratio(OURS, HAPROXY_2),
+        latency.ratio(OURS, ENVOY, at_most(0.45)),
+        latency.ratio(OURS, latency.lowest(PEERS), at_most(1)),
+        memory.ratio(OURS, ENVOY, at_most(0.3)),
+        memory.ratio(OURS, memory.lowest(PEERS), at_most(1)),
+    )
