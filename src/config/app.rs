@@ -25,6 +25,11 @@ pub struct App {
     pub host: Option<HostMode>,
     /// A path that answers 2xx or 3xx while the agent is well. Without one, the port must accept.
     pub health: Option<String>,
+    /// For A2A and MCP: the one path that takes JSON-RPC. Without it, every path may.
+    pub rpc_path: Option<String>,
+    /// For A2A: whether a signed card gets the caller's address and loses its signatures, or is kept as it is.
+    #[serde(default)]
+    pub signed_card: SignedCard,
     /// How header names are spelled to the agent.
     #[serde(default)]
     pub header_case: HeaderCase,
@@ -32,7 +37,12 @@ pub struct App {
 
 keywords! {
     #[derive(Default)]
-    Speaks { #[default] Http = "http", Envelope = "envelope", Grpc = "grpc" }
+    Speaks { #[default] Http = "http", Envelope = "envelope", Grpc = "grpc", A2a = "a2a", Mcp = "mcp" }
+}
+
+keywords! {
+    #[derive(Default)]
+    SignedCard { #[default] Rewrite = "rewrite", Keep = "keep" }
 }
 
 keywords! {
@@ -46,14 +56,25 @@ keywords! {
 
 impl App {
     pub(super) fn complete(&mut self) -> Result<(), Invalid> {
-        self.host.get_or_insert(HostMode::Preserve);
-        match &self.health {
-            Some(path) if !path.starts_with('/') || path.parse::<Uri>().is_err() => Err(Invalid::at(
-                &["app", "health"],
-                format!("{} is not a path such as /healthz", quoted(path)),
-            )),
-            _ => Ok(()),
+        // MCP servers refuse a foreign `Host`, to guard against DNS rebinding.
+        self.host.get_or_insert(if self.speaks == Speaks::Mcp { HostMode::Own } else { HostMode::Preserve });
+        if self.rpc_path.is_some() && !matches!(self.speaks, Speaks::A2a | Speaks::Mcp) {
+            return Err(Invalid::at(&["app", "rpc_path"], "needs `speaks: a2a` or `speaks: mcp`"));
         }
+        if self.signed_card == SignedCard::Keep && self.speaks != Speaks::A2a {
+            return Err(Invalid::at(&["app", "signed_card"], "needs `speaks: a2a`"));
+        }
+        check_path("health", self.health.as_deref(), "/healthz", &[])?;
+        check_path("rpc_path", self.rpc_path.as_deref(), "/mcp", &['?', '#'])
+    }
+}
+
+fn check_path(key: &str, path: Option<&str>, example: &str, unwanted: &[char]) -> Result<(), Invalid> {
+    match path {
+        Some(path) if !path.starts_with('/') || path.contains(unwanted) || path.parse::<Uri>().is_err() => {
+            Err(Invalid::at(&["app", key], format!("{} is not a path such as {example}", quoted(path))))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -1,27 +1,47 @@
 //! Renders a sidecar's error in the caller's own dialect.
 
+use std::time::Duration;
+
 use http::header::RETRY_AFTER;
-use http::{HeaderName, HeaderValue, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::envelope::{Envelope, document, names};
-use crate::error::{Code, Error};
+use crate::error::{Class, Code, Delivered, Error};
+use crate::protocol::{self, Asker, Rpc};
 use crate::transport::{self, Body, Head, Holder};
 
 const RATE_LIMIT_RETRY_AFTER: HeaderName = HeaderName::from_static("x-ratelimit-retryafter");
+/// How much of a JSON body that is still arriving is read for its id, and for how long.
+const MAX_PEEK: usize = 1 << 20;
+const PEEK_TIME: Duration = Duration::from_secs(1);
 
 pub enum Form {
     /// RFC 9457, which is also how an error passes between sidecars.
     Problem,
     Document,
     Grpc,
+    JsonRpc(Box<Rpc>),
+    A2aRest,
 }
 
 impl Form {
     /// The form that the sender of a plain request can read.
-    pub async fn of(head: &Head, _body: &mut Body, _holder: &Holder) -> Self {
-        if head.is_grpc() { Self::Grpc } else { Self::Problem }
+    pub async fn of(head: &Head, body: &mut Body, holder: &Holder) -> Self {
+        if head.is_grpc() {
+            return Self::Grpc;
+        }
+        let mut held = body.whole().cloned();
+        if held.is_none() && protocol::says_json(head) && !head.headers.contains_key(names::UPGRADE) {
+            let peeked = tokio::time::timeout(PEEK_TIME, holder.peek(body, MAX_PEEK)).await;
+            held = peeked.ok().and_then(Result::ok).flatten();
+        }
+        match Asker::of(head, &held.unwrap_or_default()) {
+            Some(Asker::JsonRpc(rpc)) => Self::JsonRpc(Box::new(rpc)),
+            Some(Asker::A2aRest) => Self::A2aRest,
+            None => Self::Problem,
+        }
     }
 }
 
@@ -32,6 +52,8 @@ pub fn render(error: &Error, form: &Form, envelope: Option<&Envelope>) -> Respon
         Form::Problem => transport::response(status, "application/problem+json", format!("{members}\n")),
         Form::Document => in_document(status, &members, envelope),
         Form::Grpc => grpc(error),
+        Form::JsonRpc(rpc) => json_rpc(error, members, rpc),
+        Form::A2aRest => a2a_rest(error, &members),
     };
     let headers = response.headers_mut();
     headers.insert(names::ERROR, HeaderValue::from_static(error.code.as_str()));
@@ -78,26 +100,93 @@ fn in_document(status: StatusCode, members: &Value, envelope: Option<&Envelope>)
     response
 }
 
+/// The JSON-RPC code, and A2A's names for it in 1.0 and 0.3. A2A's clients show the message only of an
+/// error that they know, so the sidecar's own code goes into the message and the data.
+fn standard_error(error: &Error) -> (i32, &'static str, &'static str) {
+    match error.code.class() {
+        Class::Business => (-32600, "INVALID_REQUEST", "InvalidRequestError"),
+        Class::Retryable | Class::System => (-32603, "INTERNAL_ERROR", "InternalError"),
+    }
+}
+
+/// A2A 1.0's details: a `google.rpc.ErrorInfo`, whose metadata are strings.
+fn error_info(error: &Error, members: &Value) -> Value {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned).into();
+    let members = members.as_object().into_iter().flatten();
+    let metadata: Map<_, _> = members.map(|(key, value)| (key.clone(), text(value))).collect();
+    json!([{
+        "@type": "type.googleapis.com/google.rpc.ErrorInfo",
+        "reason": standard_error(error).1,
+        "domain": "a2a-protocol.org",
+        "metadata": metadata,
+    }])
+}
+
+fn json_rpc(error: &Error, members: Value, rpc: &Rpc) -> Response<Body> {
+    let data = if rpc.is_current_a2a { error_info(error, &members) } else { members };
+    let content = json!({"code": standard_error(error).0, "message": error.to_string(), "data": data});
+    let answer = |id: &str| format!(r#"{{"jsonrpc":"2.0","id":{id},"error":{content}}}"#);
+    let answers: Vec<_> = rpc.ids.iter().map(|id| answer(id.get())).collect();
+    let body = match answers.join(",") {
+        none if none.is_empty() => answer("null"),
+        all if rpc.is_batch => format!("[{all}]"),
+        one => one,
+    };
+    // 404 has an MCP client start a new session and ask again, so the call must not have run.
+    let is_gone = error.delivered == Delivered::No
+        && matches!(
+            error.code,
+            Code::UnknownAgent | Code::Unreachable | Code::AppUnreachable | Code::CircuitOpen
+        );
+    let status = if rpc.in_mcp_session && is_gone { StatusCode::NOT_FOUND } else { error.code.status() };
+    transport::response(status, "application/json", body)
+}
+
+/// Version 1.0 reads `error`, a `google.rpc.Status`. Version 0.3 reads the members beside it.
+fn a2a_rest(error: &Error, members: &Value) -> Response<Body> {
+    let (status, message, (code, _, kind)) = (error.code.status(), error.to_string(), standard_error(error));
+    let current = json!({
+        "code": status.as_u16(),
+        "status": grpc_status(error.code).1,
+        "message": message,
+        "details": error_info(error, members),
+    });
+    transport::json_response(
+        status,
+        &json!({"error": current, "code": code, "type": kind, "message": message}),
+    )
+}
+
 /// A trailers-only response.
 fn grpc(error: &Error) -> Response<Body> {
-    const ESCAPED: &percent_encoding::AsciiSet = &CONTROLS.add(b'%');
     let mut response = transport::response(StatusCode::OK, "application/grpc", "");
-    let message = HeaderValue::try_from(utf8_percent_encode(&error.to_string(), ESCAPED).to_string());
-    response.headers_mut().insert("grpc-status", grpc_status(error.code).into());
-    response.headers_mut().extend(message.map(|message| (HeaderName::from_static("grpc-message"), message)));
+    response.headers_mut().extend(grpc_trailers(Some(error)));
     response
 }
 
-fn grpc_status(code: Code) -> u16 {
+/// What ends a gRPC response.
+pub fn grpc_trailers(error: Option<&Error>) -> HeaderMap {
+    const ESCAPED: &percent_encoding::AsciiSet = &CONTROLS.add(b'%');
+    let mut trailers = HeaderMap::new();
+    trailers.insert("grpc-status", error.map_or(0, |error| grpc_status(error.code).0).into());
+    let message =
+        error.and_then(|error| utf8_percent_encode(&error.to_string(), ESCAPED).to_string().parse().ok());
+    trailers.extend(message.map(|message: HeaderValue| (HeaderName::from_static("grpc-message"), message)));
+    trailers
+}
+
+fn grpc_status(code: Code) -> (u16, &'static str) {
     match code {
-        Code::InvalidEnvelope | Code::InvalidRequest | Code::InvalidPayload | Code::UnsupportedVersion => 3, // INVALID_ARGUMENT
-        Code::Timeout => 4,                                        // DEADLINE_EXCEEDED
-        Code::NotFound => 5,                                       // NOT_FOUND
-        Code::IdConflict => 6,                                     // ALREADY_EXISTS
-        Code::Forbidden => 7,                                      // PERMISSION_DENIED
-        Code::TooLarge | Code::RateLimited | Code::StoreFull => 8, // RESOURCE_EXHAUSTED
-        Code::UnknownAction => 12,                                 // UNIMPLEMENTED
-        Code::Unauthenticated => 16,                               // UNAUTHENTICATED
-        _ => 14,                                                   // UNAVAILABLE
+        Code::InvalidEnvelope | Code::InvalidRequest | Code::InvalidPayload | Code::UnsupportedVersion => {
+            (3, "INVALID_ARGUMENT")
+        }
+        Code::Timeout => (4, "DEADLINE_EXCEEDED"),
+        Code::NotFound => (5, "NOT_FOUND"),
+        Code::IdConflict => (6, "ALREADY_EXISTS"),
+        Code::Forbidden => (7, "PERMISSION_DENIED"),
+        Code::TooLarge | Code::RateLimited | Code::StoreFull => (8, "RESOURCE_EXHAUSTED"),
+        Code::UnknownAction => (12, "UNIMPLEMENTED"),
+        Code::Unauthenticated => (16, "UNAUTHENTICATED"),
+        _ => (14, "UNAVAILABLE"),
     }
 }

@@ -1,17 +1,31 @@
 //! What a call means: its action, its conversation, and the form in which the agent gets it.
 
+mod a2a;
+mod asker;
 mod envelopes;
 mod grpc;
+mod jsonrpc;
+mod mcp;
 mod paths;
 mod plain;
+pub mod protobuf;
+mod rules;
+mod scan;
 mod template;
 
-use http::Response;
+use std::net::SocketAddr;
 
+use http::Response;
+use http_body::Body as _;
+
+pub use self::asker::{Asker, Rpc};
 use crate::config::{Action, Actions, App, Config, Speaks};
 use crate::envelope::Text;
 use crate::error::Result;
 use crate::transport::{Body, Call, Head, Holder};
+
+/// A body of a known length up to this is read for its meaning, whatever its type.
+const SHORT_BODY: u64 = 64 << 10;
 
 /// What a request asks for, as far as its protocol says.
 #[derive(Default)]
@@ -56,20 +70,42 @@ trait Dialect: Sync {
     }
 }
 
-fn dialect(speaks: Speaks) -> &'static dyn Dialect {
+/// `takes_rpc` says whether the request's path may be the one that takes JSON-RPC.
+fn dialect(speaks: Speaks, takes_rpc: bool) -> &'static dyn Dialect {
     match speaks {
         Speaks::Http => &plain::Plain,
         Speaks::Envelope => &envelopes::Envelopes,
         Speaks::Grpc => &grpc::Grpc,
+        Speaks::A2a if takes_rpc => &a2a::A2a { takes_rpc: true },
+        Speaks::A2a => &a2a::A2a { takes_rpc: false },
+        Speaks::Mcp if takes_rpc => &mcp::Mcp,
+        Speaks::Mcp => &plain::Plain,
     }
 }
 
 async fn read(dialect: &dyn Dialect, holder: &Holder, call: &mut Call) -> Result<Meaning> {
     let body = match dialect.reads_body(&call.head) {
-        true => Box::pin(holder.hold_request(&mut call.body)).await?,
+        true => holder.hold_request(&mut call.body).await?,
         false => Default::default(),
     };
     dialect.meaning(&call.head, &body)
+}
+
+/// With no rule to dodge, the agent may judge a request itself. One that cannot be read means what its
+/// head says, and an upload is not held up.
+async fn skim(dialect: &dyn Dialect, holder: &Holder, call: &mut Call) -> Meaning {
+    let is_short = call.body.size_hint().exact().is_some_and(|length| length <= SHORT_BODY);
+    if (is_short || call.head.is_grpc() || says_json(&call.head))
+        && let Ok(meaning) = read(dialect, holder, call).await
+    {
+        return meaning;
+    }
+    dialect.meaning(&call.head, &[]).unwrap_or_default()
+}
+
+pub fn says_json(head: &Head) -> bool {
+    let kind = head.headers.get(http::header::CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
+    kind.windows(4).any(|text| text.eq_ignore_ascii_case(b"json"))
 }
 
 /// The receiver's name for a call.
@@ -91,17 +127,20 @@ pub async fn name<'a>(config: &'a Config, holder: &Holder, call: &mut Call) -> R
         (_, None) => {}
     }
 
-    let dialect = dialect(speaks);
-    let meaning = match read(dialect, holder, call).await {
-        Ok(meaning) => meaning,
-        // With no rule to dodge, the agent may judge the request itself.
-        Err(_) if !actions.are_guarded() => Meaning::default(),
-        Err(error) => return Err(error),
+    let rpc_path = config.app.as_ref().and_then(|app| app.rpc_path.as_deref());
+    let dialect = dialect(speaks, rpc_path.is_none_or(|path| paths::may_be(call.head.target.path(), path)));
+    let has_methods = matches!(speaks, Speaks::A2a | Speaks::Mcp);
+    let meaning = match has_methods {
+        true if actions.are_guarded() => Box::pin(read(dialect, holder, call)).await?,
+        true => Box::pin(skim(dialect, holder, call)).await,
+        false => dialect.meaning(&call.head, &[])?,
     };
     let matches =
         if actions.is_empty() { Vec::new() } else { dialect.matches(&call.head, &meaning, actions)? };
     let declared = matches.first().copied().flatten().map(|action| &action.name);
-    let name = declared.or(meaning.actions.first()).map(|name| Text::new(name)).or(asked);
+    // A method goes by one name, under whichever it is declared.
+    let method = meaning.actions.first();
+    let name = method.filter(|_| has_methods).or(declared).or(method).map(|name| Text::new(name)).or(asked);
     // A path that matches no action must not pass for the action of the same name.
     let by_path =
         || Some(call.head.path_action()).filter(|path| !path.is_empty() && actions.get(path).is_none());
@@ -125,6 +164,13 @@ where
     let headers = std::mem::take(&mut call.head.headers);
     let (mut head, mut body) = (Head { headers, ..call.head.clone() }, std::mem::take(&mut call.body));
     call.envelope.write_for_agent(&mut head.headers);
+    if app.speaks == Speaks::A2a
+        && let Some(method) = &call.envelope.action
+        && let Some(caller) = a2a::prepare(&method.decode(), &mut head)
+    {
+        return Box::pin(async { caller.rewrite(app.signed_card, holder, send(head, body).await?).await })
+            .await;
+    }
     if app.speaks != Speaks::Envelope {
         return send(head, body).await;
     }
@@ -133,12 +179,20 @@ where
     Box::pin(envelopes::unwrap(holder, response)).await
 }
 
+/// For the receiver: has the agent send the notifications that a named call asks for through `outbound`,
+/// which is its sidecar's listener.
+pub fn redirect_notifications(speaks: Speaks, call: &mut Call, outbound: SocketAddr) {
+    if speaks == Speaks::A2a {
+        a2a::redirect(call, outbound);
+    }
+}
+
 /// For the sender: what the call means to a recipient that `speaks` so. A request that cannot be read
-/// means nothing here, and is left for the receiver to judge.
+/// is left for the receiver to judge.
 pub async fn meaning(speaks: Speaks, holder: &Holder, call: &mut Call) -> Meaning {
     match speaks {
         Speaks::Http | Speaks::Envelope => Meaning::default(),
-        _ => read(dialect(speaks), holder, call).await.unwrap_or_default(),
+        _ => Box::pin(skim(dialect(speaks, true), holder, call)).await,
     }
 }
 
@@ -151,6 +205,6 @@ pub fn follow(
 ) -> Response<Body> {
     match speaks {
         Speaks::Http | Speaks::Envelope => response,
-        _ => dialect(speaks).follow(meaning, response, learn()),
+        _ => dialect(speaks, true).follow(meaning, response, learn()),
     }
 }

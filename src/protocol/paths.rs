@@ -35,6 +35,13 @@ pub fn readings(path: &str) -> Vec<Reading> {
     readings
 }
 
+/// Whether some server could take `path` for `other`. With a dot segment it could be any.
+pub fn may_be(path: &str, other: &str) -> bool {
+    let (readings, other) = (readings(path), loose(decode(other).split('/')));
+    refuse_dot_segments(&readings).is_err()
+        || readings.iter().any(|reading| reading.segments == other.segments)
+}
+
 fn loose<'a>(segments: impl Iterator<Item = &'a str>) -> Reading {
     let bare = segments.map(|segment| segment.split([';', '\0']).next().unwrap_or_default().trim());
     Reading { segments: bare.filter(|segment| !segment.is_empty()).map(fold).collect(), is_loose: true }

@@ -1,0 +1,153 @@
+//! A2A 1.0 and 0.3, over JSON-RPC, REST and gRPC: the action is the method's 1.0 name.
+
+mod card;
+mod ids;
+mod methods;
+mod push;
+
+use std::ops::Range;
+
+use http::header::{ACCEPT_ENCODING, RANGE};
+use http::{HeaderValue, Response};
+use serde_json::value::RawValue;
+
+pub use self::card::Caller;
+use self::ids::{Ids, Tap};
+use self::methods::{CARD, EXTENDED_CARD, GET, LIST, READS, SEND, STREAM};
+pub use self::push::redirect;
+use super::{Dialect, Learn, Meaning, jsonrpc, protobuf, rules};
+use crate::config::{Action, Actions};
+use crate::error::{Code, Result};
+use crate::transport::{Body, Head};
+
+pub const VERSION: &str = "a2a-version";
+
+pub struct A2a {
+    /// Whether the request's path may be the one that takes JSON-RPC.
+    pub takes_rpc: bool,
+}
+
+impl Dialect for A2a {
+    fn reads_body(&self, head: &Head) -> bool {
+        let has_route = || !methods::routes(head).is_empty();
+        // Every request of the gRPC service is one message.
+        methods::is_grpc(head) && has_route() || jsonrpc::may_be_held(head) && (self.takes_rpc || has_route())
+    }
+
+    fn meaning(&self, head: &Head, body: &[u8]) -> Result<Meaning> {
+        let (mut actions, mut ids) = (Vec::new(), Ids::default());
+        let routes = methods::routes(head);
+        if let Some(route) = routes.first().filter(|_| methods::is_grpc(head)) {
+            ids = grpc_ids(head, &route.method, body)?;
+        } else if self.takes_rpc {
+            // A server may take JSON-RPC on every path, so a REST route's body counts too.
+            for message in jsonrpc::read(head, body)? {
+                let Some(method) = message.method else { continue };
+                actions.push(methods::name(&method).to_owned());
+                ids = message.params.map_or(ids, |params| Ids::of_json(params.get().as_bytes()));
+            }
+        }
+        if let Some(route) = routes.first().filter(|_| actions.is_empty() && !head.is_grpc()) {
+            ids = match &route.task {
+                Some(task) => Ids { task: Some(task.clone()), context: None },
+                None => Ids { context: context_in_query(head), ..Ids::default() },
+            };
+            if is_send(&route.method) {
+                ids = Ids::of_json(body);
+            }
+        }
+        actions.extend(routes.into_iter().map(|route| route.method));
+        let idempotent = !actions.is_empty() && actions.iter().all(|name| READS.contains(&name.as_str()));
+        Ok(Meaning {
+            actions,
+            idempotent,
+            state: ids.task.as_deref().map(ids::task_key),
+            session: ids.context,
+        })
+    }
+
+    fn matches<'a>(
+        &self,
+        head: &Head,
+        meaning: &Meaning,
+        actions: &'a Actions,
+    ) -> Result<Vec<Option<&'a Action>>> {
+        rules::matches(head, meaning, actions, |method| {
+            let declared = actions.iter().filter(|action| methods::name(&action.name) == method);
+            let mut declared: Vec<_> = declared.map(Some).collect();
+            if declared.is_empty() {
+                declared.push((method == CARD).then(|| rules::open()));
+            }
+            declared
+        })
+    }
+
+    fn follow(&self, meaning: &Meaning, response: Response<Body>, learn: Learn) -> Response<Body> {
+        if !meaning.actions.iter().any(|method| is_send(method)) || !response.status().is_success() {
+            return response;
+        }
+        let tap = Tap::new(response.headers(), learn);
+        response.map(|body| body.watch(tap))
+    }
+}
+
+fn is_send(method: &str) -> bool {
+    method == SEND || method == STREAM
+}
+
+fn grpc_ids(head: &Head, method: &str, body: &[u8]) -> Result<Ids> {
+    if body.first().is_some_and(|flag| *flag > 1) {
+        return Err(Code::InvalidRequest.because("the request's content type says gRPC, but its body is not"));
+    }
+    let ids = |message| Ids::of_grpc(method, methods::is_older_grpc(head), message);
+    Ok(protobuf::unframe(body).map(ids).unwrap_or_default())
+}
+
+fn context_in_query(head: &Head) -> Option<String> {
+    let mut pairs = head.target.query()?.split('&').filter_map(|pair| pair.split_once('='));
+    let (_, value) = pairs.find(|(key, _)| ids::plain_key(key) == "contextid")?;
+    Some(percent_encoding::percent_decode_str(&value.replace('+', " ")).decode_utf8_lossy().into_owned())
+}
+
+/// Whether a request is surely A2A's REST. Many other APIs have `/tasks` too.
+pub fn is_rest(head: &Head) -> bool {
+    let says_so = head.headers.contains_key(VERSION);
+    methods::routes(head)
+        .iter()
+        .any(|route| says_so || ![GET, LIST, EXTENDED_CARD, CARD].contains(&&*route.method))
+}
+
+/// Asks for a response that a sidecar can read, where one will. If it is to be a card, says for whom.
+pub fn prepare(method: &str, head: &mut Head) -> Option<Caller> {
+    let is_card = method == CARD || method == EXTENDED_CARD;
+    if is_card || is_send(method) {
+        for name in [ACCEPT_ENCODING.as_str(), "grpc-accept-encoding"] {
+            if let Some(encodings) = head.headers.get_mut(name) {
+                *encodings = HeaderValue::from_static("identity");
+            }
+        }
+    }
+    is_card.then(|| {
+        head.headers.remove(RANGE);
+        Caller::of(head)
+    })
+}
+
+/// Where in `json` a value that was read from it is.
+fn span(json: &[u8], value: &RawValue) -> Option<Range<usize>> {
+    let start = value.get().as_ptr().addr().checked_sub(json.as_ptr().addr())?;
+    Some(start..start + value.get().len()).filter(|span| span.end <= json.len())
+}
+
+/// `json` with `new` in the place of `old`, and every other byte as it was.
+fn splice(json: &[u8], old: &RawValue, new: &[u8]) -> Option<Vec<u8>> {
+    let span = span(json, old)?;
+    Some([&json[..span.start], new, &json[span.end..]].concat())
+}
+
+/// A URL's scheme, its authority, and all that follows.
+fn split_url(url: &str) -> Option<(String, &str, &str)> {
+    let (scheme, rest) = url.split_once("://")?;
+    let (authority, rest) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    Some((scheme.to_ascii_lowercase(), authority, rest))
+}

@@ -1,0 +1,173 @@
+//! Reads JSON-RPC requests, and refuses whatever two readers could take for different calls.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use serde::de::{Deserialize, Deserializer, Error as _, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+use crate::envelope::json::{self, Object};
+use crate::envelope::names;
+use crate::error::{Code, Error, Result, quoted};
+use crate::transport::Head;
+
+const MAX_BATCH: usize = 1000;
+/// A method or a tool's name becomes a header and a label.
+const MAX_NAME: usize = 256;
+
+/// A request, a notification, a response, or an object that is none of these.
+pub struct Message<'a> {
+    pub method: Option<Cow<'a, str>>,
+    pub id: Option<&'a RawValue>,
+    pub params: Option<&'a RawValue>,
+    /// Whether it says that it is JSON-RPC, which a lenient server does not insist on.
+    pub has_version: bool,
+}
+
+/// Whether the body ends without waiting for the response, as a WebSocket's or a gRPC stream's may not.
+pub fn may_be_held(head: &Head) -> bool {
+    !head.is_grpc() && !head.headers.contains_key(names::UPGRADE)
+}
+
+/// The messages of a request, of which an empty body has none.
+pub fn read<'a>(head: &Head, body: &'a [u8]) -> Result<Vec<Message<'a>>> {
+    if !may_be_held(head) {
+        return Err(unreadable("it is a gRPC call or an upgrade"));
+    }
+    if body.is_empty() {
+        return Ok(Vec::new());
+    }
+    let values = |name| head.headers.get_all(name).into_iter().map(|v| v.as_bytes().to_ascii_lowercase());
+    if values(CONTENT_ENCODING).any(|encoding| encoding != b"identity") {
+        return Err(unreadable("it is compressed"));
+    }
+    // Some servers decode UTF-7, in which the same bytes are other text.
+    if values(CONTENT_TYPE).any(|kind| names_another_charset(&String::from_utf8_lossy(&kind))) {
+        return Err(unreadable("its charset is not UTF-8"));
+    }
+    parse(body).map_err(unreadable)
+}
+
+pub fn parse(body: &[u8]) -> Result<Vec<Message<'_>>, String> {
+    if !is_batch(body) {
+        return Ok(vec![Message::of(&Object::parse(body)?)?]);
+    }
+    let Batch(members) = serde_json::from_slice(body).map_err(|error| error.to_string())?;
+    members.iter().map(Message::of).collect()
+}
+
+pub fn is_batch(body: &[u8]) -> bool {
+    body.trim_ascii_start().starts_with(b"[")
+}
+
+pub fn unreadable(cause: impl fmt::Display) -> Error {
+    Code::InvalidRequest
+        .because(format!("some actions are guarded, and this request cannot be checked as JSON-RPC: {cause}"))
+        .key("app.rpc_path")
+}
+
+fn names_another_charset(content_type: &str) -> bool {
+    content_type.split("charset").skip(1).any(|rest| {
+        let name = rest.split(';').next().unwrap_or_default().trim_matches([' ', '=', '"']);
+        !matches!(name, "utf-8" | "utf8" | "us-ascii")
+    })
+}
+
+impl<'a> Message<'a> {
+    fn of(object: &Object<'a>) -> Result<Self, String> {
+        Ok(Self {
+            method: name(object, "method")?,
+            id: object.get("id"),
+            params: member(object, "params")?,
+            has_version: object.get("jsonrpc").is_some(),
+        })
+    }
+
+    /// A parameter that names what is called, such as a tool.
+    pub fn name_in_params(&self, key: &str) -> Result<Cow<'a, str>, String> {
+        let params = self.params.map(Object::of).transpose()?.unwrap_or_default();
+        name(&params, key)?.ok_or_else(|| format!("`params.{key}` is missing"))
+    }
+}
+
+/// A member that no other key could be taken for, by a reader that ignores case or stops at a NUL.
+fn member<'a>(object: &Object<'a>, key: &str) -> Result<Option<&'a RawValue>, String> {
+    let is_lookalike =
+        |other: &str| other != key && json::fold(other.split('\0').next().unwrap_or_default()) == key;
+    match object.0.iter().find(|(other, _)| is_lookalike(other)) {
+        Some((other, _)) => Err(format!("the key {} must be spelled `{key}`", quoted(other))),
+        None => Ok(object.get(key)),
+    }
+}
+
+fn name<'a>(object: &Object<'a>, key: &str) -> Result<Option<Cow<'a, str>>, String> {
+    let Some(value) = member(object, key)? else { return Ok(None) };
+    match json::string(value) {
+        Some(name) if name.len() <= MAX_NAME && !name.contains(char::is_control) => Ok(Some(name)),
+        _ => Err(format!("`{key}` must be a string of up to {MAX_NAME} bytes, with no control characters")),
+    }
+}
+
+struct Batch<'a>(Vec<Object<'a>>);
+
+impl<'de> Deserialize<'de> for Batch<'de> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_seq(Batch(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Batch<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an array of objects")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut members: A) -> Result<Self, A::Error> {
+        while let Some(member) = members.next_element()? {
+            if self.0.len() == MAX_BATCH {
+                return Err(A::Error::custom(format!("the batch has over {MAX_BATCH} members")));
+            }
+            self.0.push(member);
+        }
+        Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_batch_is_bounded() {
+        let batch = |members| format!("[{}]", vec!["{}"; members].join(","));
+        assert_eq!(parse(batch(MAX_BATCH).as_bytes()).unwrap().len(), MAX_BATCH);
+        assert!(parse(batch(MAX_BATCH + 1).as_bytes()).err().unwrap().contains("over 1000"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_second_spelling_of_a_key_is_refused(
+            key in r"(m|M|\\u006d)eth(o|O)d(\\u0000x?)?|(p|P)aram(s|S|ſ)",
+            comes_first: bool,
+        ) {
+            let (usual, second) = (r#""method": "ping", "params": {}"#, format!(r#""{key}": "wipe""#));
+            let body = if comes_first { format!("{{{second}, {usual}}}") } else { format!("{{{usual}, {second}}}") };
+            let batch = format!("[{{}}, {body}]");
+            prop_assert!(parse(body.as_bytes()).is_err() && parse(batch.as_bytes()).is_err());
+        }
+
+        #[test]
+        fn every_member_of_a_batch_is_read(methods in prop::collection::vec("\\PC{0,12}", 0..9), space in "[ \n\t]{0,2}") {
+            let members: Vec<_> = methods.iter().map(|method| serde_json::json!({"method": method})).collect();
+            let body = format!("{space}{:#}", serde_json::json!(members));
+            let read: Vec<_> = parse(body.as_bytes()).unwrap().into_iter().filter_map(|m| m.method).collect();
+            prop_assert_eq!(read, methods);
+        }
+    }
+}
