@@ -63,8 +63,11 @@ pub fn has_field(body: &[u8], fields: &[&str]) -> bool {
     struct Outline {
         header: std::collections::HashMap<String, serde::de::IgnoredAny>,
     }
-    let outline = serde_json::from_slice::<Outline>(without_bom(body));
-    outline.is_ok_and(|outline| fields.iter().any(|field| outline.header.contains_key(*field)))
+    let body = without_bom(body);
+    // Serde would also read an array as a struct, member by member.
+    body.trim_ascii_start().starts_with(b"{")
+        && serde_json::from_slice::<Outline>(body)
+            .is_ok_and(|outline| fields.iter().any(|field| outline.header.contains_key(*field)))
 }
 
 pub fn parse(document: &Bytes, max_depth: usize) -> Result<Parts> {
@@ -136,9 +139,13 @@ fn read_header(header: &Object, headers: &mut HeaderMap) -> Result<Writer> {
 fn known_value<'a>(key: &str, value: &'a RawValue) -> Result<std::borrow::Cow<'a, str>> {
     let spelled = value.get();
     let is_number = spelled.starts_with(|c: char| c.is_ascii_digit());
+    // Seconds times a thousand is a float in many languages.
+    if let ("timeout_ms", true, Ok(millis)) = (key, is_number, spelled.parse::<f64>()) {
+        return Ok((millis.ceil() as u64).to_string().into());
+    }
     let (is_literal, expected) = match key {
         _ if FLAGS.contains(&key) => (matches!(spelled, "true" | "false"), "true or false"),
-        "timeout_ms" => (is_number, "a whole number of milliseconds"),
+        "timeout_ms" => (false, "a number of milliseconds"),
         "version" | "timestamp" => (is_number, "a string"),
         _ => (false, "a string"),
     };
