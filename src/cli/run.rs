@@ -37,6 +37,11 @@ pub struct Run {
 
 impl Run {
     pub fn run(self) -> Result<ExitCode> {
+        let has_app = self.app.is_some() || self.config.is_some();
+        anyhow::ensure!(
+            has_app || self.speaks.is_none(),
+            "--speaks is about the agent's server; give its port with --app"
+        );
         let mut overrides = json!({});
         if let Some(agent) = self.agent {
             overrides["agent"] = json!(agent);

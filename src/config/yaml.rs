@@ -81,7 +81,10 @@ pub fn typed<T: DeserializeOwned>(tree: Value) -> Result<T, Invalid> {
             Segment::Unknown => None,
         });
         let cause = error.inner().to_string();
-        Invalid { path: keys.collect(), cause: suggest(&cause).unwrap_or(cause) }
+        Invalid {
+            path: keys.collect(),
+            cause: suggest(&cause).or_else(|| expectation(&cause)).unwrap_or(cause),
+        }
     })
 }
 
@@ -92,6 +95,28 @@ fn suggest(message: &str) -> Option<String> {
     let likeness = |key: &&&str| (strsim::jaro_winkler(&unknown.to_lowercase(), key) * 1e6) as u64;
     let nearest = known.iter().max_by_key(likeness)?;
     Some(format!("unknown key; the nearest is `{nearest}` (the keys here are {})", known.join(", ")))
+}
+
+/// Rewords what serde says of a value of the wrong kind, which names Rust's types.
+fn expectation(message: &str) -> Option<String> {
+    if let Some(key) = message.strip_prefix("missing field ") {
+        return Some(format!("the key {key} is missing"));
+    }
+    let (found, expected) = message.strip_prefix("invalid ")?.rsplit_once(", expected ")?;
+    let kind = match expected {
+        "a sequence" => "a list, as in [a, b]",
+        "a boolean" => "true or false",
+        "a string" | "path string" => "text, in quotes if it looks like a number",
+        "socket address" => "IP:PORT",
+        "f64" => "a number",
+        "u16" => "a whole number of 0 to 65535",
+        "u32" | "u64" | "usize" => "a whole number of 0 or more",
+        _ if expected.starts_with("a nonzero ") => "a whole number of 1 or more",
+        _ if expected == "a map" || expected.starts_with("struct ") => "keys and values, as in {key: value}",
+        _ => return None,
+    };
+    let is_quoted = found.starts_with("type: string") && kind.starts_with("a ") && kind.contains("number");
+    Some(format!("expected {kind}{}", if is_quoted { ", without quotes or a unit" } else { "" }))
 }
 
 /// Lays `over` on `base`, key by key.
