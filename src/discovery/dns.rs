@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use hickory_resolver::TokioResolver;
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
-use hickory_resolver::net::NetError;
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use hickory_resolver::net::{DnsError, NetError};
+use hickory_resolver::proto::op::ResponseCode;
 use hickory_resolver::proto::rr::{Name, RData};
 
 use super::{Answer, Endpoint};
@@ -61,7 +62,7 @@ impl Resolver {
             agents.iter().map(|a| self.config.name_of(a.name(), a.version().unwrap_or_default())).collect();
         let found = join_all(names.iter().map(|name| self.find(name))).await;
         let (mut endpoints, mut ttl) = (Vec::new(), Duration::MAX);
-        for ((agent, name), found) in agents.iter().zip(&names).zip(found) {
+        for ((agent, name), found) in agents.iter().zip(&names).zip(excuse_refusals(found)) {
             let (addresses, expiry) =
                 found.map_err(|error| format!("the DNS lookup of {name} failed: {error}"))?;
             endpoints.extend(
@@ -98,7 +99,8 @@ impl Resolver {
         let first = records().map(|srv| srv.priority).min();
         let targets = records().filter(|srv| Some(srv.priority) == first && !srv.target.is_root());
         let (mut all, mut soonest) = (Vec::new(), lookup.valid_until());
-        for found in join_all(targets.map(|srv| self.addresses(srv.target.clone(), srv.port))).await {
+        let found = join_all(targets.map(|srv| self.addresses(srv.target.clone(), srv.port))).await;
+        for found in excuse_refusals(found) {
             let (addresses, expiry) = found?;
             all.extend(addresses);
             soonest = soonest.min(expiry);
@@ -111,8 +113,22 @@ impl Resolver {
             Ok(lookup) => {
                 Ok((lookup.iter().map(|ip| SocketAddr::new(ip, port)).collect(), lookup.valid_until()))
             }
-            Err(error) if error.is_no_records_found() => Ok((Vec::new(), Instant::now() + MAX_NEGATIVE_TTL)),
+            Err(error) if error.is_no_records_found() => Ok(nothing()),
             Err(error) => Err(error),
         }
     }
+}
+
+fn nothing() -> Found {
+    (Vec::new(), Instant::now() + MAX_NEGATIVE_TTL)
+}
+
+/// A server with nobody else to ask refuses the names that it lacks. Beside a name that it has, that is an
+/// answer. Other failures stay failures, or one lost packet would move calls to another version.
+fn excuse_refusals(all: Vec<Result<Found, NetError>>) -> impl Iterator<Item = Result<Found, NetError>> {
+    let has_any = all.iter().flatten().any(|(addresses, _)| !addresses.is_empty());
+    all.into_iter().map(move |found| match found {
+        Err(NetError::Dns(DnsError::ResponseCode(ResponseCode::Refused))) if has_any => Ok(nothing()),
+        found => found,
+    })
 }
