@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use prometheus_client::encoding::text::{encode_eof, encode_registry};
+use prometheus_client::encoding::prometheus_text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -110,13 +110,12 @@ impl Metrics {
         Gauges { registry: Registry::with_prefix(PREFIX), max_series: self.max_series }
     }
 
-    /// All metrics in the OpenMetrics text format.
+    /// All metrics in Prometheus' text format, which every scraper reads.
     pub fn render(&self, gauges: &Gauges) -> String {
         let mut text = String::new();
         // Writing to a string cannot fail.
-        let _ = encode_registry(&mut text, &self.registry);
-        let _ = encode_registry(&mut text, &gauges.registry);
-        let _ = encode_eof(&mut text);
+        let _ = encode(&mut text, &self.registry);
+        let _ = encode(&mut text, &gauges.registry);
         text
     }
 }
