@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 
 use crate::config::{Bind, Config, DEFAULT_OUTBOUND};
@@ -73,6 +74,14 @@ pub fn bind(Bind(address): Bind) -> io::Result<TcpListener> {
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
+}
+
+/// Each call takes a descriptor, and the usual soft limit is 1,024. An agent must be started before this,
+/// as one that uses `select` breaks above that limit.
+pub fn raise_file_limit() {
+    let files = getrlimit(Resource::Nofile);
+    let _ =
+        setrlimit(Resource::Nofile, Rlimit { current: files.maximum.map(|most| most.min(1 << 20)), ..files });
 }
 
 fn is_busy(error: &anyhow::Error) -> bool {
