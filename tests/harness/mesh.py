@@ -72,8 +72,9 @@ class Mesh:
         return subprocess.run(argv, env=env, input=input, cwd=self.folder, capture_output=True, text=True, timeout=60)
 
     def agent(self, answer=None):
-        self._agents.append(Agent(answer))
-        return self._agents[-1].start()
+        agent = Agent(answer)
+        self._agents.append(agent)
+        return agent.start()
 
     def sidecar(self, name, agent=None, /, arguments=(), env=None, wrapper=(), **config):
         """Starts a sidecar. `agent` is an Agent or a port, and the keywords are sections of its config."""
