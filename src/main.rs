@@ -5,6 +5,7 @@ mod cli;
 mod sidecar;
 
 mod admin;
+mod inject;
 mod listen;
 
 mod inbound;

@@ -10,7 +10,7 @@ use crate::error::{Code, Result, quoted};
 use crate::listen::{Node, errors, guard, split};
 use crate::transport::{self, Body, Head, json_response};
 
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 const TEXT: &str = "text/plain; charset=utf-8";
 
 pub struct Admin {
@@ -42,9 +42,7 @@ impl Admin {
                 Ok(transport::response(StatusCode::OK, TEXT, "ok\n"))
             }
             (&Method::GET | &Method::HEAD, "/readyz") => Ok(self.readiness()),
-            (&Method::GET, "/metrics") => {
-                Ok(transport::response(StatusCode::OK, OPEN_METRICS, self.metrics()))
-            }
+            (&Method::GET, "/metrics") => Ok(transport::response(StatusCode::OK, METRICS, self.metrics())),
             (&Method::GET, "/sidecar") if is_admin => Ok(json_response(StatusCode::OK, &self.addresses)),
             _ => Err(not_found(&head)),
         }

@@ -3,6 +3,7 @@
 mod cert;
 mod check;
 mod client;
+mod inject;
 mod run;
 mod send;
 
@@ -36,6 +37,8 @@ enum Command {
     Cert(cert::Cert),
     /// Send a message through a local sidecar, and print the reply
     Send(send::Send),
+    /// Add sidecars to a Kubernetes manifest, or serve the webhook that adds them to pods
+    Inject(inject::Inject),
 }
 
 pub fn main() -> ExitCode {
@@ -44,6 +47,7 @@ pub fn main() -> ExitCode {
         Command::Check(command) => command.run(),
         Command::Cert(command) => command.run(),
         Command::Send(command) => command.run(),
+        Command::Inject(command) => command.run(),
     };
     outcome.unwrap_or_else(|error| {
         let _ = writeln!(std::io::stderr(), "error: {error:#}");
@@ -51,9 +55,14 @@ pub fn main() -> ExitCode {
     })
 }
 
-/// Prints a command's result. A reader that has gone, as `head` does, is no error.
+/// Prints a command's result.
 fn print(text: &str) -> Result<ExitCode> {
-    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+    write(&format!("{}\n", text.trim_end()))
+}
+
+/// A reader that has gone, as `head` does, is no error.
+fn write(text: &str) -> Result<ExitCode> {
+    match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(ExitCode::SUCCESS),
     }

@@ -6,6 +6,7 @@ mod gate;
 mod health;
 mod rate_limit;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -31,6 +32,8 @@ pub struct Inbound {
     gate: Gate,
     rate_limits: RateLimits,
     holder: Holder,
+    /// Where the agent calls this sidecar.
+    outbound: SocketAddr,
     greeting: watch::Sender<Greeting>,
     is_draining: AtomicBool,
     /// Asks for a health check ahead of its time.
@@ -46,7 +49,7 @@ pub struct Admitted {
 }
 
 impl Inbound {
-    pub fn new(config: &Config, instance: InstanceId, holder: Holder) -> Self {
+    pub fn new(config: &Config, instance: InstanceId, holder: Holder, outbound: SocketAddr) -> Self {
         let versions = vec![envelope::VERSION.to_owned()];
         // Up until the first check, so that an agent that is well is never passed over at its start.
         let greeting = Greeting {
@@ -61,6 +64,7 @@ impl Inbound {
             gate: Gate::new(0),
             rate_limits: RateLimits::default(),
             holder,
+            outbound,
             greeting: watch::Sender::new(greeting),
             is_draining: false.into(),
             recheck: Notify::new(),
@@ -103,6 +107,7 @@ impl Inbound {
         if let Some(limit) = config.inbound.rate_limit {
             self.rate_limits.check(limit, &call.envelope.sender)?;
         }
+        protocol::redirect_notifications(config.speaks(), call, self.outbound);
         Ok(Admitted { name: naming.name, idempotent: naming.idempotent })
     }
 

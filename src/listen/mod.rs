@@ -1,6 +1,7 @@
 //! The listeners that carry calls. They parse, pass the call on, and render its outcome.
 
 mod addressing;
+mod channels;
 mod egress;
 pub mod errors;
 mod exchange;

@@ -11,7 +11,7 @@ use tokio::net::TcpListener;
 use super::addressing::{self, Destination, Way};
 use super::errors::{self, Form};
 use super::exchange::{self, Exchange};
-use super::{Node, egress};
+use super::{Node, channels, egress};
 use crate::config::{Config, Egress};
 use crate::envelope::{Agent, Envelope, MESSAGE_PATH, Recipient, document, names};
 use crate::error::{Code, Error, Result, quoted};
@@ -102,6 +102,10 @@ impl Node {
                     Err(error) => self.refuse(config, Side::Outbound, &config.agent, &error, &Form::Document),
                 };
             }
+            _ if channels::is_channel(&head) => match self.channel(head.clone(), std::mem::take(&mut body)).await {
+                Ok(response) => return response,
+                Err(error) => error,
+            },
             (method, path) => Code::NotFound.because(format!(
                 "the sidecar has no route {method} {}; call /agent/NAME/VERSION/PATH, or POST an envelope to {MESSAGE_PATH}",
                 quoted(path)

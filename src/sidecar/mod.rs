@@ -10,7 +10,6 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::Instant;
 
@@ -33,10 +32,6 @@ pub fn run(source: Source, command: &[OsString]) -> Result<ExitCode> {
     let reloader = Reloader::new(source);
     let config = reloader.source.load()?;
     let _log = logs::start(config.telemetry.log);
-    // Each call takes a descriptor, and the usual soft limit is 1,024.
-    let files = getrlimit(Resource::Nofile);
-    let _ =
-        setrlimit(Resource::Nofile, Rlimit { current: files.maximum.map(|most| most.min(1 << 20)), ..files });
 
     let runtime = match config.workers.get() {
         1 => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
@@ -72,6 +67,7 @@ async fn serve(config: Config, reloader: Reloader, command: &[OsString]) -> Resu
     tokio::spawn(reloader.watch(node.clone(), discovery, hangup));
 
     let mut agent = Agent::start(command, addresses.outbound)?;
+    listeners::raise_file_limit();
     let Entry { agent: name, inbound, outbound, admin, metrics } = &addresses;
     tracing::info!(agent = %name, %outbound, %inbound, %admin, %metrics, "ready");
 
@@ -113,7 +109,7 @@ fn assemble(config: Config, addresses: &Entry, discovery: Arc<Discovery>) -> Res
     let (identity, telemetry) = (Arc::new(Identity::new(&config)?), Arc::new(Telemetry::new(&config)?));
     let (context, holder, instance) =
         (Arc::new(Context::default()), Holder::new(&config.limits), InstanceId::random());
-    let inbound = Arc::new(Inbound::new(&config, instance, holder.clone()));
+    let inbound = Arc::new(Inbound::new(&config, instance, holder.clone(), addresses.outbound));
     let server = Server::new(
         &config.limits,
         config.app.as_ref().is_some_and(|app| app.header_case == HeaderCase::Title),
