@@ -84,7 +84,10 @@ fn blame(error: Error, url: &AppUrl) -> Error {
 
 /// A redirect to the agent's own address would lead around the mesh, or nowhere.
 fn make_location_relative(headers: &mut HeaderMap, own: &AppUrl) {
-    let Some(location) = headers.get(LOCATION).and_then(|location| location.to_str().ok()) else { return };
+    let Some(location) = headers.get(LOCATION).and_then(|location| str::from_utf8(location.as_bytes()).ok())
+    else {
+        return;
+    };
     let Some((authority, rest)) = crate::transport::headers::split_url(location) else { return };
     let (own_host, own_port) = own.address.as_str().rsplit_once(':').unwrap_or_default();
     let (host, port) =
@@ -95,7 +98,8 @@ fn make_location_relative(headers: &mut HeaderMap, own: &AppUrl) {
     if port == own_port
         && (host.eq_ignore_ascii_case(own_host) || is_local(host) && is_local(own_host))
         && !rest.starts_with("//")
-        && let Ok(relative) = format!("/{}", rest.strip_prefix('/').unwrap_or(rest)).parse()
+        && let Ok(relative) =
+            HeaderValue::from_bytes(format!("/{}", rest.strip_prefix('/').unwrap_or(rest)).as_bytes())
     {
         headers.insert(LOCATION, relative);
     }

@@ -42,10 +42,12 @@ pub fn resolve(
     is_proxied: bool,
     head: &mut Head,
 ) -> Result<Destination> {
-    let named = match way {
+    let tunnel = match way {
         Way::Tunnel(host) => by_host(config, host)?,
-        _ => by_host(config, &head.host)?,
+        _ => None,
     };
+    // A tunnel to the sidecar's own address names no agent, so a request inside it may.
+    let named = if tunnel.is_some() { tunnel } else { by_host(config, &head.host)? };
     let is_proxied = is_proxied || matches!(way, Way::Tunnel(_));
     if !is_proxied {
         if named.is_none() {
@@ -147,9 +149,9 @@ pub fn prefix_location(headers: &mut HeaderMap, host: &Authority, prefix: &Heade
     if path.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with(['/', '?', '#'])) {
         return;
     }
-    if let Ok(prefixed) =
-        HeaderValue::try_from(format!("{}{prefix}{path}", &location[..location.len() - path.len()]))
-    {
+    if let Ok(prefixed) = HeaderValue::from_bytes(
+        format!("{}{prefix}{path}", &location[..location.len() - path.len()]).as_bytes(),
+    ) {
         headers.insert(LOCATION, prefixed);
     }
 }

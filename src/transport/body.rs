@@ -1,6 +1,8 @@
 //! The one body type: bytes in hand, then whatever is still to come.
 
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
@@ -10,7 +12,8 @@ use http_body_util::StreamBody;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 
-use super::http2::Received;
+use super::http1_phase::Progress;
+use super::http2_received::Received;
 use super::replay::Replay;
 use crate::error::{Code, Delivered, Error, Result, with_sources};
 
@@ -26,7 +29,8 @@ pub struct Body {
 }
 
 pub(super) enum Source {
-    Http1(Incoming),
+    /// A request has its connection, which is told of the body's end.
+    Http1(Incoming, Option<Arc<Progress>>),
     Http2(Received),
     Kept(Replay),
     /// The lock only makes the body `Sync`.
@@ -159,7 +163,16 @@ impl HttpBody for Body {
 impl Source {
     fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
         match self {
-            Self::Http1(body) => Pin::new(body).poll_frame(cx).map_err(|error| broken(&error)),
+            Self::Http1(body, progress) => {
+                let frame = ready!(Pin::new(&mut *body).poll_frame(cx));
+                if let Some(progress) = progress
+                    && (body.is_end_stream()
+                        || frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(Frame::is_trailers)))
+                {
+                    progress.is_uploading.store(false, Relaxed);
+                }
+                Poll::Ready(frame).map_err(|error| broken(&error))
+            }
             Self::Http2(body) => body.poll(cx),
             Self::Kept(body) => body.poll(cx),
             Self::Other(body) => body.get_mut().as_mut().poll_frame(cx),
@@ -168,7 +181,7 @@ impl Source {
 
     fn is_end_stream(&self) -> bool {
         match self {
-            Self::Http1(body) => body.is_end_stream(),
+            Self::Http1(body, _) => body.is_end_stream(),
             Self::Http2(body) => body.is_end_stream(),
             Self::Kept(body) => body.is_end_stream(),
             Self::Other(body) => body.lock().is_end_stream(),
@@ -177,7 +190,7 @@ impl Source {
 
     fn length(&self) -> Option<u64> {
         match self {
-            Self::Http1(body) => body.size_hint().exact(),
+            Self::Http1(body, _) => body.size_hint().exact(),
             Self::Http2(body) => body.length,
             Self::Kept(body) => body.length,
             Self::Other(body) => body.lock().size_hint().exact(),

@@ -80,12 +80,20 @@ pub fn check_limits(headers: &HeaderMap, limits: &Limits, spare: usize) -> Resul
     Ok(())
 }
 
-/// What the HTTP parsers accept. It is well above the limits, so that a request past them is still read
-/// and gets an error that names the key, where a parser could only send a bare 431.
+/// What the HTTP parsers accept. It is well above the limits, so that a request past them is still read,
+/// and its error can say by how much, in the caller's dialect.
 #[derive(Clone, Copy)]
 pub struct ParserLimits {
     pub count: usize,
     pub size: usize,
+}
+
+impl ParserLimits {
+    /// For a response's head. HPACK can make a byte almost four, and a block past `size` would end the
+    /// connection that other calls share.
+    pub(super) fn response_size(self) -> usize {
+        self.size / 4 + self.count
+    }
 }
 
 impl From<&Limits> for ParserLimits {

@@ -116,41 +116,67 @@ impl Body {
         mut may_grow: impl FnMut(usize) -> Result<bool>,
         stall: Option<Duration>,
     ) -> Result<bool> {
-        // Most bodies come in one piece, which is then not copied.
-        let (mut piece, mut joined) = (Bytes::new(), Vec::new());
-        let outcome = loop {
+        let mut gathered = Gathered { body: self, joined: Vec::new(), piece: Bytes::new() };
+        let Gathered { body, joined, piece } = &mut gathered;
+        loop {
             let frame = match stall {
                 Some(stall) => {
-                    tokio::time::timeout(stall, self.frame()).await.unwrap_or_else(|_| Some(Err(stalled())))
+                    tokio::time::timeout(stall, body.frame()).await.unwrap_or_else(|_| Some(Err(stalled())))
                 }
-                None => self.frame().await,
+                None => body.frame().await,
             };
             match frame {
                 Some(Ok(frame)) if frame.is_data() => {
-                    joined.extend_from_slice(&piece);
-                    piece = frame.into_data().unwrap_or_default();
+                    joined.extend_from_slice(piece);
+                    *piece = frame.into_data().unwrap_or_default();
                 }
                 Some(last) => {
                     let outcome = last.as_ref().map(|_| true).map_err(Error::clone);
-                    self.put_back(last);
-                    break outcome;
+                    body.put_back(last);
+                    return outcome;
                 }
-                None => break Ok(true),
+                None => return Ok(true),
             }
-            match may_grow(joined.len() + piece.len()) {
-                Ok(true) => {}
-                refused => break refused,
+            if !may_grow(joined.len() + piece.len())? {
+                return Ok(false);
             }
-        };
-        if !joined.is_empty() {
-            joined.extend_from_slice(&piece);
-            piece = joined.into();
         }
-        self.first = piece;
-        outcome
+    }
+}
+
+/// Gives its data back to the body when dropped: after a timeout, the body may still go to a fallback.
+struct Gathered<'a> {
+    body: &'a mut Body,
+    joined: Vec<u8>,
+    /// The latest data. Most bodies come in one piece, which is then not copied.
+    piece: Bytes,
+}
+
+impl Drop for Gathered<'_> {
+    fn drop(&mut self) {
+        if !self.joined.is_empty() {
+            self.joined.extend_from_slice(&self.piece);
+            self.piece = std::mem::take(&mut self.joined).into();
+        }
+        self.body.first = std::mem::take(&mut self.piece);
     }
 }
 
 fn stalled() -> Error {
     Code::Timeout.because(format!("the body sent nothing for {} s", STALL.as_secs()))
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{FutureExt, StreamExt, stream};
+
+    use super::*;
+
+    #[test]
+    fn a_cancelled_hold_loses_no_bytes() {
+        let start = stream::iter(["ab", "cd"]).map(|text| Ok(Bytes::from(text)));
+        let mut body = Body::stream(start.chain(stream::pending()));
+        assert!(body.gather(|_| Ok(true), None).now_or_never().is_none());
+        assert_eq!(body.first, "abcd");
+    }
 }

@@ -44,6 +44,7 @@ impl Client {
         builder
             .max_headers(limits.count)
             .max_buf_size(limits.size)
+            .max_header_size(limits.response_size())
             .title_case_headers(title_case)
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true);
@@ -53,7 +54,10 @@ impl Client {
     /// Sends a request and waits for the response to start. Dropping the future closes the connection.
     pub async fn send(&self, mut request: Request<Body>) -> Result<Response<Body>> {
         let tunnel = request.headers_mut().remove(names::UPGRADE).map(|protocol| {
-            upgrade::announce(request.headers_mut(), protocol);
+            // Checked here too, since the peer that asks need not be a sidecar.
+            if upgrade::is_allowed(&protocol) {
+                upgrade::announce(request.headers_mut(), protocol);
+            }
             std::mem::take(request.body_mut())
         });
         let has_body = !request.body().is_end_stream();
@@ -88,7 +92,7 @@ impl Client {
         }
         let (mut head, body) = response.into_parts();
         strip_hop_by_hop(&mut head.headers);
-        let body = Body::of(Source::Http1(body)).settled();
+        let body = Body::of(Source::Http1(body, None)).settled();
         let reuse = Reuse { idle: Arc::downgrade(&self.idle), sender: Some(sender).filter(|_| may_reuse) };
         Ok(Response::from_parts(head, body.watch(reuse)))
     }
@@ -118,7 +122,9 @@ pub async fn connect(address: &str) -> Result<tokio::net::TcpStream> {
 }
 
 async fn switch(mut response: Response<Incoming>, tunnel: Option<Body>) -> Result<Response<Body>> {
-    let (Some(output), Some(protocol)) = (tunnel, response.headers().get(UPGRADE).cloned()) else {
+    let (Some(output), Some(protocol)) =
+        (tunnel, response.headers().get(UPGRADE).cloned().filter(upgrade::is_allowed))
+    else {
         return Err(Code::Unreachable.because("it answered 101 to no upgrade").delivered(Delivered::Maybe));
     };
     let upgraded =
@@ -134,6 +140,10 @@ async fn switch(mut response: Response<Incoming>, tunnel: Option<Body>) -> Resul
 }
 
 fn failure(error: &hyper::Error, delivered: Delivered) -> Error {
+    if error.is_parse_too_large() {
+        let cause = "the response's headers are past `limits.header_size`, or far past `limits.header_count`";
+        return Code::TooLarge.because(cause).key("limits.header_size").delivered(delivered);
+    }
     let code = if error.is_user() { Code::InvalidRequest } else { Code::Unreachable };
     code.because(with_sources(error)).delivered(delivered)
 }

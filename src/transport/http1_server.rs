@@ -3,57 +3,64 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use http::header::{CONTENT_LENGTH, EXPECT};
-use http::{Method, Request, Response, StatusCode, Version};
+use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body::Body as _;
 use hyper::body::Incoming;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use tokio::sync::oneshot;
 
 use super::body::Source;
 use super::headers::strip_hop_by_hop;
-use super::socket::Lingering;
+use super::http1_phase::{Answer, Followed, Phase, Progress};
 use super::{Body, Handler, Io, Server, upgrade};
 use crate::envelope::names;
 
 impl Server {
     /// Serves until the connection ends. Once `stop` is ready, an open call finishes and no new one starts.
     pub async fn http1(&self, io: Box<dyn Io>, handler: Handler, stop: impl Future<Output = ()>) {
-        let service = hyper::service::service_fn(|request| answer(request, handler.clone()));
-        let is_tunnel = Arc::new(AtomicBool::new(false));
+        let progress = Arc::new(Progress::new());
+        let service = hyper::service::service_fn(|request| {
+            progress.enter(Phase::Call);
+            answer(request, &handler, progress.clone())
+        });
         let mut connection = pin!(
             hyper::server::conn::http1::Builder::new()
-                .timer(TokioTimer::new())
-                .header_read_timeout(self.header_time)
+                .header_read_timeout(None)
                 .max_headers(self.parser.count)
                 .max_buf_size(self.parser.size)
                 .title_case_headers(self.title_case)
                 // The agent's response is passed on as it is.
                 .auto_date_header(false)
-                .serve_connection(TokioIo::new(Lingering::new(io, is_tunnel.clone())), service)
+                .serve_connection(TokioIo::new(Followed::new(io, progress.clone())), service)
                 .with_upgrades()
         );
+        let mut overdue = pin!(progress.overdue(self.header_time));
         tokio::select! {
             biased;
-            _ = &mut connection => {}
-            () = stop => {
-                connection.as_mut().graceful_shutdown();
-                let _ = connection.await;
-            }
+            _ = &mut connection => return,
+            () = &mut overdue => return,
+            () = stop => connection.as_mut().graceful_shutdown(),
         }
-        // If anything still has the socket, it is an upgrade.
-        is_tunnel.store(true, Relaxed);
+        futures_util::future::select(connection, overdue).await;
     }
 }
 
-async fn answer(request: Request<Incoming>, handler: Handler) -> Result<Response<Body>, Infallible> {
+async fn answer(
+    request: Request<Incoming>,
+    handler: &Handler,
+    progress: Arc<Progress>,
+) -> Result<Response<Answer>, Infallible> {
+    let is_connect = request.method() == Method::CONNECT;
     let (response, offer) = {
-        let mut request = request.map(|body| Body::of(Source::Http1(body)));
-        let may_upgrade = request.version() == Version::HTTP_11 && request.method() != Method::CONNECT;
-        let protocol =
-            upgrade::requested(request.headers()).filter(|_| may_upgrade && request.body().is_end_stream());
+        let has_body = !request.body().is_end_stream();
+        progress.is_uploading.store(has_body, Relaxed);
+        let mut request =
+            request.map(|body| Body::of(Source::Http1(body, has_body.then(|| progress.clone()))));
+        let may_upgrade = request.version() == Version::HTTP_11 && !is_connect;
+        let protocol = upgrade::requested(request.headers()).filter(|_| may_upgrade && !has_body);
         strip_hop_by_hop(request.headers_mut());
         // hyper answers it when the body is first read.
         request.headers_mut().remove(EXPECT);
@@ -80,5 +87,11 @@ async fn answer(request: Request<Incoming>, handler: Handler) -> Result<Response
             upgrade::copy(output, writer).await;
         });
     }
-    Ok(response)
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS || is_connect && response.status().is_success() {
+        progress.enter(Phase::Tunnel);
+    } else if progress.is_uploading.load(Relaxed) {
+        // The rest may never be read. Unwarned, the client would send its next call into the close.
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    Ok(response.map(|body| Answer { body, progress }))
 }

@@ -1,22 +1,22 @@
-//! What HTTP/2 clients and servers share: settings, bodies in both directions, and pings.
+//! What HTTP/2 clients and servers share: settings, the sending of bodies, and pings.
 
-use std::task::{Context, Poll, ready};
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use h2::{Ping, PingPong, Reason, RecvStream, SendStream};
-use http::HeaderMap;
+use h2::{Ping, PingPong, Reason, SendStream};
 use http_body::{Body as _, Frame};
 
-use super::body::{Body, Polled, Source, broken};
-use super::headers::content_length;
+use super::Body;
 
 pub const MAX_STREAMS: usize = 200;
+/// Above what a sidecar opens, since it may count a stream as closed a moment before the server does.
+pub const MAX_SERVED_STREAMS: u32 = 1000;
 pub const STREAM_WINDOW: u32 = 256 << 10;
 /// More than all streams' windows together, so stalled readers can never use it up.
-pub const CONNECTION_WINDOW: u32 = 64 << 20;
-/// h2 closes a connection whose unread small frames cost more than this. Its default is within the reach
-/// of one stalled reader of short events.
+pub const CONNECTION_WINDOW: u32 = 256 << 20;
+/// h2 closes a connection whose unread small frames cost more than this. `Received` takes them at once,
+/// but a burst of them is parsed before it can.
 pub const SMALL_FRAME_BUDGET: usize = 512 << 20;
 pub const MAX_FRAME: u32 = 64 << 10;
 /// At h2's default of 20, a few dozen callers that hang up at once would close the shared connection.
@@ -49,33 +49,6 @@ pub(super) use configure;
 /// Whether the other side answers a ping in time.
 pub async fn answers(pings: &mut PingPong) -> bool {
     matches!(tokio::time::timeout(PING_TIMEOUT, pings.ping(Ping::opaque())).await, Ok(Ok(_)))
-}
-
-pub struct Received {
-    stream: RecvStream,
-    pub length: Option<u64>,
-}
-
-impl Received {
-    pub fn body(stream: RecvStream, headers: &HeaderMap) -> Body {
-        Body::of(Source::Http2(Self { stream, length: content_length(headers) })).settled()
-    }
-
-    pub fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
-        let Some(data) = ready!(self.stream.poll_data(cx)) else {
-            let trailers = ready!(self.stream.poll_trailers(cx)).map_err(|error| broken(&error));
-            return Poll::Ready(trailers.map(|trailers| trailers.map(Frame::trailers)).transpose());
-        };
-        let data = data.map_err(|error| broken(&error))?;
-        // Only now may the sender go on, which is what makes backpressure reach from end to end.
-        let _ = self.stream.flow_control().release_capacity(data.len());
-        self.length = self.length.map(|length| length.saturating_sub(data.len() as u64));
-        Poll::Ready(Some(Ok(Frame::data(data))))
-    }
-
-    pub fn is_end_stream(&self) -> bool {
-        self.stream.is_end_stream()
-    }
 }
 
 /// Sends `body` as fast as the receiver takes it. A body that breaks resets the stream, so that it never

@@ -16,7 +16,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::coalesce::Coalesced;
 use super::headers::ParserLimits;
-use super::http2::{self, MAX_STREAMS, PING_EVERY, Received, configure};
+use super::http2::{self, MAX_STREAMS, PING_EVERY, configure};
+use super::http2_received::Received;
 use super::tls::Session;
 use super::{Body, Io, Watcher};
 use crate::error::{Code, Delivered, Error, Result, with_sources};

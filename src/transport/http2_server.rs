@@ -4,20 +4,43 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::StreamExt;
 use h2::server::SendResponse;
-use http::{Request, Response};
-use http_body::Body as _;
+use http::{HeaderMap, HeaderValue, Request, Response};
+use http_body::{Body as _, Frame};
+use http_body_util::{BodyStream, StreamBody};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::coalesce::Coalesced;
-use super::http2::{self, MAX_STREAMS, PING_EVERY, Received, configure};
+use super::headers::is_grpc;
+use super::http2::{self, MAX_SERVED_STREAMS, PING_EVERY, configure};
+use super::http2_received::Received;
 use super::{Body, Handler, Io, Server};
+use crate::error::{Code, Error};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Client {
+    /// Across a network, where it may vanish without a word.
+    Peer,
+    /// The agent itself, which is not pinged: it may be held in a debugger.
+    Agent,
+}
 
 impl Server {
     /// Serves until the connection ends. Once `stop` is ready, open calls finish and no new one starts.
     pub async fn http2(&self, io: Box<dyn Io>, handler: Handler, stop: impl Future<Output = ()>) {
+        self.http2_for(Client::Peer, io, handler, stop).await
+    }
+
+    pub(super) async fn http2_for(
+        &self,
+        client: Client,
+        io: Box<dyn Io>,
+        handler: Handler,
+        stop: impl Future<Output = ()>,
+    ) {
         let mut builder = configure!(h2::server::Builder::new(), self.parser);
-        // Above what a sidecar opens, since it may count a stream as closed a moment before this side does.
-        builder.max_concurrent_streams(5 * MAX_STREAMS as u32);
+        builder.max_concurrent_streams(MAX_SERVED_STREAMS);
         // Each open stream holds a reference.
         let (io, streams) = (Coalesced::new(io), Arc::new(()));
         let serve = async {
@@ -26,7 +49,7 @@ impl Server {
             let Some(mut pings) = connection.ping_pong() else { return };
             let mut dead = pin!(async {
                 tokio::time::sleep(PING_EVERY).await;
-                while http2::answers(&mut pings).await {
+                while client == Client::Agent || http2::answers(&mut pings).await {
                     tokio::time::sleep(PING_EVERY).await;
                 }
             });
@@ -36,7 +59,7 @@ impl Server {
                     biased;
                     accepted = connection.accept() => {
                         let Some(Ok((request, responder))) = accepted else { return };
-                        tokio::spawn(answer(request, responder, handler.clone(), streams.clone()));
+                        tokio::spawn(answer(client, request, responder, handler.clone(), streams.clone()));
                     }
                     () = &mut stop, if !stopping => {
                         stopping = true;
@@ -52,6 +75,7 @@ impl Server {
 }
 
 async fn answer(
+    client: Client,
     request: Request<h2::RecvStream>,
     mut responder: SendResponse<Bytes>,
     handler: Handler,
@@ -65,11 +89,30 @@ async fn answer(
         // A caller that hangs up cancels the call.
         _ = std::future::poll_fn(|cx| responder.poll_reset(cx)) => return,
     };
-    let (head, body): (_, Body) = response.into_parts();
+    let (head, mut body): (_, Body) = response.into_parts();
     let is_empty = is_head || body.is_end_stream();
+    if client == Client::Agent && !is_empty && is_grpc(&head.headers) {
+        body = Body::new(StreamBody::new(
+            BodyStream::new(body).map(|frame| frame.or_else(|error| Ok(grpc_trailers(&error)))),
+        ));
+    }
     if let Ok(stream) = responder.send_response(Response::from_parts(head, ()), is_empty)
         && !is_empty
     {
         http2::send_body(body, stream).await;
     }
+}
+
+/// Ends a gRPC response that broke off. A client would read a reset as INTERNAL, with no cause.
+fn grpc_trailers(error: &Error) -> Frame<Bytes> {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+    const DEADLINE_EXCEEDED: u16 = 4;
+    const UNAVAILABLE: u16 = 14;
+    let status = if error.code == Code::Timeout { DEADLINE_EXCEEDED } else { UNAVAILABLE };
+    let mut trailers = HeaderMap::new();
+    trailers.insert("grpc-status", status.into());
+    if let Ok(message) = HeaderValue::try_from(utf8_percent_encode(&error.to_string(), ESCAPED).to_string()) {
+        trailers.insert("grpc-message", message);
+    }
+    Frame::trailers(trailers)
 }

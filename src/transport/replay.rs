@@ -17,6 +17,8 @@ const FRAME_COST: usize = 128;
 pub(super) struct Replay {
     tape: Arc<Mutex<Tape>>,
     next: usize,
+    /// Its place among the readers, from its first read on.
+    turn: Option<usize>,
     pub length: Option<u64>,
 }
 
@@ -25,6 +27,7 @@ struct Tape {
     /// All frames so far, until they outgrow `room` or no other reader is left.
     kept: Option<Vec<Frame<Bytes>>>,
     read: usize,
+    readers: usize,
     room: usize,
     error: Option<Error>,
 }
@@ -43,10 +46,16 @@ impl Body {
                 source: std::mem::take(self),
                 kept: Some(Vec::new()),
                 read: 0,
+                readers: 0,
                 room: limit,
                 error: None,
             };
-            *self = Self::of(Source::Kept(Replay { tape: Arc::new(Mutex::new(tape)), next: 0, length }));
+            *self = Self::of(Source::Kept(Replay {
+                tape: Arc::new(Mutex::new(tape)),
+                next: 0,
+                turn: None,
+                length,
+            }));
         }
         Ok(())
     }
@@ -56,7 +65,7 @@ impl Body {
         let rest = match &self.rest {
             None => None,
             Some(Source::Kept(replay)) if replay.tape.lock().can_resume_at(replay.next) => {
-                Some(Source::Kept(Replay { tape: replay.tape.clone(), ..*replay }))
+                Some(Source::Kept(Replay { tape: replay.tape.clone(), turn: None, ..*replay }))
             }
             Some(_) => return None,
         };
@@ -74,6 +83,14 @@ impl Replay {
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Polled {
         let is_last_reader = Arc::strong_count(&self.tape) == 1;
         let tape = &mut *self.tape.lock();
+        let turn = *self.turn.get_or_insert_with(|| {
+            tape.readers += 1;
+            tape.readers
+        });
+        // A try that was refused may still be uploading, and would take the next one's wake-up.
+        if turn < tape.readers {
+            return Poll::Ready(Some(Err(Code::Unreachable.because("a later try has taken over the body"))));
+        }
         let frame = if self.next < tape.read {
             let lost = || {
                 Code::TooLarge.because("the body is too long to be sent again").delivered(Delivered::Maybe)
@@ -131,6 +148,16 @@ mod tests {
             .take(frames)
             .flat_map(Result::unwrap)
             .collect()
+    }
+
+    #[test]
+    fn a_later_try_stops_an_earlier_one() {
+        let mut body = Body::stream(futures_util::stream::pending());
+        body.keep(100).now_or_never().unwrap().unwrap();
+        let (mut earlier, mut later) = (body.try_clone().unwrap(), body.try_clone().unwrap());
+        assert!(earlier.data().now_or_never().is_none() && later.data().now_or_never().is_none());
+        assert!(matches!(earlier.data().now_or_never(), Some(Some(Err(_)))));
+        assert!(later.data().now_or_never().is_none());
     }
 
     proptest! {

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::headers::ParserLimits;
+use super::http2_server::Client;
 use super::{Body, Io};
 use crate::config::Limits;
 
@@ -90,7 +91,7 @@ impl Server {
         let start = self.stop.run_until_cancelled(tokio::time::timeout(self.header_time, io.fill_buf()));
         let Some(Ok(Ok(start))) = start.await else { return };
         if start == PREFACE {
-            Box::pin(self.http2(Box::new(io), handler, self.stopping())).await;
+            Box::pin(self.http2_for(Client::Agent, Box::new(io), handler, self.stopping())).await;
         } else {
             self.http1(Box::new(io), handler, self.stopping()).await;
         }

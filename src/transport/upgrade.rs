@@ -17,12 +17,18 @@ use super::headers::tokens;
 
 pub type Writer = WriteHalf<TokioIo<Upgraded>>;
 
-/// The protocol that a request asks for. Java offers `h2c` unasked, and it is no use to the agent.
+/// The protocol that a request asks for.
 pub fn requested(headers: &HeaderMap) -> Option<HeaderValue> {
-    let protocol = headers
-        .get(UPGRADE)
-        .filter(|protocol| !protocol.as_bytes().to_ascii_lowercase().starts_with(b"h2"))?;
+    let protocol = headers.get(UPGRADE).filter(|protocol| is_allowed(protocol))?;
     tokens(headers, CONNECTION).any(|token| token.eq_ignore_ascii_case("upgrade")).then(|| protocol.clone())
+}
+
+/// Refuses protocols that carry further HTTP requests, which no access rule would see. Java offers `h2c` unasked.
+pub fn is_allowed(protocols: &HeaderValue) -> bool {
+    let protocols = String::from_utf8_lossy(protocols.as_bytes()).to_ascii_lowercase();
+    !protocols
+        .split([',', ' ', '\t'])
+        .any(|name| ["h2", "http", "tls"].iter().any(|kind| name.starts_with(kind)))
 }
 
 pub fn announce(headers: &mut HeaderMap, protocol: HeaderValue) {
