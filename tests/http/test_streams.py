@@ -79,7 +79,7 @@ def test_a_request_and_its_reply_stream_at_the_same_time(pair):
 def test_a_quiet_stream_outlasts_the_reply_and_header_timeouts(pair):
     streams, limits = Streams(), {"limits": {"header_time": "2s"}}
     agent = lambda wire, seen: wire.wait_for_close() if seen.start[1] == "/mute" else streams(wire, seen)  # noqa: E731
-    pair = pair(agent, route={"timeouts": {"reply": "3s"}}, caller=limits, **limits)
+    pair = pair(agent, route={"timeouts": {"reply": "3s"}}, caller=limits)
     near, far = streams.open(pair.port)
     assert exchange(pair.port, request("POST", "/mute")).get("sidecar-error") == "timeout"
     far.send(chunk(b"still here"))
