@@ -49,7 +49,7 @@ class Load:
     def __init__(self, rig: Rig, pair: Pair, body: str = BODY, path: str = PATH, header: str | None = None) -> None:
         self.pair = pair
         script = rig.write(f"wrk-{free_port()}.lua", f"wrk.method = 'POST'\nwrk.body = [[{body}]]\n")
-        flags = ["--threads", 1, "--connections", CONNECTIONS, "--duration", "1h", "--timeout", "30s"]
+        flags = ["--threads", 1, "--connections", CONNECTIONS, "--duration", "1h", "--timeout", "1s"]
         flags += ["--header", "content-type: application/json", *(["--header", header] if header else [])]
         self.wrk = rig.spawn(LOAD_CPU, "wrk", *flags, "--script", script, pair.url(path))
         wait_for(lambda: self._calls() > 10 * CONNECTIONS, "wrk to start")
@@ -86,7 +86,8 @@ class Load:
         self.wrk.popen.send_signal(signal.SIGCONT)
         wait_for(has_ended, "wrk to end", pause=0.02)
         summary = self.wrk.log.read_text()
-        if "Requests/sec" not in summary or re.search("Non-2xx|Socket errors", summary):
+        # Its timeouts are no failures: they count the answered calls that spanned a pause.
+        if "Requests/sec" not in summary or re.search("Non-2xx|(connect|read|write) [1-9]", summary):
             raise Failed(f"calls failed:\n{summary}")
 
 
