@@ -1,0 +1,58 @@
+{{- $mesh := include "a2a.mesh" . }}
+{{- $settings := dict
+  "image" (include "a2a.image" .)
+  "image_pull_policy" .Values.image.pullPolicy
+  "image_pull_secrets" .Values.image.pullSecrets
+  "resources" .Values.sidecar.resources
+  "env" .Values.sidecar.env
+  "bind_address" .Values.bindAddress
+  "mesh" (dict "ca" (include "a2a.bundle" .) "config" $mesh "live_namespaces" .Values.liveNamespaces)
+}}
+{{- /* A ${VAR} is for the sidecar to read, and not for the injector. */}}
+{{- $config := toYaml $settings | replace "${" "$${" }}
+{{- /* Only a sidecar has the variables, so values that use any cannot be checked here. */}}
+{{- $checks := not (contains "${" $mesh) }}
+{{- $example := dict "agent" "example" "identity" (dict "ca" "ca.crt" "token_file" "token") }}
+{{- include "a2a.service" (list . "injector") }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "a2a.metadata" (list . "a2a-sidecar-injector") | nindent 2 }}
+data:
+  injector.yaml: | {{- $config | nindent 4 }}
+  mesh-values.yaml: | {{- merge (fromYaml $mesh) $example | toYaml | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "a2a.metadata" (list . "a2a-sidecar-injector") | nindent 2 }}
+spec:
+  replicas: {{ .Values.injector.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {{- include "a2a.selector" "injector" | nindent 6 }}
+  template:
+    {{- include "a2a.pod" (list . "injector" $config) | nindent 4 }}
+      {{- if $checks }}
+      initContainers:
+        # A mistake in `mesh` stops this rollout, and not every new agent.
+        - name: check
+          {{- include "a2a.container" (list . "injector") | nindent 10 }}
+          args: [check, /run/a2a-sidecar/config/mesh-values.yaml]
+          volumeMounts:
+            - {name: config, mountPath: /run/a2a-sidecar/config, readOnly: true}
+      {{- end }}
+      containers:
+        - {{- include "a2a.server" (list . "injector") | nindent 10 }}
+          args:
+            - inject
+            - --config=/run/a2a-sidecar/config/injector.yaml
+            - --listen={{ include "a2a.listen" (list . .Values.injector.port) }}
+            - --tls-cert=/run/a2a-sidecar/tls/tls.crt
+            - --tls-key=/run/a2a-sidecar/tls/tls.key
+          volumeMounts:
+            - {name: config, mountPath: /run/a2a-sidecar/config, readOnly: true}
+            - {name: tls, mountPath: /run/a2a-sidecar/tls, readOnly: true}
+      volumes:
+        - {name: config, configMap: {name: a2a-sidecar-injector}}
+        - {name: tls, secret: {secretName: a2a-sidecar-injector}}

@@ -1,0 +1,73 @@
+# One image serves as sidecar, injector and route center. Build it from the Dockerfile.
+image:
+  repository: a2a-sidecar
+  tag: ""                   # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []           # names of Secrets, which each namespace with agents must have too
+
+trustDomain: a2a.local
+bindAddress: 0.0.0.0        # "::" where pods' primary addresses are IPv6
+
+# Sidecar config for all pods; a pod's ConfigMap is merged over it. Whoever can read a pod can
+# read this, so keep secrets in `sidecar.env` and write ${NAME} here.
+mesh: {}
+# Existing namespaces whose running pods follow changes to `mesh` and the CA bundle.
+# Pods elsewhere keep what they were created with.
+liveNamespaces: []
+
+sidecar:
+  env: []
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 512Mi}
+
+ca:
+  existingSecret: ""        # a Secret with tls.crt and tls.key; without one, the chart makes a CA once
+  bundle: ""                # the PEM that sidecars trust; by default the CA's certificate
+
+registry:
+  replicas: 1               # more need `redis`
+  port: 5000
+  identities: {}            # such as {agent://billing: {service_account: shop/billing}}
+  config: {}                # other keys of the route center's config, such as `lease`
+  storage:
+    size: 1Gi
+    className: ""           # the cluster's default
+  redis:
+    existingSecret: ""      # a Secret whose key `url` is redis://...; it replaces the volume
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+
+injector:
+  replicas: 2
+  port: 9443
+  failurePolicy: Fail       # with Ignore, a labelled pod starts without a sidecar while the injector is down
+  certManager:
+    enabled: false          # have cert-manager issue and renew the webhook's certificate
+    issuerRef: {}           # by default a self-signed Issuer
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+
+# For the injector and the route center. Where the cluster assigns ids, set the three ids to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+
+networkPolicy:
+  namespaces: []            # existing namespaces whose agents can be reached only through their sidecars
+  ports: [15002, 15090]     # the sidecars' inbound and metrics ports
+
+podMonitor:
+  enabled: false            # needs the Prometheus operator
+  labels: {}
