@@ -22,6 +22,10 @@ pub const MAX_FRAME: u32 = 64 << 10;
 /// At h2's default of 20, a few dozen callers that hang up at once would close the shared connection.
 pub const MAX_RESETS: usize = 1000;
 
+/// A reset discards the frames that are still queued, and h2 cannot say when they have left. The task that
+/// sends them may be on another thread, so yielding is not enough.
+const BEFORE_RESET: Duration = Duration::from_millis(10);
+
 pub const PING_EVERY: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -82,8 +86,7 @@ pub async fn send_body(mut body: Body, mut stream: SendStream<Bytes>) {
         }
     });
     if let Some(reason) = sent.await {
-        // A reset discards the frames that are still queued, so let them out first.
-        tokio::task::yield_now().await;
+        tokio::time::sleep(BEFORE_RESET).await;
         stream.send_reset(reason);
     }
 }

@@ -152,6 +152,9 @@ def test_many_streams_are_open_at_once_and_hang_up_together(pair):
         assert near.read_chunk() == b"alive"
         near.close()
     pair.wait_until_no_call_is_open()
+    for sidecar in (pair.caller, pair.callee):
+        descriptors = f"/proc/{sidecar.process.pid}/fd"
+        wait_for(lambda folder=descriptors: len(os.listdir(folder)) < 100, "the sockets to be closed")
 
 
 def test_callers_that_give_up_on_a_paused_sidecar_harm_no_other_call(pair):
