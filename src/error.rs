@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use crate::scalar::keywords;
 
@@ -32,6 +33,8 @@ keywords! {
         CircuitOpen = "circuit_open",
         NotDurable = "not_durable",
         Timeout = "timeout",
+        AgentFailed = "agent_failed",
+        Expired = "expired",
     }
 }
 
@@ -79,7 +82,8 @@ impl Code {
                 (System, StatusCode::BAD_GATEWAY)
             }
             Self::CircuitOpen | Self::NotDurable => (System, StatusCode::SERVICE_UNAVAILABLE),
-            Self::Timeout => (System, StatusCode::GATEWAY_TIMEOUT),
+            Self::AgentFailed => (System, StatusCode::BAD_GATEWAY),
+            Self::Timeout | Self::Expired => (System, StatusCode::GATEWAY_TIMEOUT),
         }
     }
 
@@ -136,6 +140,19 @@ impl Error {
     pub fn retry_in(mut self, wait: Duration) -> Self {
         self.0.retry_after_ms = Some(wait.as_micros().div_ceil(1000) as u64);
         self
+    }
+
+    /// What every form of an error says.
+    pub fn members(&self, message_id: Option<&str>) -> Value {
+        let status = self.code.status();
+        let mut members = json!({"title": status.canonical_reason(), "status": status.as_u16(), "class": self.code.class()});
+        if let (Some(members), Ok(Value::Object(details))) =
+            (members.as_object_mut(), serde_json::to_value(self))
+        {
+            members.extend(details);
+            members.extend(message_id.map(|id| ("message_id".into(), id.into())));
+        }
+        members
     }
 
     /// How long to wait before trying again. Every retryable error has one.

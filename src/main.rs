@@ -8,6 +8,8 @@ mod admin;
 mod inject;
 mod listen;
 
+mod delivery;
+
 mod inbound;
 mod outbound;
 
@@ -15,6 +17,7 @@ mod protocol;
 
 mod discovery;
 
+mod store;
 mod transport;
 
 mod context;

@@ -1,5 +1,7 @@
 //! The admin listener, and the metrics listener, which serves the harmless part of it.
 
+mod dead_letters;
+
 use std::sync::Arc;
 
 use http::{Method, Request, Response, StatusCode};
@@ -42,8 +44,13 @@ impl Admin {
                 Ok(transport::response(StatusCode::OK, TEXT, "ok\n"))
             }
             (&Method::GET | &Method::HEAD, "/readyz") => Ok(self.readiness()),
-            (&Method::GET, "/metrics") => Ok(transport::response(StatusCode::OK, METRICS, self.metrics())),
+            (&Method::GET, "/metrics") => {
+                Ok(transport::response(StatusCode::OK, METRICS, self.metrics().await))
+            }
             (&Method::GET, "/sidecar") if is_admin => Ok(json_response(StatusCode::OK, &self.addresses)),
+            (_, path) if is_admin && let Some(rest) = path.strip_prefix(dead_letters::PATH) => {
+                dead_letters::answer(&self.node, &head, rest).await
+            }
             _ => Err(not_found(&head)),
         }
     }
@@ -59,7 +66,7 @@ impl Admin {
         transport::response(status, TEXT, text)
     }
 
-    fn metrics(&self) -> String {
+    async fn metrics(&self) -> String {
         let Node { telemetry, context, identity, outbound, inbound, .. } = &*self.node;
         let mut gauges = telemetry.metrics.gauges();
         gauges.one("open_calls", "Calls that are open, in both directions", context.open_calls() as f64);
@@ -67,6 +74,9 @@ impl Admin {
         gauges.one("certificate_expiry_timestamp_seconds", "When this sidecar's certificate expires", expiry);
         outbound.report(&mut gauges);
         inbound.report(&mut gauges);
+        if let Ok(delivery) = &self.node.delivery {
+            delivery.report(&mut gauges).await;
+        }
         telemetry.metrics.render(&gauges)
     }
 }

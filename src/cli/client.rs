@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST};
 use http::{Method, Request, Response};
 
-use crate::config::{AppUrl, Bind, DEFAULT_OUTBOUND, Limits, Size};
+use crate::config::{AppUrl, Bind, DEFAULT_ADMIN, DEFAULT_OUTBOUND, Limits, Size};
 use crate::discovery::{Entry, LocalMesh};
 use crate::envelope::Agent;
 use crate::transport::{Body, Holder, http1_client};
@@ -16,10 +16,10 @@ use crate::transport::{Body, Holder, http1_client};
 #[derive(clap::Args)]
 pub struct Which {
     /// Use the local mesh's sidecar of this agent
-    #[arg(long, value_name = "NAME", value_parser = any_version, conflicts_with = "admin")]
+    #[arg(long, global = true, value_name = "NAME", value_parser = any_version, conflicts_with = "admin")]
     agent: Option<Agent>,
     /// Use the sidecar with this admin address
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, global = true, value_name = "ADDR")]
     admin: Option<Bind>,
 }
 
@@ -50,6 +50,28 @@ impl Which {
         }
     }
 
+    /// The admin address. With no flag it is that of the local mesh's only sidecar, or else the default.
+    pub fn admin(&self) -> Result<String> {
+        if let Some(address) = self.admin.map(|admin| admin.to_string()).or(self.named(|entry| entry.admin)?)
+        {
+            return Ok(address);
+        }
+        match &LocalMesh::open().map(|mesh| mesh.all()).unwrap_or_default()[..] {
+            [] => Ok(DEFAULT_ADMIN.to_string()),
+            [only] => Ok(only.admin.to_string()),
+            several => {
+                let choices: Vec<_> = several
+                    .iter()
+                    .map(|entry| format!("{} (--admin {})", entry.agent, entry.admin))
+                    .collect();
+                bail!(
+                    "several sidecars run here; pick one with --agent NAME or --admin ADDR: {}",
+                    choices.join(", ")
+                )
+            }
+        }
+    }
+
     fn named(&self, address: impl Fn(&Entry) -> SocketAddr) -> Result<Option<String>> {
         let Some(agent) = &self.agent else { return Ok(None) };
         match LocalMesh::open()?.entries(agent).iter().min_by_key(|entry| (entry.agent.clone(), entry.admin))
@@ -77,4 +99,16 @@ pub fn request(address: &str, method: Method, target: &str, body: Bytes) -> Resu
     let response: crate::error::Result<_> =
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(exchange);
     response.map_err(|error| anyhow!("no sidecar answers at {address}: {}; start one with `a2a-sidecar run`, or pick one with --agent or --admin", error.detail))
+}
+
+/// The JSON that a request with no body is answered with, or the sidecar's error.
+pub fn json(address: &str, method: Method, target: &str) -> Result<String> {
+    let response = request(address, method, target, Bytes::new())?;
+    if !response.status().is_success() {
+        let error = serde_json::from_slice::<crate::error::Error>(response.body());
+        return Err(error
+            .with_context(|| format!("{address} answered {}, and is no sidecar", response.status()))?
+            .into());
+    }
+    Ok(String::from_utf8_lossy(response.body()).into_owned())
 }

@@ -3,6 +3,7 @@
 mod cert;
 mod check;
 mod client;
+mod dead_letters;
 mod inject;
 mod run;
 mod send;
@@ -37,6 +38,10 @@ enum Command {
     Cert(cert::Cert),
     /// Send a message through a local sidecar, and print the reply
     Send(send::Send),
+    /// Publish an event through a local sidecar
+    Publish(send::Publish),
+    /// List, show, replay or drop the durable messages that were given up
+    DeadLetters(dead_letters::DeadLetters),
     /// Add sidecars to a Kubernetes manifest, or serve the webhook that adds them to pods
     Inject(inject::Inject),
 }
@@ -47,6 +52,8 @@ pub fn main() -> ExitCode {
         Command::Check(command) => command.run(),
         Command::Cert(command) => command.run(),
         Command::Send(command) => command.run(),
+        Command::Publish(command) => command.run(),
+        Command::DeadLetters(command) => command.run(),
         Command::Inject(command) => command.run(),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,4 +1,4 @@
-//! `send`.
+//! `send` and `publish`.
 
 use std::process::ExitCode;
 
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::client::{self, Which};
 use super::print;
-use crate::envelope::{Agent, MESSAGE_PATH, Priority, names};
+use crate::envelope::{Agent, MESSAGE_PATH, Priority, Topic, names};
 
 #[derive(clap::Args)]
 pub struct Send {
@@ -18,8 +18,33 @@ pub struct Send {
     recipient: Agent,
     /// The action, such as reserve_inventory
     action: String,
+    /// Send it through the outbox, and print the acknowledgement
+    #[arg(long)]
+    durable: bool,
     #[command(flatten)]
     message: Message,
+}
+
+#[derive(clap::Args)]
+pub struct Publish {
+    /// The topic, such as topic://orders/placed or orders/placed
+    #[arg(value_parser = topic)]
+    topic: Topic,
+    /// The event's action [default: the topic with `_` for `/`]
+    #[arg(long)]
+    action: Option<String>,
+    #[command(flatten)]
+    message: Message,
+}
+
+fn topic(text: &str) -> Result<Topic, String> {
+    if text.contains("://") { text.parse() } else { Topic::new(text) }
+}
+
+impl Publish {
+    pub fn run(self) -> Result<ExitCode> {
+        self.message.post(json!({"recipient": self.topic, "action": self.action}))
+    }
 }
 
 #[derive(clap::Args)]
@@ -42,7 +67,8 @@ struct Message {
 
 impl Send {
     pub fn run(self) -> Result<ExitCode> {
-        self.message.post(json!({"recipient": self.recipient, "action": self.action}))
+        self.message
+            .post(json!({"recipient": self.recipient, "action": self.action, "requires_ack": self.durable}))
     }
 }
 

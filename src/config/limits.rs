@@ -27,6 +27,8 @@ pub struct Limits {
     pub json_depth: usize,
     /// Calls open at once, in both directions together.
     pub streams: usize,
+    /// The store of durable messages. One peer's may take half of it.
+    pub store: Size,
     /// Combinations of peer and action in the metrics. Further ones count as `other`.
     pub label_sets: usize,
 }
@@ -44,6 +46,7 @@ impl Default for Limits {
             batch: 1000,
             json_depth: 128,
             streams: 10_000,
+            store: Size(10 << 30),
             label_sets: 2000,
         }
     }

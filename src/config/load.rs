@@ -48,6 +48,9 @@ fn compile(mut tree: Value, origin: &Origin) -> Result<Config, Invalid> {
     config.outbound.check()?;
     config.inbound.check()?;
     config.actions.complete()?;
+    config.state_dir = config.state_dir.map(|folder| origin.folder().join(folder));
+    config.delivery.check()?;
+    super::check_subscriptions(&config.subscribe, config.app.is_some())?;
     config.limits.check()?;
     config.telemetry.check()?;
     Ok(config)
@@ -57,12 +60,12 @@ fn compile(mut tree: Value, origin: &Origin) -> Result<Config, Invalid> {
 /// left for its type to refuse, as the default would let everyone in.
 fn drop_empty_sections(tree: &mut Value) {
     let Value::Object(sections) = tree else { return };
-    sections.retain(|key, value| !value.is_null() || key == "allow");
+    sections.retain(|key, value| !value.is_null() || key.starts_with("allow"));
     for (key, value) in sections {
         match (key.as_str(), value) {
-            ("allow", value @ Value::Null) => *value = json!("nothing"),
-            // A fallback's body is the user's own data.
-            ("body", _) => {}
+            (_, value @ Value::Null) => *value = json!("nothing"),
+            // A fallback's body is the user's own data, and a topic alone is a whole subscription.
+            ("body" | "subscribe", _) => {}
             ("actions", Value::Object(actions)) => actions.values_mut().for_each(|action| match action {
                 Value::Null => *action = json!({}),
                 action => drop_empty_sections(action),

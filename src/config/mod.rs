@@ -2,6 +2,7 @@
 
 mod actions;
 mod app;
+mod delivery;
 mod discovery;
 mod identity;
 mod inbound;
@@ -24,6 +25,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::actions::*;
 pub use self::app::*;
+pub use self::delivery::*;
 pub use self::discovery::*;
 pub use self::identity::*;
 pub use self::inbound::*;
@@ -33,7 +35,7 @@ pub use self::load::Source;
 pub use self::outbound::*;
 pub use self::telemetry::*;
 pub use self::values::*;
-use crate::envelope::Agent;
+use crate::envelope::{Agent, Topic};
 
 /// The config in force.
 pub type Live = Arc<ArcSwap<Config>>;
@@ -50,6 +52,11 @@ pub struct Config {
     pub listen: Listen,
     /// Certificates from files. Without them, the sidecar joins the local mesh.
     pub identity: Option<Identity>,
+    /// The folder of the store, for one process at a time. By default the agent's first free one under the home folder.
+    pub state_dir: Option<PathBuf>,
+    /// Says that `state_dir` is lost with this sidecar, as a pod's `emptyDir` is.
+    #[serde(default)]
+    pub state_volatile: bool,
     /// How long open calls may take to finish after SIGTERM.
     #[serde(default = "default_drain")]
     pub drain: Span,
@@ -72,6 +79,13 @@ pub struct Config {
     /// What the agent can do, by name.
     #[serde(default)]
     pub actions: Actions,
+    /// The topics whose events the agent gets, each with its request; by default `POST /a_b` for `topic://a/b`.
+    #[serde(default)]
+    pub subscribe: Subscriptions,
+    #[serde(default)]
+    pub topics: BTreeMap<Topic, TopicPolicy>,
+    #[serde(default)]
+    pub delivery: Delivery,
     #[serde(default)]
     pub telemetry: Telemetry,
     #[serde(default)]

@@ -17,7 +17,11 @@ use crate::scalar::{keywords, scalar};
 
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(transparent)]
-pub struct Routes(BTreeMap<RouteKey, Route>);
+pub struct Routes {
+    by_key: BTreeMap<RouteKey, Route>,
+    #[serde(skip)]
+    any_durable: bool,
+}
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -25,6 +29,8 @@ pub struct Route {
     pub timeouts: Timeouts,
     pub retry: Retry,
     pub breaker: Breaker,
+    /// `durable` sends every call through the outbox, as `requires_ack` does.
+    pub delivery: Mode,
     /// Whether calls are safe to repeat even if the agent may have seen them.
     pub idempotent: bool,
     /// Where a call goes after a system error: another agent, or a fixed `{status, body}`.
@@ -98,6 +104,11 @@ impl Default for Breaker {
 }
 
 keywords! {
+    #[derive(Default)]
+    Mode { #[default] Direct = "direct", Durable = "durable" }
+}
+
+keywords! {
     On5xx { Spare = "spare", Always = "always", Never = "never" }
 }
 
@@ -140,7 +151,7 @@ impl<'de> Deserialize<'de> for Fallback {
 
 impl Default for Routes {
     fn default() -> Self {
-        Self([(RouteKey::Default, Route::default())].into())
+        Self { by_key: [(RouteKey::Default, Route::default())].into(), any_durable: false }
     }
 }
 
@@ -149,8 +160,8 @@ impl Routes {
     pub fn get(&self, to: &Agent) -> &Route {
         static DEFAULT: std::sync::LazyLock<Route> = std::sync::LazyLock::new(Route::default);
         let own = || self.exact(to).or_else(|| self.exact(&to.unversioned()));
-        let own = if self.0.len() > 1 { own() } else { None };
-        own.or_else(|| self.0.get(&RouteKey::Default)).unwrap_or(&DEFAULT)
+        let own = if self.by_key.len() > 1 { own() } else { None };
+        own.or_else(|| self.by_key.get(&RouteKey::Default)).unwrap_or(&DEFAULT)
     }
 
     /// The split for `to`. One on `agent://NAME` leaves callers who pin a version alone.
@@ -159,11 +170,18 @@ impl Routes {
     }
 
     fn exact(&self, to: &Agent) -> Option<&Route> {
-        self.0.get(&RouteKey::To(to.clone()))
+        self.by_key.get(&RouteKey::To(to.clone()))
     }
 
-    pub(super) fn check(&self) -> Result<(), Invalid> {
-        for (key, route) in &self.0 {
+    /// Whether any route or action has `delivery: durable`.
+    pub fn any_durable(&self) -> bool {
+        self.any_durable
+    }
+
+    pub(super) fn check(&mut self) -> Result<(), Invalid> {
+        for (key, route) in &self.by_key {
+            self.any_durable |=
+                route.actions.values().chain([route]).any(|route| route.delivery == Mode::Durable);
             let invalid =
                 |at: &str, cause: &str| Err(Invalid::at(&["outbound", &key.to_string(), at], cause));
             if route.actions.values().any(|action| !action.split.is_empty() || !action.actions.is_empty()) {

@@ -35,6 +35,8 @@ keywords! {
 #[derive(Clone, Debug)]
 pub struct Envelope {
     pub message_id: Text,
+    /// Whether the id was made here, as the caller gave none.
+    pub has_new_id: bool,
     /// Without one, a message is a session of its own and has no affinity.
     pub session_id: Option<Text>,
     pub correlation_id: Option<Text>,
@@ -52,12 +54,13 @@ pub struct Envelope {
 
 impl Envelope {
     pub fn new(sender: Agent, recipient: Recipient) -> Self {
-        Self::with(new_id(), Trace::begin(), sender, recipient)
+        Self::with(None, Trace::begin(), sender, recipient)
     }
 
-    fn with(message_id: Text, trace: Trace, sender: Agent, recipient: Recipient) -> Self {
+    fn with(message_id: Option<Text>, trace: Trace, sender: Agent, recipient: Recipient) -> Self {
         Self {
-            message_id,
+            has_new_id: message_id.is_none(),
+            message_id: message_id.unwrap_or_else(new_id),
             session_id: None,
             correlation_id: None,
             sender,
@@ -83,7 +86,7 @@ impl Envelope {
             Ok(Some(id).filter(|id| !id.spelling().is_empty()))
         };
         let message_id = take_one(headers, &names::MESSAGE_ID)?.map(|value| id(&names::MESSAGE_ID, value));
-        let message_id = message_id.transpose()?.flatten().unwrap_or_else(new_id);
+        let message_id = message_id.transpose()?.flatten();
         let trace = headers.remove(names::TRACEPARENT).and_then(|value| Trace::parse(&value));
         let mut envelope = Self::with(message_id, trace.unwrap_or_else(Trace::begin), sender, recipient);
 

@@ -23,6 +23,7 @@ names! {
     REQUIRES_ACK = "envelope-requires-ack";
     TIMEOUT_MS = "envelope-timeout-ms";
     REDELIVERED = "envelope-redelivered";
+    CALLBACK_ENDPOINT = "envelope-callback-endpoint";
     STATUS = "envelope-status";
     /// The compression of a reply's payload, from an agent that compresses unasked.
     CONTENT_ENCODING = "envelope-content-encoding";

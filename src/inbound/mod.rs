@@ -2,6 +2,7 @@
 
 mod access;
 mod app;
+mod events;
 mod gate;
 mod health;
 mod rate_limit;
@@ -16,16 +17,16 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use self::app::AppClient;
-use self::gate::Gate;
+pub use self::gate::Gate;
 use self::rate_limit::RateLimits;
 use crate::config::Config;
 use crate::context::InstanceId;
-use crate::envelope::{self, Text};
+use crate::envelope::{self, Agent, Envelope, Recipient, Text};
 use crate::error::{Code, Delivered, Result};
 use crate::protocol;
 use crate::telemetry::{Gauges, Record};
 use crate::transport::greeting::Greeting;
-use crate::transport::{Body, Call, Holder};
+use crate::transport::{Body, Call, Head, Holder};
 
 pub struct Inbound {
     app: ArcSwapOption<AppClient>,
@@ -40,7 +41,7 @@ pub struct Inbound {
     recheck: Notify,
 }
 
-/// Proof that a call has passed `admit`, with what that found out.
+/// What `admit` has found out about a call.
 #[derive(Default)]
 pub struct Admitted {
     /// The name of a declared action or a protocol's method.
@@ -91,19 +92,37 @@ impl Inbound {
         });
     }
 
-    /// Checks a call whose envelope's sender is proven, and makes it the request that the agent will get.
-    pub async fn admit(&self, config: &Config, call: &mut Call, record: &mut Record) -> Result<Admitted> {
+    /// The checks that need only the proven sender.
+    pub fn admit_sender(&self, config: &Config, sender: &Agent) -> Result<()> {
         if self.is_draining() {
             return Err(
                 Code::Overloaded.because(format!("this sidecar of {} is shutting down", config.agent))
             );
         }
-        access::check_sender(config, &call.envelope.sender)?;
-        let naming = protocol::name(config, &self.holder, call).await?;
-        if let Some(name) = &naming.name {
+        access::check_sender(config, sender)
+    }
+
+    /// Checks a call whose envelope's sender is proven, and makes it the request that the agent will get.
+    pub async fn admit(
+        &self,
+        config: &Config,
+        call: &mut Call,
+        record: Option<&mut Record>,
+    ) -> Result<Admitted> {
+        self.admit_sender(config, &call.envelope.sender)?;
+        let naming = match &call.envelope.recipient {
+            Recipient::Agent(_) => protocol::name(config, &self.holder, call).await?,
+            Recipient::Topic(topic) => {
+                Box::pin(events::name(config, &self.holder, &topic.clone(), call)).await?
+            }
+        };
+        if let (Some(name), Some(record)) = (&naming.name, record) {
             record.name(name.clone());
         }
-        access::check_actions(config, &call.envelope.sender, &naming.matches)?;
+        // An event is declared by its subscription, so it needs to match no action.
+        if !naming.matches.is_empty() || matches!(call.envelope.recipient, Recipient::Agent(_)) {
+            access::check_actions(config, &call.envelope.sender, &naming.matches)?;
+        }
         if let Some(limit) = config.inbound.rate_limit {
             self.rate_limits.check(limit, &call.envelope.sender)?;
         }
@@ -111,19 +130,14 @@ impl Inbound {
         Ok(Admitted { name: naming.name, idempotent: naming.idempotent })
     }
 
-    /// Waits for the call's turn, then for the agent's response to start.
+    /// Waits for an admitted call's turn, then for the agent's response to start.
     pub async fn deliver(
         &self,
         config: &Config,
-        _: &Admitted,
         call: &mut Call,
         record: &mut Record,
     ) -> Result<Response<Body>> {
-        let absent = || {
-            Code::AppUnreachable
-                .because(format!("{} only makes calls: its sidecar has no `app`", config.agent))
-        };
-        let app = self.app.load_full().ok_or_else(|| absent().key("app.url"))?;
+        let app = self.app(config)?;
         let (deadline, mut delivered) = (call.envelope.deadline, Delivered::No);
         let outcome = {
             let work = std::pin::pin!(async {
@@ -149,6 +163,23 @@ impl Inbound {
             self.recheck.notify_waiters();
         }
         outcome
+    }
+
+    /// Sends the agent a request of this sidecar's own, such as a callback, exactly as it is.
+    pub async fn post(
+        &self,
+        config: &Config,
+        envelope: &Envelope,
+        head: Head,
+        body: Body,
+    ) -> Result<Response<Body>> {
+        let _permit = self.gate.enter(&config.inbound, envelope).await?;
+        self.app(config)?.send(head, body).await
+    }
+
+    fn app(&self, config: &Config) -> Result<Arc<AppClient>> {
+        let absent = || format!("{} only makes calls: its sidecar has no `app`", config.agent);
+        self.app.load_full().ok_or_else(|| Code::AppUnreachable.because(absent()).key("app.url"))
     }
 
     pub fn greetings(&self) -> watch::Receiver<Greeting> {

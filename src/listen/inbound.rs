@@ -72,6 +72,11 @@ impl Node {
             Err(error) => return refuse(error, Form::Problem),
         };
         if let Some(control) = head.headers.remove(names::CONTROL) {
+            if control == crate::delivery::CONTROL {
+                return Box::pin(self.batch(&config, sender, body))
+                    .await
+                    .unwrap_or_else(|error| refuse(error, Form::Problem));
+            }
             return self.control(&peer, &control, &head);
         }
         strip_marks(&mut head.headers);
@@ -119,11 +124,17 @@ impl Node {
         admitted: &mut Admitted,
     ) -> Result<Response<Body>> {
         exchange.admit(self, config)?;
-        if call.envelope.requires_ack {
-            return Err(Code::NotDurable.because("this release has no durable messages"));
+        if call.envelope.correlation_id.is_some()
+            && let Ok(delivery) = &self.delivery
+            && let Some(receipt) = Box::pin(delivery.take_as_reply(config, call)).await?
+        {
+            return Ok(receipt);
         }
-        *admitted = self.inbound.admit(config, call, &mut exchange.record).await?;
-        self.inbound.deliver(config, admitted, call, &mut exchange.record).await
+        *admitted = self.inbound.admit(config, call, Some(&mut exchange.record)).await?;
+        if call.envelope.requires_ack {
+            return Box::pin(self.store_for_peer(config, call)).await;
+        }
+        self.inbound.deliver(config, call, &mut exchange.record).await
     }
 
     /// A document from a peer that has no sidecar.

@@ -2,6 +2,7 @@
 
 mod addressing;
 mod channels;
+mod durable;
 mod egress;
 pub mod errors;
 mod exchange;
@@ -12,9 +13,11 @@ mod outbound;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+pub use self::durable::parameter;
 pub use self::exchange::split;
 use crate::config;
 use crate::context::Context;
+use crate::delivery::Delivery;
 use crate::identity::Identity;
 use crate::inbound::Inbound;
 use crate::outbound::Outbound;
@@ -31,5 +34,7 @@ pub struct Node {
     pub server: Server,
     pub outbound: Arc<Outbound>,
     pub inbound: Arc<Inbound>,
+    /// Or why there is no store.
+    pub delivery: Result<Arc<Delivery>, String>,
     pub outbound_address: SocketAddr,
 }

@@ -9,11 +9,12 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 
 use super::addressing::{self, Destination, Way};
+use super::durable::{self, MESSAGES_PATH};
 use super::errors::{self, Form};
 use super::exchange::{self, Exchange};
 use super::{Node, channels, egress};
 use crate::config::{Config, Egress};
-use crate::envelope::{Agent, Envelope, MESSAGE_PATH, Recipient, document, names};
+use crate::envelope::{Agent, Envelope, MESSAGE_PATH, Recipient, Topic, document, names};
 use crate::error::{Code, Error, Result, quoted};
 use crate::telemetry::Side;
 use crate::transport::headers::{check_limits, strip_marks};
@@ -95,7 +96,23 @@ impl Node {
     /// The sidecar's own routes.
     async fn local(self: &Arc<Self>, config: &Config, mut head: Head, mut body: Body) -> Response<Body> {
         strip_marks(&mut head.headers);
-        let error = match (&head.method, head.target.path()) {
+        let path = head.target.path();
+        let (topic, message) = (
+            path.strip_prefix("/topic/"),
+            path.strip_prefix(MESSAGES_PATH).and_then(|rest| rest.strip_prefix('/')),
+        );
+        let error = match (&head.method, path) {
+            (&Method::POST, MESSAGES_PATH) => {
+                let answer = self.documents(config, head, body).await;
+                return answer.unwrap_or_else(|error| self.refuse(config, Side::Outbound, &config.agent, &error, &Form::Document));
+            }
+            (&Method::GET | &Method::DELETE, _) if let Some(id) = message => {
+                return self.message_status(config, &head, id).await.unwrap_or_else(|error| errors::problem(&error));
+            }
+            (&Method::POST, _) if let Some(topic) = topic => match Topic::new(topic.trim_end_matches('/')) {
+                Ok(topic) => return self.plain_call(config, Recipient::Topic(topic), None, Head::for_message(head.host, head.headers), body).await,
+                Err(cause) => Code::InvalidRequest.because(cause),
+            },
             (&Method::POST, MESSAGE_PATH) => {
                 return match self.holder.hold_request(&mut body).await {
                     Ok(document) => self.document_call(config, head, document).await,
@@ -123,6 +140,7 @@ impl Node {
         body: Body,
     ) -> Response<Body> {
         let envelope = match Envelope::take(&mut head.headers, config.agent.clone(), to, config.limits.id.0) {
+            Ok(event @ Envelope { recipient: Recipient::Topic(_), .. }) => event,
             // Only the receiver names a plain call's action.
             Ok(envelope) => Envelope { action: None, ..envelope },
             Err(error) => return Box::pin(self.refuse_plain(config, &error, &head, body)).await,
@@ -131,10 +149,10 @@ impl Node {
             head.headers.insert(names::FORWARDED_PREFIX, prefix.clone());
         }
         let mut call = Call { envelope, head, body };
-        let mut exchange = self.begin(config, Side::Outbound, &mut call);
-        match self.dispatch(config, &mut call, &mut exchange).await {
+        let (exchange, outcome) = self.dispatch(config, &mut call).await;
+        match outcome {
             Ok(mut response) => {
-                if let Some(prefix) = &prefix {
+                if let Some(prefix) = prefix.as_ref().filter(|_| !call.envelope.requires_ack) {
                     addressing::prefix_location(response.headers_mut(), &call.head.host, prefix);
                 }
                 response.headers_mut().insert(names::CORRELATION_ID, call.envelope.message_id.into());
@@ -153,25 +171,25 @@ impl Node {
             Ok(call) => call,
             Err(error) => return self.refuse(config, Side::Outbound, &config.agent, &error, &Form::Document),
         };
-        let mut exchange = self.begin(config, Side::Outbound, &mut call);
-        let outcome = self.dispatch(config, &mut call, &mut exchange).await;
+        let (exchange, outcome) = self.dispatch(config, &mut call).await;
         self.answer_document(exchange, &call.envelope, outcome).await
     }
 
-    /// Where calls of both forms meet.
-    async fn dispatch(
-        &self,
-        config: &Config,
-        call: &mut Call,
-        exchange: &mut Exchange,
-    ) -> Result<Response<Body>> {
-        exchange.admit(self, config)?;
-        let to = match &call.envelope.recipient {
-            Recipient::Agent(to) if !call.envelope.requires_ack => to.clone(),
-            _ => return Err(Code::NotDurable.because("this release has no durable messages or topics")),
-        };
-        call.body.keep(config.limits.retry_body.0).await?;
-        self.outbound.send(config, &to, call, &mut exchange.record).await
+    /// Where calls of both forms meet, and go on directly or through the outbox.
+    async fn dispatch(&self, config: &Config, call: &mut Call) -> (Exchange, Result<Response<Body>>) {
+        let settled = durable::settle(config, call);
+        let mut exchange = self.begin(config, Side::Outbound, call);
+        let outcome = async {
+            settled.and_then(|()| exchange.admit(self, config))?;
+            let to = match &call.envelope.recipient {
+                Recipient::Agent(to) if !call.envelope.requires_ack => to.clone(),
+                _ => return Box::pin(self.delivery()?.submit(config, call)).await.map(durable::accepted),
+            };
+            call.body.keep(config.limits.retry_body.0).await?;
+            self.outbound.send(config, &to, call, &mut exchange.record).await
+        }
+        .await;
+        (exchange, outcome)
     }
 
     /// A `CONNECT`, or a proxied request for a host outside the mesh.

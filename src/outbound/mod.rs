@@ -5,6 +5,7 @@ mod balance;
 mod directory;
 mod instance;
 mod place;
+mod places;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +20,7 @@ use self::directory::{Directory, View};
 pub use self::instance::Dialer;
 use self::instance::Instance;
 use self::place::{Search, Ties};
+pub use self::places::{Place, Sought};
 use crate::config::{self, Config, Fallback, FixedReply, On5xx, Route, Speaks};
 use crate::context::Context;
 use crate::discovery::Discovery;

@@ -1,6 +1,7 @@
 //! Wires the parts of a sidecar together, and runs it until it has drained.
 
 mod agent;
+mod durable;
 mod listeners;
 mod reload;
 
@@ -19,6 +20,7 @@ use self::reload::Reloader;
 use crate::admin::Admin;
 use crate::config::{Config, HeaderCase, Source};
 use crate::context::{Context, InstanceId};
+use crate::delivery::{Delivery, Parts};
 use crate::discovery::{Discovery, Entry, LocalMesh, Membership};
 use crate::identity::Identity;
 use crate::inbound::Inbound;
@@ -53,6 +55,7 @@ async fn serve(config: Config, reloader: Reloader, command: &[OsString]) -> Resu
     let addresses = listeners.addresses(&config)?;
     let discovery = Arc::new(Discovery::new(config.identity.is_none().then(LocalMesh::open).transpose()?));
     let node = Arc::new(assemble(config, &addresses, discovery.clone())?);
+    durable::apply(&node, &discovery, &node.config.load())?;
     let mut membership = discovery.local.as_ref().map(|mesh| mesh.join(&addresses)).transpose()?;
 
     node.serve_outbound(listeners.outbound, None);
@@ -88,7 +91,7 @@ async fn serve(config: Config, reloader: Reloader, command: &[OsString]) -> Resu
 
     let deadline = deadline.unwrap_or_else(|| start_drain(&node, &mut membership));
     let finish = async {
-        node.context.idle().await;
+        durable::finish(&node).await;
         node.server.close().await;
     };
     tokio::select! {
@@ -107,8 +110,9 @@ async fn serve(config: Config, reloader: Reloader, command: &[OsString]) -> Resu
 
 fn assemble(config: Config, addresses: &Entry, discovery: Arc<Discovery>) -> Result<Node> {
     let (identity, telemetry) = (Arc::new(Identity::new(&config)?), Arc::new(Telemetry::new(&config)?));
-    let (context, holder, instance) =
-        (Arc::new(Context::default()), Holder::new(&config.limits), InstanceId::random());
+    let (context, holder, store) =
+        (Arc::new(Context::default()), Holder::new(&config.limits), durable::open_store(&config)?);
+    let instance = store.as_ref().map_or_else(|_| InstanceId::random(), |store| store.id);
     let inbound = Arc::new(Inbound::new(&config, instance, holder.clone(), addresses.outbound));
     let server = Server::new(
         &config.limits,
@@ -121,7 +125,20 @@ fn assemble(config: Config, addresses: &Entry, discovery: Arc<Discovery>) -> Res
     };
     let config = Arc::new(ArcSwap::from_pointee(config));
     let outbound =
-        Arc::new(Outbound::new(config.clone(), discovery, dialer, context.clone(), holder.clone()));
+        Arc::new(Outbound::new(config.clone(), discovery.clone(), dialer, context.clone(), holder.clone()));
+    let parts = Parts {
+        config: config.clone(),
+        context: context.clone(),
+        telemetry: telemetry.clone(),
+        discovery,
+        outbound: outbound.clone(),
+        inbound: inbound.clone(),
+        holder: holder.clone(),
+    };
+    let delivery = match store {
+        Ok(store) => Ok(Delivery::start(parts, store)?),
+        Err(cause) => Err(cause),
+    };
     Ok(Node {
         config,
         identity,
@@ -131,6 +148,7 @@ fn assemble(config: Config, addresses: &Entry, discovery: Arc<Discovery>) -> Res
         server,
         outbound,
         inbound,
+        delivery,
         outbound_address: addresses.outbound,
     })
 }
@@ -140,5 +158,6 @@ fn start_drain(node: &Node, membership: &mut Option<Membership>) -> Instant {
     tracing::info!(open = node.context.open_calls(), "draining");
     *membership = None;
     node.inbound.drain();
+    node.delivery.iter().for_each(|delivery| delivery.drain());
     Instant::now() + node.config.load().drain.0
 }

@@ -141,6 +141,15 @@ impl Gauges {
         }
         self.registry.register(name, help, family);
     }
+
+    /// Counts that are kept elsewhere, under labels of the sidecar's own.
+    pub fn counters(&mut self, name: &str, help: &str, counts: impl IntoIterator<Item = (Labels, u64)>) {
+        let family = Family::<Labels, Counter>::default();
+        for (labels, count) in counts {
+            family.get_or_create(&labels).inc_by(count);
+        }
+        self.registry.register(name, help, family);
+    }
 }
 
 /// Users' text as a label's value: short, and with nothing that the text format would need escaped.

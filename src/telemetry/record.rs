@@ -165,7 +165,7 @@ impl Drop for Record {
 
         if let (Some(spans), Some(parent)) = (&self.telemetry.spans, self.parent) {
             spans.push(Span {
-                side: self.side,
+                side: Some(self.side),
                 trace: self.trace,
                 parent,
                 end: std::time::SystemTime::now(),

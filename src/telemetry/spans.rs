@@ -27,7 +27,8 @@ const EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Span {
-    pub side: Side,
+    /// None for the time that a durable message waited.
+    pub side: Option<Side>,
     pub trace: Trace,
     pub parent: Option<[u8; 8]>,
     pub end: SystemTime,
@@ -148,8 +149,9 @@ impl Span {
         let (trace_id, span_id) =
             (TraceId::from_bytes(self.trace.trace_id), SpanId::from_bytes(self.trace.span_id));
         let (verb, span_kind) = match self.side {
-            Side::Outbound => ("send", SpanKind::Client),
-            Side::Inbound => ("receive", SpanKind::Server),
+            Some(Side::Outbound) => ("send", SpanKind::Client),
+            Some(Side::Inbound) => ("receive", SpanKind::Server),
+            None => ("wait", SpanKind::Internal),
         };
         SpanData {
             span_context: SpanContext::new(trace_id, span_id, TraceFlags::SAMPLED, false, TraceState::NONE),

@@ -3,6 +3,8 @@
 //! A sidecar holds a lock on its file. The kernel drops the lock when the process dies, however it dies,
 //! so an entry needs no lease and no heartbeat.
 
+mod subscriptions;
+
 use std::fs::{self, File};
 use std::io::{BufReader, Write};
 use std::net::SocketAddr;
@@ -11,6 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use self::subscriptions::Subscriptions;
 use crate::config::Dial;
 use crate::envelope::Agent;
 use crate::identity::Home;
@@ -27,6 +30,7 @@ pub struct Entry {
 
 pub struct LocalMesh {
     agents: PathBuf,
+    pub subscriptions: Subscriptions,
 }
 
 /// Removes the entry when dropped.
@@ -37,7 +41,11 @@ pub struct Membership {
 
 impl LocalMesh {
     pub fn open() -> Result<Self> {
-        Ok(Self { agents: Home::open()?.path().join("agents") })
+        let home = Home::open()?;
+        Ok(Self {
+            agents: home.path().join("agents"),
+            subscriptions: Subscriptions::new(home.path().join("subscriptions")),
+        })
     }
 
     pub fn join(&self, entry: &Entry) -> Result<Membership> {
@@ -53,6 +61,13 @@ impl LocalMesh {
         };
         let lock = write().with_context(|| format!("cannot join the local mesh in {}", folder.display()))?;
         Ok(Membership { path, _lock: lock })
+    }
+
+    /// Every running sidecar.
+    pub fn all(&self) -> Vec<Entry> {
+        let names = fs::read_dir(&self.agents).into_iter().flatten().flatten();
+        let agents = names.filter_map(|name| Agent::new(name.file_name().to_str()?, None).ok());
+        agents.flat_map(|agent| self.entries(&agent)).collect()
     }
 
     /// The running sidecars of the versions that `agent` covers.

@@ -1,0 +1,273 @@
+//! Messages and outcomes as they are stored and sent, in Protocol Buffers. A field's tag is part of the
+//! store's format and of the protocol between sidecars: never change or reuse one.
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use prost::Message as _;
+use sha2::{Digest, Sha256};
+
+use crate::envelope::{Agent, Envelope, Recipient, Text, document, names};
+use crate::error::{Code, Error, Result};
+use crate::transport::{Call, Head};
+
+/// A call at rest.
+#[derive(Clone, prost::Message)]
+pub struct Message {
+    #[prost(string, tag = 1)]
+    method: String,
+    #[prost(string, tag = 2)]
+    host: String,
+    #[prost(string, tag = 3)]
+    target: String,
+    /// The request's headers and the envelope's, as `name:value` lines.
+    #[prost(bytes = "bytes", tag = 4)]
+    headers: Bytes,
+    #[prost(bytes = "bytes", tag = 5)]
+    body: Bytes,
+    #[prost(string, tag = 6)]
+    sender: String,
+    #[prost(string, tag = 7)]
+    recipient: String,
+    /// The longest that one attempt may take; 0 for no limit of its own.
+    #[prost(uint64, tag = 8)]
+    pub timeout_ms: u64,
+    /// For a callback, the path on the agent or the URL that it is posted to as it is.
+    #[prost(string, tag = 9)]
+    pub post_to: String,
+}
+
+impl Message {
+    /// `call`'s body must be whole.
+    pub fn of(call: &Call) -> Self {
+        let (Call { envelope, head, body }, mut fields) = (call, HeaderMap::new());
+        envelope.write_for_peer(&mut fields);
+        let timeout = fields.remove(names::TIMEOUT_MS).and_then(|ms| ms.to_str().ok()?.parse::<u64>().ok());
+        Self {
+            method: head.method.to_string(),
+            host: head.host.to_string(),
+            target: head.target.to_string(),
+            headers: lines(head.headers.iter().chain(&fields)),
+            body: body.whole().cloned().unwrap_or_default(),
+            sender: envelope.sender.to_string(),
+            recipient: envelope.recipient.to_string(),
+            timeout_ms: timeout.map_or(0, |ms| ms.max(1)),
+            post_to: String::new(),
+        }
+    }
+
+    pub fn read(stored: Bytes) -> Result<Self> {
+        Self::decode(stored).map_err(unreadable)
+    }
+
+    /// The call again. For a message from a peer, `proven` replaces the sender that it names.
+    pub fn into_call(self, proven: Option<&Agent>, max_id: usize) -> Result<Call> {
+        let sender = proven.cloned().map_or_else(|| self.sender.parse(), Ok).map_err(unreadable)?;
+        let mut headers = headers(&self.headers)?;
+        let envelope =
+            Envelope::take(&mut headers, sender, self.recipient.parse().map_err(unreadable)?, max_id)?;
+        let head = Head {
+            method: self.method.parse().map_err(unreadable)?,
+            host: self.host.parse().map_err(unreadable)?,
+            target: self.target.parse().map_err(unreadable)?,
+            headers,
+        };
+        Ok(Call { envelope, head, body: self.body.into() })
+    }
+}
+
+/// What makes two messages the same one, and a hash of the content that they must then share.
+#[derive(Clone)]
+pub struct Key {
+    pub id: String,
+    pub sender: String,
+    pub recipient: String,
+    pub action: String,
+    pub digest: [u8; 16],
+}
+
+impl Key {
+    pub fn of(call: &Call) -> Self {
+        let Call { envelope, head, body } = call;
+        let parts = [
+            head.method.as_str().as_bytes(),
+            head.target.as_str().as_bytes(),
+            body.whole().map_or(&[], |body| body),
+        ];
+        let hash = parts
+            .iter()
+            .fold(Sha256::new(), |hash, part| hash.chain_update(part).chain_update([0]))
+            .finalize();
+        Self {
+            id: envelope.message_id.decode().into_owned(),
+            sender: envelope.sender.name().to_owned(),
+            recipient: envelope.recipient.to_string(),
+            action: envelope.action.as_ref().map_or(head.path_action().into(), Text::decode).into_owned(),
+            digest: std::array::from_fn(|i| hash[i]),
+        }
+    }
+
+    /// As a receiver keeps it: all versions of its agent are one recipient.
+    pub fn at_receiver(call: &Call) -> Self {
+        let mut key = Self::of(call);
+        if let Recipient::Agent(agent) = &call.envelope.recipient {
+            key.recipient = agent.name().to_owned();
+        }
+        key
+    }
+
+    pub fn conflict(&self) -> Error {
+        Code::IdConflict.because(format!(
+            "the id {} was used for a message with other content",
+            crate::error::quoted(&self.id)
+        ))
+    }
+}
+
+/// How a message ended. With neither a status nor an error, it was cancelled.
+#[derive(Clone, prost::Message)]
+pub struct Outcome {
+    /// The HTTP status of the agent's reply.
+    #[prost(uint32, tag = 1)]
+    pub status: u32,
+    /// The reply's headers and its response envelope, as `name:value` lines.
+    #[prost(bytes = "bytes", tag = 2)]
+    headers: Bytes,
+    #[prost(bytes = "bytes", tag = 3)]
+    pub body: Bytes,
+    /// For a dead letter, the error as JSON.
+    #[prost(string, tag = 4)]
+    error: String,
+    #[prost(uint32, tag = 5)]
+    pub attempts: u32,
+    /// Whether the reply only promises a later one.
+    #[prost(bool, tag = 6)]
+    pub is_promise: bool,
+}
+
+impl Outcome {
+    pub fn reply(status: StatusCode, headers: &HeaderMap, body: Bytes, attempts: u32) -> Self {
+        let is_promise =
+            status == StatusCode::ACCEPTED || status.is_success() && says_accepted(headers, &body);
+        Self {
+            status: status.as_u16().into(),
+            headers: lines(headers),
+            body,
+            error: String::new(),
+            attempts,
+            is_promise,
+        }
+    }
+
+    pub fn dead(error: &Error, attempts: u32) -> Self {
+        Self { error: serde_json::to_string(error).unwrap_or_default(), attempts, ..Self::default() }
+    }
+
+    pub fn cancelled() -> Self {
+        Self::default()
+    }
+
+    pub fn read(stored: Bytes) -> Self {
+        Self::decode(stored).unwrap_or_else(|error| Self::dead(&unreadable(error), 0))
+    }
+
+    pub fn is_reply(&self) -> bool {
+        self.status != 0
+    }
+
+    pub fn error(&self) -> Option<Error> {
+        (!self.error.is_empty()).then(|| {
+            serde_json::from_str(&self.error).unwrap_or_else(|_| Code::AgentFailed.because(&self.error))
+        })
+    }
+
+    pub fn headers(&self) -> HeaderMap {
+        headers(&self.headers).unwrap_or_default()
+    }
+
+    /// The reply as a response envelope.
+    pub fn document(&self) -> Bytes {
+        document::write(&self.headers(), &self.body)
+    }
+}
+
+fn says_accepted(headers: &HeaderMap, body: &[u8]) -> bool {
+    /// Such an answer is a few members, and looking for one should not cost a long reply a parse.
+    const SHORT: usize = 1000;
+    #[derive(serde::Deserialize)]
+    struct Answer {
+        status: String,
+    }
+    headers.get(names::STATUS).is_some_and(|status| status == "accepted")
+        || body.len() < SHORT
+            && serde_json::from_slice(body).is_ok_and(|Answer { status }| status == "accepted")
+}
+
+fn lines<'a>(headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>) -> Bytes {
+    let mut lines = Vec::with_capacity(512);
+    for (name, value) in headers {
+        [name.as_ref(), &b":"[..], value.as_bytes(), b"\n"]
+            .iter()
+            .for_each(|part| lines.extend_from_slice(part));
+    }
+    lines.into()
+}
+
+fn headers(lines: &Bytes) -> Result<HeaderMap> {
+    let mut headers = HeaderMap::with_capacity(20);
+    for line in lines.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
+        let colon =
+            line.iter().position(|&byte| byte == b':').ok_or_else(|| unreadable("a header has no value"))?;
+        let name = HeaderName::from_bytes(&line[..colon]).map_err(unreadable)?;
+        let value =
+            HeaderValue::from_maybe_shared(lines.slice_ref(&line[colon + 1..])).map_err(unreadable)?;
+        headers.try_append(name, value).map_err(unreadable)?;
+    }
+    Ok(headers)
+}
+
+pub fn unreadable(cause: impl std::fmt::Display) -> Error {
+    Code::InvalidEnvelope.because(format!("the stored message cannot be read: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn stored(id: &str, value: &str, body: Vec<u8>) -> Vec<u8> {
+        let agent = Agent::typed("a").unwrap();
+        let envelope =
+            Envelope { message_id: Text::new(id), ..Envelope::new(agent.clone(), Recipient::Agent(agent)) };
+        let headers =
+            HeaderMap::from_iter([value, "b"].map(|value| (http::header::COOKIE, value.parse().unwrap())));
+        let call = Call {
+            envelope,
+            head: Head::for_message("h".parse().unwrap(), headers),
+            body: Bytes::from(body).into(),
+        };
+        Message::of(&call).encode_to_vec()
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_call_survives_being_stored(id in "(?s).{1,20}", value in "[ -~]{0,9}", body: Vec<u8>) {
+            let call = Message::read(stored(&id, &value, body.clone()).into())?.into_call(None, 256)?;
+            prop_assert_eq!(call.envelope.message_id.decode(), id);
+            prop_assert_eq!(call.head.headers.get_all("cookie").iter().collect::<Vec<_>>(), [&*value, "b"]);
+            prop_assert_eq!(call.body.whole().unwrap(), &body);
+        }
+
+        #[test]
+        fn a_peer_cannot_choose_its_sender(at: prop::sample::Index, byte: u8) {
+            let (mut damaged, proven) = (stored("id", "a", vec![1]), Agent::typed("proven").unwrap());
+            *at.get_mut(&mut damaged) = byte;
+            match Message::read(damaged.into()).and_then(|message| message.into_call(Some(&proven), 256)) {
+                Ok(call) => prop_assert_eq!(call.envelope.sender, proven),
+                Err(error) => prop_assert_eq!(error.code, Code::InvalidEnvelope),
+            }
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! Durable messages.
+//!
+//! `submit` syncs a message to the outbox. Its `lane` sends it in a `batch` to the recipient's `inbox`,
+//! which syncs it, sees it through to the agent (`pending`, `attempt`), and reports the outcome. A topic
+//! is one row for each subscriber, and a callback is a message too.
+
+mod attempt;
+mod batch;
+mod callback;
+mod dead_letters;
+mod inbox;
+mod lane;
+mod message;
+mod outbox;
+mod pending;
+mod shared;
+mod status;
+mod topics;
+mod upkeep;
+mod wire;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use self::attempt::IDEMPOTENCY_KEY;
+use self::lane::Lane;
+use self::message::Message;
+use self::outbox::New;
+use self::pending::Word;
+use self::shared::SharedRecord;
+pub use self::status::{Status, Which};
+pub use self::wire::CONTROL;
+use crate::config::{self, Config, Limits, Size};
+use crate::context::Context;
+use crate::discovery::Discovery;
+use crate::envelope::{Recipient, names, timestamp, unix_time};
+use crate::error::{Code, Result};
+use crate::inbound::{Gate, Inbound};
+use crate::outbound::Outbound;
+use crate::store::Store;
+use crate::telemetry::Telemetry;
+use crate::transport::{Call, Holder};
+
+/// The lane into this sidecar's own inbox: for callbacks, and for messages of peers that have no outbox.
+const LOCAL_LANE: &str = "local";
+
+/// What durable messages share with direct calls.
+pub struct Parts {
+    pub config: config::Live,
+    pub context: Arc<Context>,
+    pub telemetry: Arc<Telemetry>,
+    pub discovery: Arc<Discovery>,
+    pub outbound: Arc<Outbound>,
+    pub inbound: Arc<Inbound>,
+    pub holder: Holder,
+}
+
+pub struct Delivery {
+    parts: Parts,
+    store: Store,
+    lanes: Mutex<HashMap<String, Arc<Lane>>>,
+    /// Long polls, by message id.
+    polls: Mutex<HashMap<String, watch::Sender<()>>>,
+    /// How many outbox rows have reached each finished state.
+    finished: [AtomicU64; 4],
+    /// The inbox's messages that have no outcome, by row, and their tasks.
+    pending: Mutex<HashMap<i64, watch::Sender<Word>>>,
+    runs: TaskTracker,
+    gate: Gate,
+    shared: Option<SharedRecord>,
+    memory: Memory,
+    /// Holds batches, which are a little larger than the largest body.
+    batches: Holder,
+    /// For callbacks to `http` and to `https` URLs.
+    web: [OnceCell<callback::WebClient>; 2],
+    draining: CancellationToken,
+    stopped: CancellationToken,
+}
+
+impl std::ops::Deref for Delivery {
+    type Target = Parts;
+
+    fn deref(&self) -> &Parts {
+        &self.parts
+    }
+}
+
+/// A message that is on disk.
+pub struct Receipt {
+    pub which: Which,
+    pub status: Status,
+}
+
+impl Delivery {
+    pub fn start(parts: Parts, store: Store) -> anyhow::Result<Arc<Self>> {
+        let config = parts.config.load_full();
+        let largest = Size(config.limits.held_body.0 + 2 * wire::MAX_BYTES);
+        let batch_limits = Limits {
+            held_body: largest,
+            held_total: Size(config.limits.held_total.0.max(largest.0)),
+            ..config.limits.clone()
+        };
+        let delivery = Arc::new(Self {
+            parts,
+            store,
+            lanes: Mutex::default(),
+            polls: Mutex::default(),
+            finished: Default::default(),
+            pending: Mutex::default(),
+            runs: TaskTracker::new(),
+            gate: Gate::new(config.delivery.concurrency.get()),
+            shared: config.delivery.dedup.as_deref().map(SharedRecord::new).transpose()?,
+            memory: Memory::new(config.limits.held_total.0),
+            batches: Holder::new(&batch_limits),
+            web: Default::default(),
+            draining: CancellationToken::new(),
+            stopped: CancellationToken::new(),
+        });
+        delivery.keep_up();
+        Ok(delivery)
+    }
+
+    pub fn configure(&self, config: &Config) {
+        self.gate.set_limit(config.delivery.concurrency.get());
+    }
+
+    /// Syncs a call of this sidecar's agent to the outbox.
+    pub async fn submit(self: &Arc<Self>, config: &Config, call: &mut Call) -> Result<Receipt> {
+        self.prepare(config, call).await?;
+        let lanes = self.lanes_of(config, &call.envelope.recipient).await?;
+        let mut new = New::of(call, &Message::of(call), lanes);
+        new.callback = self.callback_of(config, call).await?;
+        if let (Recipient::Agent(to), Some(request)) =
+            (&call.envelope.recipient, &call.envelope.correlation_id)
+        {
+            new.store = self.context.requests.find(to, request.spelling());
+        }
+        self.store_new(new).await
+    }
+
+    /// Syncs an admitted call of a peer that has no sidecar, and so no outbox but this one.
+    pub async fn submit_for_peer(self: &Arc<Self>, config: &Config, call: &mut Call) -> Result<Receipt> {
+        self.prepare(config, call).await?;
+        self.store_new(New::of(call, &Message::of(call), vec![LOCAL_LANE.to_owned()])).await
+    }
+
+    async fn prepare(&self, config: &Config, call: &mut Call) -> Result<()> {
+        if config.state_volatile && !config.delivery.ephemeral {
+            let cause =
+                "this sidecar's store would be lost with it; give it a lasting volume, or accept that risk";
+            return Err(Code::NotDurable.because(cause).key("delivery.ephemeral"));
+        }
+        if call.head.is_grpc() || call.head.headers.contains_key(names::UPGRADE) {
+            return Err(Code::InvalidRequest
+                .because("gRPC and WebSocket need an open connection, so they cannot be durable"));
+        }
+        call.body = self.holder.hold_request(&mut call.body).await?.into();
+        call.envelope.requires_ack = true;
+        if !call.envelope.carried.iter().any(|(name, _)| name == names::TIMESTAMP) {
+            call.envelope.carried.push((names::TIMESTAMP, timestamp()));
+        }
+        Ok(())
+    }
+
+    async fn store_new(self: &Arc<Self>, new: New) -> Result<Receipt> {
+        let (delivery, key, lanes) = (self.clone(), new.key.clone(), new.lanes.clone());
+        let submitted = self.store.run(move |tx| delivery.submit_in(tx, new)).await??;
+        let exact = Which { id: key.id.clone(), seq: Some(submitted.seq) };
+        let status = match submitted.is_repeat || key.recipient.starts_with("topic://") && lanes.is_empty() {
+            true => self.status(&exact, Duration::ZERO).await?,
+            false => Status {
+                subscribers: key.recipient.starts_with("topic://").then_some(lanes),
+                message_id: key.id,
+                recipient: key.recipient,
+                action: key.action,
+                created: status::date(millis(unix_time())),
+                progress: status::Progress { state: "sending", ..Default::default() },
+                copies: Vec::new(),
+            },
+        };
+        Ok(Receipt { which: Which { seq: exact.seq.filter(|_| submitted.shares_id), ..exact }, status })
+    }
+}
+
+/// Bounds the bytes of stored messages that are loaded at once.
+struct Memory {
+    kibibytes: Arc<Semaphore>,
+    total: usize,
+}
+
+impl Memory {
+    fn new(bytes: usize) -> Self {
+        let total = bytes.div_ceil(1024).min(u32::MAX as usize);
+        Self { kibibytes: Arc::new(Semaphore::new(total)), total }
+    }
+
+    async fn take(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        self.kibibytes.clone().acquire_many_owned((bytes / 1024).min(self.total) as u32).await.ok()
+    }
+}
+
+fn millis(span: Duration) -> i64 {
+    span.as_millis() as i64
+}

@@ -1,0 +1,287 @@
+//! The outbox's rows, from their insertion to their outcome. Each function is part of a transaction.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use prost::Message as _;
+use rusqlite::params;
+
+use super::message::{Key, Message, Outcome};
+use super::{Delivery, callback, millis};
+use crate::context::InstanceId;
+use crate::envelope::{Priority, unix_time};
+use crate::error::Result;
+use crate::store::{Sql, Totals, Tx};
+use crate::transport::Call;
+
+/// What a row and its index entries take, besides its strings and blobs.
+pub const ROW_SIZE: i64 = 160;
+
+/// The numbers are stored. Those below 3 are unfinished.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    /// Behind an earlier message of its session.
+    Waiting = 0,
+    Ready = 1,
+    /// In its lane's hands.
+    Taken = 2,
+    Dead = 3,
+    Accepted = 4,
+    Completed = 5,
+    Cancelled = 6,
+}
+
+impl State {
+    pub fn is_finished(self) -> bool {
+        self as u8 >= Self::Dead as u8
+    }
+
+    /// As a status shows it.
+    pub fn name(self) -> &'static str {
+        ["sending", "sending", "sending", "dead", "accepted", "completed", "cancelled"][self as usize]
+    }
+
+    pub fn read(row: &rusqlite::Row, column: usize) -> Sql<Self> {
+        let states = [
+            Self::Waiting,
+            Self::Ready,
+            Self::Taken,
+            Self::Dead,
+            Self::Accepted,
+            Self::Completed,
+            Self::Cancelled,
+        ];
+        let number: u8 = row.get(column)?;
+        states
+            .get(usize::from(number))
+            .copied()
+            .ok_or(rusqlite::Error::IntegralValueOutOfRange(column, number.into()))
+    }
+}
+
+/// A message on its way into the outbox.
+pub struct New {
+    pub key: Key,
+    pub message: Vec<u8>,
+    /// One copy goes to each.
+    pub lanes: Vec<String>,
+    pub session: Option<String>,
+    pub priority: Priority,
+    pub callback: Option<String>,
+    /// The instance that sent the request which this message follows up.
+    pub store: Option<InstanceId>,
+}
+
+impl New {
+    pub fn of(call: &Call, message: &Message, lanes: Vec<String>) -> Self {
+        Self {
+            key: Key::of(call),
+            message: message.encode_to_vec(),
+            lanes,
+            session: call.envelope.session_id.as_ref().map(ToString::to_string),
+            priority: call.envelope.priority,
+            callback: None,
+            store: None,
+        }
+    }
+}
+
+/// What came of a submission.
+pub struct Submitted {
+    /// The row of its first copy.
+    pub seq: i64,
+    pub is_repeat: bool,
+    /// Whether another message has the same id, so that the id alone does not name this one.
+    pub shares_id: bool,
+}
+
+/// The session in a row's `session`.
+pub fn session_of(scope: &str) -> &str {
+    scope.splitn(3, ' ').nth(2).unwrap_or_default()
+}
+
+impl Delivery {
+    /// Adds a message, unless it is a repeat or there is no room.
+    pub(super) fn submit_in(self: &Arc<Self>, tx: &mut Tx, new: New) -> Sql<Result<Submitted>> {
+        let Key { id, sender, recipient, action, digest } = &new.key;
+        let same_id =
+            "SELECT seq, sender = ? AND recipient = ? AND action = ?, digest = ? FROM outbox WHERE id = ?
+                       ORDER BY 2 DESC, seq LIMIT 1";
+        let known = tx.row(same_id, params![sender, recipient, action, digest, id], |row| {
+            Ok((row.get(0)?, row.get(1)?, row.get(2)?))
+        })?;
+        match known {
+            Some((seq, true, true)) => {
+                let other =
+                    "SELECT 1 FROM outbox WHERE id = ? AND NOT (sender = ? AND recipient = ? AND action = ?)";
+                let shares_id = tx.row(other, [id, sender, recipient, action], |_| Ok(()))?.is_some();
+                return Ok(Ok(Submitted { seq, is_repeat: true, shares_id }));
+            }
+            Some((_, true, false)) => return Ok(Err(new.key.conflict())),
+            _ => {}
+        }
+        if let Err(full) = tx.check_room(new.lanes.iter().map(String::as_str), size(&new)) {
+            return Ok(Err(full));
+        }
+        Ok(Ok(Submitted { seq: self.insert(tx, &new)?, is_repeat: false, shares_id: known.is_some() }))
+    }
+
+    /// Adds a row for each lane, and gives the first. An event that no one subscribes to is complete at once.
+    pub(super) fn insert(self: &Arc<Self>, tx: &mut Tx, new: &New) -> Sql<i64> {
+        let Key { id, sender, recipient, action, digest } = &new.key;
+        let mut first = None;
+        for lane in if new.lanes.is_empty() { std::slice::from_ref(recipient) } else { &new.lanes } {
+            // By name, so that a session keeps its order across the versions and topics of one recipient.
+            let name = lane.strip_prefix("agent://").and_then(|rest| rest.split('/').next()).unwrap_or(lane);
+            let session = new.session.as_ref().map(|session| format!("{sender} {name} {session}"));
+            let state = first_state(tx, session.as_deref())?;
+            let (message, size) = (tx.put_blob(&new.message)?, size(new));
+            let seq = tx.insert(
+                "INSERT INTO outbox (id, sender, recipient, action, digest, lane, session, priority, state, created,
+                                     created_unix, size, message, callback, store)
+                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                params![
+                    id, sender, recipient, action, digest, lane, session, new.priority as u8, state as u8, tx.now,
+                    millis(unix_time()), size, message, new.callback, new.store.map(|store| store.0 as i64)
+                ],
+            )?;
+            tx.book(lane, Totals { bytes: size, unfinished: 1, dead: 0 });
+            match new.lanes.is_empty() {
+                true => self.close(tx, seq, State::Completed, None)?,
+                false => self.wake_after(tx, lane.clone()),
+            }
+            first.get_or_insert(seq);
+        }
+        Ok(first.unwrap_or_default())
+    }
+
+    /// Records an outcome, given as an encoded `Outcome`. One for a finished row or an earlier round is stale.
+    pub(super) fn finish(self: &Arc<Self>, tx: &mut Tx, seq: i64, round: u32, encoded: &Bytes) -> Sql<()> {
+        let current = "SELECT outcome FROM outbox WHERE seq = ? AND round = ? AND state < 3";
+        let Some(early_reply) = tx.row(current, params![seq, round], |row| row.get::<_, Option<i64>>(0))?
+        else {
+            return Ok(());
+        };
+        let outcome = Outcome::read(encoded.clone());
+        match (outcome.is_reply(), early_reply) {
+            // The later message overtook the answer that promised it, or the failure of that answer.
+            (is_reply, Some(reply)) if outcome.is_promise || !is_reply => {
+                let reply = tx.blob(reply)?;
+                self.close(tx, seq, State::Completed, Some(&reply))
+            }
+            (true, _) => self.close(
+                tx,
+                seq,
+                if outcome.is_promise { State::Accepted } else { State::Completed },
+                Some(encoded),
+            ),
+            (false, _) => self.close(
+                tx,
+                seq,
+                if outcome.error().is_some() { State::Dead } else { State::Cancelled },
+                Some(encoded),
+            ),
+        }
+    }
+
+    /// Moves a row to a finished state, and does all that follows from that: its session moves on, and its
+    /// callback is sent. Only a dead letter keeps its message.
+    pub(super) fn close(
+        self: &Arc<Self>,
+        tx: &mut Tx,
+        seq: i64,
+        state: State,
+        outcome: Option<&Bytes>,
+    ) -> Sql<()> {
+        let read =
+            "SELECT state, id, lane, session, size, message, outcome, callback FROM outbox WHERE seq = ?";
+        let row = tx.row(read, [seq], |row| {
+            Ok((
+                State::read(row, 0)?,
+                row.get(1)?,
+                row.get(2)?,
+                row.get(3)?,
+                row.get(4)?,
+                row.get(5)?,
+                row.get(6)?,
+                row.get(7)?,
+            ))
+        })?;
+        let Some((was, id, lane, session, old_size, message, old_outcome, callback)): Option<(
+            _,
+            String,
+            String,
+            Option<String>,
+            i64,
+            Option<i64>,
+            Option<i64>,
+            Option<String>,
+        )> = row
+        else {
+            return Ok(());
+        };
+        if let (Some(callback), Some(outcome), State::Completed | State::Dead) = (&callback, outcome, state) {
+            let request = message.map(|message| tx.blob(message)).transpose()?;
+            if let Some(new) = callback::message(
+                callback,
+                &self.config.load().agent,
+                &Outcome::read(outcome.clone()),
+                request,
+            ) {
+                self.insert(tx, &new)?;
+            }
+        }
+        let (kept, mut size) = (
+            message.filter(|_| state == State::Dead),
+            old_size + outcome.map_or(0, |outcome| outcome.len() as i64),
+        );
+        for blob in [message.filter(|_| kept.is_none()), old_outcome].into_iter().flatten() {
+            size -= tx.blob_size(blob)?;
+            tx.delete_blob(blob)?;
+        }
+        let policy = &self.config.load().delivery;
+        let forget = match state {
+            State::Dead => None,
+            State::Accepted => Some(tx.now + millis(policy.max_age.0 + policy.dedup_window.0)),
+            _ => Some(tx.now + millis(policy.dedup_window.0)),
+        };
+        let stored = outcome.map(|outcome| tx.put_blob(outcome)).transpose()?;
+        let update =
+            "UPDATE outbox SET state = ?, message = ?, outcome = ?, size = ?, forget = ? WHERE seq = ?";
+        tx.execute(update, params![state as u8, kept, stored, size, forget, seq])?;
+        let dead = i64::from(state == State::Dead) - i64::from(was == State::Dead);
+        tx.book(&lane, Totals { bytes: size - old_size, unfinished: -i64::from(!was.is_finished()), dead });
+
+        if let (Some(session), State::Ready | State::Taken) = (session, was) {
+            let next = "UPDATE outbox SET state = 1 WHERE seq = (SELECT min(seq) FROM outbox WHERE session = ? AND state < 3)
+                        RETURNING lane";
+            if let Some(lane) = tx.row(next, [session], |row| row.get(0))? {
+                self.wake_after(tx, lane);
+            }
+        }
+        let (delivery, error) = (
+            self.clone(),
+            outcome.filter(|_| state == State::Dead).and_then(|o| Outcome::read(o.clone()).error()),
+        );
+        tx.after(move || delivery.closed(&id, &lane, state, error));
+        Ok(())
+    }
+
+    pub(super) fn wake_after(self: &Arc<Self>, tx: &mut Tx, lane: String) {
+        let delivery = self.clone();
+        tx.after(move || delivery.wake(&lane));
+    }
+}
+
+/// A session has one message on its way at a time, which keeps its order through any failure.
+pub fn first_state(tx: &Tx, session: Option<&str>) -> Sql<State> {
+    let busy =
+        |session| tx.row("SELECT 1 FROM outbox WHERE session = ? AND state < 3", [session], |_| Ok(()));
+    Ok(if session.map(busy).transpose()?.flatten().is_some() { State::Waiting } else { State::Ready })
+}
+
+fn size(new: &New) -> i64 {
+    let strings =
+        2 * new.key.id.len() + new.key.action.len() + 2 * new.session.as_ref().map_or(0, String::len);
+    ROW_SIZE + (new.message.len() + strings + new.callback.as_ref().map_or(0, String::len)) as i64
+}

@@ -1,0 +1,322 @@
+//! What a sender can ask of its messages: their state, their reply, and to cancel them.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use http::{HeaderMap, Response, StatusCode};
+use prost::Message as _;
+use rusqlite::params;
+use serde::Serialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::Delivery;
+use super::message::Outcome;
+use super::outbox::State;
+use crate::config::Config;
+use crate::envelope::names;
+use crate::error::{Code, Result, quoted};
+use crate::store::{Sql, Totals, Tx};
+use crate::transport::{self, Body, Call};
+
+/// A message's rows: all copies of the newest one with the id ?1, or of the one whose row is ?2.
+const COPIES: &str = "FROM outbox JOIN (
+        SELECT sender, recipient, action FROM outbox WHERE id = ?1 AND (?2 IS NULL OR seq = ?2) ORDER BY seq DESC LIMIT 1
+    ) USING (sender, recipient, action) WHERE id = ?1 ORDER BY seq";
+
+#[derive(Clone)]
+pub struct Which {
+    pub id: String,
+    /// Needed only where several messages share the id.
+    pub seq: Option<i64>,
+}
+
+#[derive(Serialize)]
+pub struct Status {
+    pub message_id: String,
+    pub recipient: String,
+    pub action: String,
+    pub created: String,
+    #[serde(flatten)]
+    pub progress: Progress,
+    /// For an event, those who get a copy, and how each copy stands.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subscribers: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub copies: Vec<Progress>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Progress {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subscriber: Option<String>,
+    pub state: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attempts: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply_status: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply: Option<Box<RawValue>>,
+    /// Why it is a dead letter, or why it waits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Value>,
+}
+
+/// From the least far along to the furthest. An event stands where its last copy does.
+const STATES: [&str; 6] = ["sending", "delivered", "accepted", "dead", "cancelled", "completed"];
+
+struct Copy {
+    seq: i64,
+    round: u32,
+    lane: String,
+    state: State,
+    acked: bool,
+    resent: bool,
+    outcome: Option<Bytes>,
+}
+
+struct Found {
+    recipient: String,
+    action: String,
+    created_unix: i64,
+    copies: Vec<Copy>,
+}
+
+impl Status {
+    fn is_final(&self) -> bool {
+        !STATES[..3].contains(&self.progress.state)
+    }
+}
+
+pub fn date(unix_millis: i64) -> String {
+    humantime::format_rfc3339_seconds(
+        SystemTime::UNIX_EPOCH + Duration::from_millis(unix_millis.max(0) as u64),
+    )
+    .to_string()
+}
+
+impl Delivery {
+    /// Waits up to `wait` for the message to end.
+    pub async fn status(&self, which: &Which, wait: Duration) -> Result<Status> {
+        let deadline = Instant::now() + wait;
+        let mut poll = Poll {
+            delivery: self,
+            id: &which.id,
+            changes: self.polls.lock().entry(which.id.clone()).or_default().subscribe(),
+        };
+        loop {
+            let wanted = which.clone();
+            let found =
+                self.store.run(move |tx| find(tx, &wanted, true)).await?.ok_or_else(|| unknown(which))?;
+            let status = self.describe(which, found);
+            let changed =
+                tokio::time::timeout_at(deadline, self.stopped.run_until_cancelled(poll.changes.changed()));
+            if status.is_final() || Instant::now() >= deadline || matches!(changed.await, Ok(None)) {
+                return Ok(status);
+            }
+        }
+    }
+
+    fn describe(&self, which: &Which, Found { recipient, action, created_unix, copies }: Found) -> Status {
+        let is_event = recipient.starts_with("topic://");
+        let subscribers = is_event
+            .then(|| copies.iter().map(|copy| copy.lane.clone()).filter(|lane| *lane != recipient).collect());
+        let mut copies: Vec<_> = copies
+            .into_iter()
+            .filter(|copy| !is_event || copy.lane != recipient)
+            .map(|copy| self.progress(copy, is_event))
+            .collect();
+        let state = STATES
+            .into_iter()
+            .find(|state| copies.iter().any(|copy| copy.state == *state))
+            .unwrap_or("completed");
+        let progress = copies.pop_if(|_| !is_event).unwrap_or(Progress { state, ..Progress::default() });
+        Status {
+            message_id: which.id.clone(),
+            recipient,
+            action,
+            created: date(created_unix),
+            progress,
+            subscribers,
+            copies,
+        }
+    }
+
+    fn progress(&self, copy: Copy, is_event: bool) -> Progress {
+        let outcome = copy.outcome.map(Outcome::read);
+        let error = match &outcome {
+            None if !copy.state.is_finished() && !copy.acked => {
+                self.lanes.lock().get(&copy.lane).and_then(|lane| lane.last_error())
+            }
+            outcome => outcome.as_ref().and_then(Outcome::error),
+        };
+        let reply = outcome.as_ref().filter(|outcome| outcome.is_reply() && copy.state == State::Completed);
+        Progress {
+            subscriber: is_event.then_some(copy.lane),
+            state: match copy.state {
+                State::Waiting | State::Ready | State::Taken => STATES[usize::from(copy.acked)],
+                // No reply to an event is awaited.
+                State::Accepted if is_event => "completed",
+                finished => finished.name(),
+            },
+            attempts: outcome.as_ref().map(|outcome| outcome.attempts).filter(|&attempts| attempts > 0),
+            reply_status: reply.map(|reply| reply.status),
+            reply: reply.and_then(|reply| serde_json::from_slice(&reply.document()).ok()),
+            error: error.map(|error| error.members(None)),
+        }
+    }
+
+    /// Cancels what has not been handed to its agent. A message that a store may have is sent there once
+    /// more, with word to drop it, so this waits a little for the answer.
+    pub async fn cancel(self: &Arc<Self>, which: &Which) -> Result<Status> {
+        let (delivery, wanted) = (self.clone(), which.clone());
+        let cancel = move |tx: &mut Tx| {
+            let mut is_open = false;
+            for copy in find(tx, &wanted, false)?.map(|found| found.copies).unwrap_or_default() {
+                match copy.state {
+                    State::Ready | State::Taken if copy.resent => {
+                        tx.execute("UPDATE outbox SET state = 1, cancel = 1 WHERE seq = ?", [copy.seq])?;
+                        delivery.wake_after(tx, copy.lane);
+                        is_open = true;
+                    }
+                    State::Accepted => delivery.close(tx, copy.seq, State::Cancelled, None)?,
+                    _ => delivery.finish(
+                        tx,
+                        copy.seq,
+                        copy.round,
+                        &Outcome::cancelled().encode_to_vec().into(),
+                    )?,
+                }
+            }
+            Ok(is_open)
+        };
+        let is_open = self.store.run(cancel).await?;
+        self.status(which, Duration::from_secs(if is_open { 2 } else { 0 })).await
+    }
+
+    /// Records `call` as the reply to a durable message of ours, if it correlates with one that awaits a reply
+    /// from its sender. Gives a receipt if the call is to go no further: when a callback carries it to the
+    /// agent, or there is no agent.
+    pub async fn take_as_reply(
+        self: &Arc<Self>,
+        config: &Config,
+        call: &mut Call,
+    ) -> Result<Option<Response<Body>>> {
+        let Some(id) = call.envelope.correlation_id.as_ref().map(|id| id.decode().into_owned()) else {
+            return Ok(None);
+        };
+        self.inbound.admit_sender(config, &call.envelope.sender)?;
+        let (name, reply_id) =
+            (call.envelope.sender.unversioned().to_string(), call.envelope.message_id.to_string());
+        let awaiting = move |tx: &mut Tx| {
+            let awaiting = "SELECT seq, state, callback IS NOT NULL, reply_id IS NOT NULL, lane FROM outbox
+                            WHERE id = ?1 AND (lane = ?2 OR lane GLOB ?2 || '/*')
+                            AND (reply_id = ?3 OR reply_id IS NULL AND (state = 4 OR state < 3 AND resent)) ORDER BY seq DESC";
+            let row = tx.row(awaiting, [&id, &name, &reply_id], |row| {
+                Ok((
+                    row.get::<_, i64>(0)?,
+                    State::read(row, 1)?,
+                    row.get::<_, bool>(2)?,
+                    row.get::<_, bool>(3)?,
+                    row.get::<_, String>(4)?,
+                ))
+            })?;
+            Ok(row.map(|row| (row, reply_id)))
+        };
+        // Looked up first, so that a body that is no reply is not held. A failing store must not fail the call.
+        let Ok(Some(_)) = self.store.run(awaiting.clone()).await else { return Ok(None) };
+
+        let body = self.holder.hold_request(&mut call.body).await?;
+        let mut headers = HeaderMap::from_iter(
+            call.head
+                .headers
+                .get(http::header::CONTENT_TYPE)
+                .map(|kind| (http::header::CONTENT_TYPE, kind.clone())),
+        );
+        call.envelope.write_for_agent(&mut headers);
+        headers.entry(names::ACTION).or_insert_with(|| call.label().into());
+        let (delivery, reply) =
+            (self.clone(), Bytes::from(Outcome::reply(StatusCode::OK, &headers, body, 0).encode_to_vec()));
+        let record = move |tx: &mut Tx| {
+            let Some(((seq, state, has_callback, is_repeat, lane), reply_id)) = awaiting(tx)? else {
+                return Ok(None);
+            };
+            tx.execute("UPDATE outbox SET reply_id = ? WHERE seq = ?", params![reply_id, seq])?;
+            match state {
+                _ if is_repeat => {}
+                State::Accepted => delivery.close(tx, seq, State::Completed, Some(&reply))?,
+                // The answer that promises this reply is still on its way.
+                _ => {
+                    let (blob, bytes) = (tx.put_blob(&reply)?, reply.len() as i64);
+                    tx.execute(
+                        "UPDATE outbox SET outcome = ?, size = size + ? WHERE seq = ?",
+                        [blob, bytes, seq],
+                    )?;
+                    tx.book(&lane, Totals { bytes, ..Totals::default() });
+                }
+            }
+            Ok(Some(has_callback))
+        };
+        let goes_no_further =
+            self.store.run(record).await?.is_some_and(|has_callback| has_callback || config.app.is_none());
+        Ok(goes_no_further
+            .then(|| transport::response(StatusCode::OK, "application/json", r#"{"status":"completed"}"#)))
+    }
+}
+
+/// One caller's interest in changes to the messages with an id.
+struct Poll<'a> {
+    delivery: &'a Delivery,
+    id: &'a str,
+    changes: watch::Receiver<()>,
+}
+
+impl Drop for Poll<'_> {
+    fn drop(&mut self) {
+        let mut polls = self.delivery.polls.lock();
+        if polls.get(self.id).is_some_and(|poll| poll.receiver_count() == 1) {
+            polls.remove(self.id);
+        }
+    }
+}
+
+fn find(tx: &Tx, which: &Which, with_outcomes: bool) -> Sql<Option<Found>> {
+    let select = format!(
+        "SELECT recipient, action, created_unix, seq, round, lane, state, acked, resent, outcome {COPIES}"
+    );
+    let mut found = None::<Found>;
+    tx.rows(&select, params![which.id, which.seq], |row| {
+        let state = State::read(row, 6)?;
+        let outcome = row.get::<_, Option<i64>>(9)?.filter(|_| with_outcomes && state.is_finished());
+        let outcome = outcome.map(|blob| tx.blob(blob)).transpose()?;
+        let copy = Copy {
+            seq: row.get(3)?,
+            round: row.get(4)?,
+            lane: row.get(5)?,
+            state,
+            acked: row.get(7)?,
+            resent: row.get(8)?,
+            outcome,
+        };
+        let first = Found {
+            recipient: row.get(0)?,
+            action: row.get(1)?,
+            created_unix: row.get(2)?,
+            copies: Vec::new(),
+        };
+        found.get_or_insert(first).copies.push(copy);
+        Ok(())
+    })?;
+    Ok(found)
+}
+
+fn unknown(which: &Which) -> crate::error::Error {
+    let cause = format!(
+        "this sidecar has no durable message {}; finished ones are forgotten in time",
+        quoted(&which.id)
+    );
+    Code::NotFound.because(cause).key("delivery.dedup_window")
+}

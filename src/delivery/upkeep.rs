@@ -1,0 +1,166 @@
+//! What runs beside the messages: recovery at the start, forgetting, metrics, and the drain.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rusqlite::params;
+
+use super::outbox::State;
+use super::{Delivery, LOCAL_LANE, inbox};
+use crate::error::Error;
+use crate::store::{Sql, Totals, Tx};
+use crate::telemetry::Gauges;
+
+/// Rows forgotten in one transaction, so that other work gets its turn.
+const SWEEP: usize = 2000;
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const DRAIN_POLL: Duration = Duration::from_millis(20);
+
+impl Delivery {
+    /// Takes up what an earlier run left, then forgets finished messages as they expire.
+    pub(super) fn keep_up(self: &Arc<Self>) {
+        let delivery = self.clone();
+        let recover = move |tx: &mut Tx| {
+            tx.execute("UPDATE outbox SET state = 1 WHERE state = 2 AND forget IS NULL", [])?;
+            delivery.recover_inbox(tx)
+        };
+        // Queued before any listener runs, so that it comes before all other work.
+        let (first_try, delivery) = (self.store.run(recover.clone()), self.clone());
+        tokio::spawn(async move {
+            if first_try.await.is_err() {
+                delivery.store.insist(recover).await;
+            }
+            for (lane, _) in delivery.lane_totals().filter(|(_, totals)| totals.unfinished > 0) {
+                delivery.wake(&lane);
+            }
+            loop {
+                let window = delivery.config.load().delivery.dedup_window.0;
+                tokio::time::sleep((window / 4).clamp(Duration::from_millis(250), LONGEST_PAUSE)).await;
+                while !delivery.store.totals().is_empty() && delivery.store.run(forget).await.unwrap_or(false)
+                {
+                }
+            }
+        });
+    }
+
+    /// An outbox row has reached a finished state.
+    pub(super) fn closed(&self, id: &str, lane: &str, state: State, error: Option<Error>) {
+        self.finished[state as usize - State::Dead as usize].fetch_add(1, Relaxed);
+        if let Some(error) = error {
+            tracing::warn!(
+                message_id = id,
+                peer = lane,
+                error = error.code.as_str(),
+                cause = error.detail,
+                "dead letter"
+            );
+        }
+        if let Some(poll) = self.polls.lock().get(id) {
+            poll.send_replace(());
+        }
+    }
+
+    fn lane_totals(&self) -> impl Iterator<Item = (String, Totals)> + use<> {
+        let inbox = inbox::account("");
+        self.store.totals().into_iter().filter(move |(account, _)| !account.starts_with(&inbox))
+    }
+
+    /// Starts no more attempts, and hands back what the agent has not seen.
+    pub fn drain(&self) {
+        self.draining.cancel();
+    }
+
+    /// Waits for the attempts under way, and until the outbox has nothing left for any peer.
+    pub async fn drained(&self) {
+        self.runs.close();
+        self.runs.wait().await;
+        while self.lane_totals().any(|(lane, totals)| totals.unfinished > 0 && !lane.starts_with(LOCAL_LANE))
+        {
+            tokio::time::sleep(DRAIN_POLL).await;
+        }
+    }
+
+    /// Ends long polls and the streams of events.
+    pub fn stop(&self) {
+        self.stopped.cancel();
+    }
+
+    pub async fn report(&self, gauges: &mut Gauges) {
+        let lanes: Vec<_> = self.lane_totals().collect();
+        let by_peer = |value: fn(&Totals) -> i64| {
+            lanes.iter().map(move |(lane, totals)| (vec![("peer", lane.clone())], value(totals) as f64))
+        };
+        gauges.each(
+            "outbox_backlog",
+            "Durable messages sent from here that have no outcome yet",
+            by_peer(|totals| totals.unfinished),
+        );
+        gauges.each(
+            "dead_letters",
+            "Messages that were given up, and wait to be replayed or dropped",
+            by_peer(|totals| totals.dead),
+        );
+        gauges.one(
+            "inbox_backlog",
+            "Durable messages that wait for the agent",
+            self.pending.lock().len() as f64,
+        );
+        let bytes: i64 = self.store.totals().iter().map(|(_, totals)| totals.bytes).sum();
+        gauges.one("store_bytes", "What counts toward the store's limit", bytes as f64);
+        let outcomes = [State::Dead, State::Accepted, State::Completed, State::Cancelled]
+            .into_iter()
+            .zip(&self.finished);
+        let outcomes =
+            outcomes.map(|(state, count)| (vec![("outcome", state.name().to_owned())], count.load(Relaxed)));
+        gauges.counters("messages", "Durable messages sent from here, by how they ended", outcomes);
+
+        let waiting: Vec<_> =
+            lanes.into_iter().filter(|(_, totals)| totals.unfinished > 0).map(|(lane, _)| lane).collect();
+        let ages = match waiting.is_empty() {
+            true => Ok(Vec::new()),
+            false => {
+                self.store
+                    .run(|tx| waiting.into_iter().map(|lane| oldest(tx, lane)).collect::<Sql<Vec<_>>>())
+                    .await
+            }
+        };
+        let ages = ages
+            .unwrap_or_default()
+            .into_iter()
+            .map(|(lane, age)| (vec![("peer", lane)], age as f64 / 1000.0));
+        gauges.each(
+            "outbox_oldest_age_seconds",
+            "The age of the oldest message that has no outcome yet",
+            ages,
+        );
+    }
+}
+
+/// Reads only the head of each part of the index, however long the backlog.
+fn oldest(tx: &Tx, lane: String) -> Sql<(String, i64)> {
+    let head = "SELECT created FROM outbox WHERE state = ? AND lane = ? AND priority = ? AND forget IS NULL ORDER BY seq LIMIT 1";
+    let mut oldest = tx.now;
+    for (state, priority) in (0..3).flat_map(|state| (0..3).map(move |priority| (state, priority))) {
+        oldest =
+            oldest.min(tx.row(head, params![state, lane, priority], |row| row.get(0))?.unwrap_or(oldest));
+    }
+    Ok((lane, tx.now - oldest))
+}
+
+/// Says whether there is more to forget.
+fn forget(tx: &mut Tx) -> Sql<bool> {
+    let expired = "DELETE FROM outbox WHERE seq IN (SELECT seq FROM outbox WHERE forget <= ? LIMIT ?) RETURNING lane, size, outcome";
+    let sent = tx.rows(expired, [tx.now, SWEEP as i64], |row| {
+        Ok((row.get::<_, String>(0)?, row.get::<_, i64>(1)?, row.get::<_, Option<i64>>(2)?))
+    })?;
+    for (lane, size, outcome) in &sent {
+        tx.book(lane, Totals { bytes: -size, ..Totals::default() });
+        outcome.iter().try_for_each(|&blob| tx.delete_blob(blob))?;
+    }
+    let received =
+        tx.rows("SELECT seq FROM inbox WHERE forget <= ? LIMIT ?", [tx.now, SWEEP as i64], |row| row.get(0))?;
+    received.iter().try_for_each(|&seq| inbox::delete(tx, seq))?;
+    tx.store_clock()?;
+    Ok(sent.len() == SWEEP || received.len() == SWEEP)
+}

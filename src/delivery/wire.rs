@@ -1,0 +1,170 @@
+//! The one exchange between an outbox and an inbox.
+//!
+//! The outbox posts a `Batch`. The response is a stream of `Event`s: first that each message is stored, then
+//! its outcome. If the stream breaks, the outbox posts what is unfinished again. The inbox knows a message
+//! by its key, so a repeat only listens anew, and a message that the inbox has lost is thereby restored.
+
+use bytes::{Buf, Bytes, BytesMut};
+use prost::Message as _;
+
+use super::message::unreadable;
+use crate::error::{Code, Error, Result};
+use crate::transport::Body;
+
+/// The value of `sidecar-control` on a batch.
+pub const CONTROL: &str = "deliver";
+pub const MAX_ITEMS: usize = 256;
+/// A batch is no larger than this, unless it is one message.
+pub const MAX_BYTES: usize = 1 << 20;
+
+#[derive(prost::Message)]
+pub struct Batch {
+    /// The store that the batch is meant for.
+    #[prost(fixed64, tag = 1)]
+    pub store: u64,
+    /// The sender's own store.
+    #[prost(fixed64, tag = 2)]
+    pub origin: u64,
+    /// The largest event that the sender reads.
+    #[prost(uint64, tag = 3)]
+    pub max_event: u64,
+    #[prost(message, repeated, tag = 4)]
+    pub items: Vec<Item>,
+}
+
+#[derive(prost::Message)]
+pub struct Item {
+    /// A `Message`.
+    #[prost(bytes = "bytes", tag = 1)]
+    pub message: Bytes,
+    #[prost(message, required, tag = 2)]
+    pub terms: Terms,
+    /// Replays so far. A later round runs again what ended without a reply.
+    #[prost(uint32, tag = 3)]
+    pub round: u32,
+    /// It was sent to this store before, so if the store does not have it, it may have run and been lost.
+    #[prost(bool, tag = 4)]
+    pub resent: bool,
+    /// It may have run elsewhere.
+    #[prost(bool, tag = 5)]
+    pub redelivered: bool,
+    #[prost(bool, tag = 6)]
+    pub cancel: bool,
+}
+
+/// The sender's policy. Lengths of time and not dates, so that the two clocks need not agree.
+#[derive(Clone, Copy, prost::Message)]
+pub struct Terms {
+    /// What is left of `max_age`.
+    #[prost(uint64, tag = 1)]
+    pub life_ms: u64,
+    /// For one attempt; 0 for none.
+    #[prost(uint64, tag = 2)]
+    pub timeout_ms: u64,
+    #[prost(uint32, tag = 3)]
+    pub max_attempts: u32,
+    /// For at least this long after a batch, its messages go to no other store.
+    #[prost(uint64, tag = 4)]
+    pub failover_ms: u64,
+    /// How long the message has waited so far.
+    #[prost(uint64, tag = 5)]
+    pub age_ms: u64,
+}
+
+/// With neither an outcome nor a refusal, it says that the message is stored.
+#[derive(prost::Message)]
+pub struct Event {
+    /// The message's place in the batch.
+    #[prost(uint32, tag = 1)]
+    pub index: u32,
+    /// An `Outcome`.
+    #[prost(bytes = "bytes", optional, tag = 2)]
+    pub outcome: Option<Bytes>,
+    /// An error as JSON. With `delivered: no`, this store does not have the message.
+    #[prost(string, optional, tag = 3)]
+    refusal: Option<String>,
+}
+
+impl Event {
+    pub fn stored(index: u32) -> Self {
+        Self { index, ..Self::default() }
+    }
+
+    pub fn ended(index: u32, outcome: Bytes) -> Self {
+        Self { index, outcome: Some(outcome), refusal: None }
+    }
+
+    pub fn refused(index: u32, error: &Error) -> Self {
+        Self { index, outcome: None, refusal: serde_json::to_string(error).ok() }
+    }
+
+    pub fn error(&self) -> Option<Error> {
+        // A code of a later release is taken for a passing trouble.
+        let unknown = |json: &str| Code::Overloaded.because(json).delivered(crate::error::Delivered::Maybe);
+        self.refusal.as_deref().map(|json| serde_json::from_str(json).unwrap_or_else(|_| unknown(json)))
+    }
+}
+
+/// Reads events from a response.
+pub struct Events {
+    body: Body,
+    unread: BytesMut,
+    max_event: usize,
+}
+
+impl Events {
+    pub fn new(body: Body, max_event: usize) -> Self {
+        Self { body, unread: BytesMut::new(), max_event }
+    }
+
+    /// All events that have arrived, at least one. It loses nothing if it is cancelled.
+    pub async fn next(&mut self) -> Result<Vec<Event>> {
+        loop {
+            let events = std::iter::from_fn(|| self.take().transpose()).collect::<Result<Vec<_>>>()?;
+            if !events.is_empty() {
+                return Ok(events);
+            }
+            let data = self
+                .body
+                .data()
+                .await
+                .ok_or_else(|| Code::Unreachable.because("the recipient's sidecar has stopped"));
+            self.unread.extend_from_slice(&data??);
+        }
+    }
+
+    fn take(&mut self) -> Result<Option<Event>> {
+        let mut rest = &self.unread[..];
+        let length = match prost::decode_length_delimiter(&mut rest) {
+            Ok(length) if length > self.max_event => return Err(unreadable("an event is too long")),
+            Ok(length) if length <= rest.len() => length,
+            // A length takes at most ten bytes.
+            Err(error) if self.unread.len() >= 10 => return Err(unreadable(error)),
+            _ => return Ok(None),
+        };
+        self.unread.advance(self.unread.len() - rest.len());
+        Event::decode(self.unread.split_to(length).freeze()).map(Some).map_err(unreadable)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn events_are_read_alike_however_the_stream_is_cut(sizes in prop::collection::vec(0usize..300, 0..6), cut in 1usize..200) {
+            let event = |size: &usize| Event::ended(7, vec![1; *size].into()).encode_length_delimited_to_vec();
+            let stream: Vec<u8> = sizes.iter().flat_map(event).collect();
+            let chunks: Vec<_> = stream.chunks(cut).map(|chunk| Ok(Bytes::copy_from_slice(chunk))).collect();
+            let mut events = Events::new(Body::stream(futures_util::stream::iter(chunks)), 1000);
+            let read = std::iter::from_fn(|| events.next().now_or_never().unwrap().ok()).flatten();
+            prop_assert_eq!(read.map(|event| event.outcome.unwrap().len()).collect::<Vec<_>>(), sizes);
+        }
+    }
+}

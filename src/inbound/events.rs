@@ -1,0 +1,41 @@
+//! Admits an event of a topic, and makes it the request that the agent subscribed with.
+
+use crate::config::{Config, Speaks, Template};
+use crate::envelope::{Text, Topic};
+use crate::error::{Code, Result};
+use crate::protocol::{self, Naming};
+use crate::transport::{Call, Holder};
+
+/// A subscription is a declaration of its own, so an event needs to match no action. The rules of any
+/// that it does match still apply.
+pub async fn name<'a>(
+    config: &'a Config,
+    holder: &Holder,
+    topic: &Topic,
+    call: &mut Call,
+) -> Result<Naming<'a>> {
+    let unknown = || {
+        Code::UnknownAction
+            .because(format!("{} does not subscribe to {topic}", config.agent))
+            .key("subscribe")
+    };
+    let request = config.subscribe.get(topic).ok_or_else(unknown)?;
+    if config.topics.get(topic).is_some_and(|policy| !policy.lets_publish(&call.envelope.sender)) {
+        let cause = format!("{} may not publish to {topic}", call.envelope.sender);
+        return Err(Code::Forbidden.because(cause).key(format!("topics.{topic}.allow")));
+    }
+    let action = call.envelope.action.take().unwrap_or_else(|| Text::new(&topic.default_action()));
+    let mut matches = vec![config.actions.get(&action.decode())];
+    if config.speaks() != Speaks::Envelope {
+        let invalid = |cause: String| Code::InvalidEnvelope.because(cause);
+        let (method, target) = match request {
+            Some(request) => (request.method.clone(), request.target.clone()),
+            None => (http::Method::POST, Template::path_of(&topic.default_action()).map_err(invalid)?),
+        };
+        (call.head.method, call.head.target) = (method, target.parse().map_err(|_| invalid(target))?);
+        matches.extend(protocol::name(config, holder, call).await?.matches);
+    }
+    matches.retain(Option::is_some);
+    call.envelope.action = Some(action.clone());
+    Ok(Naming { name: Some(action), matches, idempotent: false })
+}

@@ -1,0 +1,194 @@
+//! The outbound listener's routes for durable messages, and for arrays of envelopes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use http::header::{CONTENT_LENGTH, LOCATION};
+use http::{HeaderValue, Method, Response, StatusCode};
+use percent_encoding::{percent_decode_str, utf8_percent_encode};
+use serde_json::value::RawValue;
+
+use super::Node;
+use super::errors::{self, Form};
+use crate::config::{Config, Mode, SEGMENT, Span};
+use crate::delivery::{Delivery, IDEMPOTENCY_KEY, Receipt, Which};
+use crate::envelope::{Agent, Recipient, Text, names};
+use crate::error::{Code, Delivered, Result};
+use crate::transport::{self, Body, Call, Head, json_response};
+
+pub const MESSAGES_PATH: &str = "/api/v1/messages";
+const MAX_WAIT: Duration = Duration::from_secs(3600);
+
+/// Whether a call goes through the outbox. If so it takes its id from `Idempotency-Key`, unless it had one.
+pub fn settle(config: &Config, call: &mut Call) -> Result<()> {
+    let Call { envelope, head, .. } = call;
+    envelope.requires_ack |= match &envelope.recipient {
+        Recipient::Agent(to) if config.outbound.any_durable() => {
+            let (route, action) = (
+                config.outbound.get(to),
+                envelope.action.as_ref().map_or(head.path_action().into(), Text::decode),
+            );
+            route.actions.get(&*action).unwrap_or(route).delivery == Mode::Durable
+        }
+        Recipient::Agent(_) => false,
+        Recipient::Topic(topic) => {
+            envelope.action.get_or_insert_with(|| Text::new(&topic.default_action()));
+            true
+        }
+    };
+    if envelope.requires_ack
+        && envelope.has_new_id
+        && let Some(key) = head.headers.get(IDEMPOTENCY_KEY).filter(|key| !key.is_empty())
+    {
+        if key.len() > config.limits.id.0 {
+            return Err(Code::TooLarge
+                .because(format!("`Idempotency-Key` is longer than {}", config.limits.id))
+                .key("limits.id"));
+        }
+        envelope.message_id = Text::new(&String::from_utf8_lossy(key.as_bytes()));
+    }
+    Ok(())
+}
+
+/// The 202 for a message that is on disk.
+pub fn accepted(Receipt { which, status }: Receipt) -> Response<Body> {
+    let mut response = json_response(StatusCode::ACCEPTED, &status);
+    let seq = which.seq.map(|seq| format!("?seq={seq}")).unwrap_or_default();
+    let location =
+        HeaderValue::try_from(format!("{MESSAGES_PATH}/{}{seq}", utf8_percent_encode(&which.id, SEGMENT)));
+    response.headers_mut().extend(location.map(|location| (LOCATION, location)));
+    response
+}
+
+/// The value of `name` in a target's query.
+pub fn parameter<T: std::str::FromStr<Err: std::fmt::Display>>(head: &Head, name: &str) -> Result<Option<T>> {
+    // `?` too, for a caller that appends `?wait=` to a `Location` which has a query already.
+    let pairs =
+        head.target.query().unwrap_or_default().split(['&', '?']).filter_map(|pair| pair.split_once('='));
+    let value = pairs
+        .filter(|(key, _)| *key == name)
+        .map(|(_, value)| percent_decode_str(value).decode_utf8_lossy())
+        .next_back();
+    value
+        .map(|value| {
+            value.parse().map_err(|cause| Code::InvalidRequest.because(format!("`{name}`: {cause}")))
+        })
+        .transpose()
+}
+
+impl Node {
+    pub fn delivery(&self) -> Result<&Arc<Delivery>> {
+        self.delivery.as_ref().map_err(|cause| {
+            Code::NotDurable.because(format!("this sidecar has no store: {cause}")).key("state_dir")
+        })
+    }
+
+    /// A batch from a peer's outbox.
+    pub(super) async fn batch(&self, config: &Config, peer: &Agent, body: Body) -> Result<Response<Body>> {
+        self.delivery()?.receive_from(config, peer, body).await.map(Response::new)
+    }
+
+    /// A durable message from a peer that has no sidecar. It learns the outcome by posting it again.
+    pub(super) async fn store_for_peer(&self, config: &Config, call: &mut Call) -> Result<Response<Body>> {
+        settle(config, call)?;
+        Ok(json_response(StatusCode::ACCEPTED, &self.delivery()?.submit_for_peer(config, call).await?.status))
+    }
+
+    /// `GET` and `DELETE` of a message's `Location`.
+    pub(super) async fn message_status(
+        &self,
+        config: &Config,
+        head: &Head,
+        id: &str,
+    ) -> Result<Response<Body>> {
+        let which = Which {
+            id: percent_decode_str(id).decode_utf8_lossy().into_owned(),
+            seq: parameter(head, "seq")?,
+        };
+        let wait = parameter(head, "wait")?.map_or(Duration::ZERO, |Span(wait)| wait.min(MAX_WAIT));
+        let (delivery, _open) = (self.delivery()?, self.context.open(config.limits.streams)?);
+        let status = match head.method {
+            Method::DELETE => delivery.cancel(&which).await?,
+            _ => delivery.status(&which, wait).await?,
+        };
+        Ok(json_response(StatusCode::OK, &status))
+    }
+
+    /// Sends each document of an array, all at once, and answers with their response envelopes in order.
+    pub(super) async fn documents(
+        &self,
+        config: &Config,
+        mut head: Head,
+        mut body: Body,
+    ) -> Result<Response<Body>> {
+        let array = self.holder.hold_request(&mut body).await?;
+        let documents = split_array(&array, config.limits.batch)?;
+        // These would give every message the same id.
+        transport::headers::remove_where(&mut head.headers, |name| {
+            [CONTENT_LENGTH, IDEMPOTENCY_KEY, names::MESSAGE_ID].contains(name)
+        });
+        let responses = join_all(
+            documents.into_iter().map(|document| self.document_call(config, head.clone(), document)),
+        )
+        .await;
+
+        let are_all_stored = responses.iter().all(|response| response.status() == StatusCode::ACCEPTED);
+        let mut replies = vec![b'['];
+        for response in responses {
+            let mut reply = response.into_body();
+            if replies.len() > config.limits.held_body.0 {
+                let error = Code::TooLarge
+                    .because("the replies to this array are too large together")
+                    .key("limits.held_body");
+                reply = errors::render(&error.delivered(Delivered::Maybe), &Form::Document, None).into_body();
+            }
+            replies.extend_from_slice(if replies.len() > 1 { b"," } else { b"" });
+            replies.extend_from_slice(reply.whole().map_or(&b"null"[..], |reply| reply));
+        }
+        replies.push(b']');
+        Ok(transport::response(
+            if are_all_stored { StatusCode::ACCEPTED } else { StatusCode::OK },
+            "application/json",
+            replies,
+        ))
+    }
+}
+
+/// The members of a JSON array. Past `limit` it stops reading.
+fn split_array(array: &Bytes, limit: usize) -> Result<Vec<Bytes>> {
+    struct Members<'a>(&'a mut Vec<Bytes>, &'a Bytes, usize);
+    impl<'de> serde::de::Visitor<'de> for Members<'_> {
+        type Value = ();
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("an array of envelopes")
+        }
+
+        fn visit_seq<A: serde::de::SeqAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
+            while self.0.len() <= self.2
+                && let Some(member) = members.next_element::<&RawValue>()?
+            {
+                self.0.push(self.1.slice_ref(member.get().as_bytes()));
+            }
+            Ok(())
+        }
+    }
+    let mut members = Vec::new();
+    let mut reader =
+        serde_json::Deserializer::from_slice(array.strip_prefix("\u{feff}".as_bytes()).unwrap_or(array));
+    let read = serde::Deserializer::deserialize_seq(&mut reader, Members(&mut members, array, limit))
+        .and_then(|()| reader.end());
+    if members.len() > limit {
+        return Err(Code::TooLarge
+            .because(format!("an array has at most {limit} envelopes"))
+            .key("limits.batch"));
+    }
+    read.map(|()| members).map_err(|error| match error.classify() {
+        serde_json::error::Category::Data => {
+            Code::InvalidEnvelope.because("the body is not an array of envelopes")
+        }
+        _ => Code::InvalidEnvelope.because(format!("the array is not valid JSON: {error}")),
+    })
+}

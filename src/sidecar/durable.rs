@@ -1,0 +1,43 @@
+//! The parts of a sidecar's start, reload and drain that durable messages need.
+
+use anyhow::{Result, bail};
+
+use crate::config::Config;
+use crate::discovery::Discovery;
+use crate::listen::Node;
+use crate::store::{Folder, Store, Unusable};
+
+/// A store that is damaged, too new or in use stops the start. Any other trouble is the inner error: the
+/// sidecar then runs without a store, so that direct calls work.
+pub fn open_store(config: &Config) -> Result<Result<Store, String>> {
+    let folder = config.state_dir.as_deref().map_or_else(|| Folder::first_free(&config.agent), Folder::at);
+    match folder.and_then(|folder| Store::open(folder, config.limits.store.0)) {
+        Ok(store) => Ok(Ok(store)),
+        Err(Unusable::Refused(cause)) => bail!(cause),
+        Err(Unusable::ForNow(cause)) => {
+            tracing::error!(cause, "there is no store, so durable messages are refused until a restart");
+            Ok(Err(cause))
+        }
+    }
+}
+
+/// Puts a config's subscriptions and limits in force.
+pub fn apply(node: &Node, discovery: &Discovery, config: &Config) -> Result<()> {
+    node.delivery.iter().for_each(|delivery| delivery.configure(config));
+    match &discovery.local {
+        Some(mesh) if config.app.is_some() => {
+            mesh.subscriptions.announce(&config.agent, config.subscribe.keys())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Waits until no call is open and the outbox is empty.
+pub async fn finish(node: &Node) {
+    let Ok(delivery) = &node.delivery else { return node.context.idle().await };
+    delivery.drained().await;
+    delivery.stop();
+    node.context.idle().await;
+    // The calls that were still open may have sent more.
+    delivery.drained().await;
+}

@@ -1,0 +1,151 @@
+//! Finds the state folder, and opens the store in it without changing one that cannot be used.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, ErrorCode};
+
+use super::ledger::{self, Ledger};
+use crate::context::{InstanceId, stable_hash};
+use crate::envelope::Agent;
+use crate::identity::Home;
+
+const FILE: &str = "store.db";
+/// "a2as", in the file's header.
+const APPLICATION: i32 = 0x6132_6173;
+const FORMAT: i32 = 1;
+/// A larger store is not read through at the start, which would hold up direct calls for too long.
+const CHECKED_SIZE: u64 = 256 << 20;
+/// Replicas of one agent under one home folder.
+const SLOTS: usize = 1024;
+
+#[derive(Debug)]
+pub enum Unusable {
+    /// Damaged, too new, or another process's. To go on without it would hide its messages.
+    Refused(String),
+    /// The disk is full or failing. Direct calls can still be served.
+    ForNow(String),
+}
+
+/// A state folder, locked for this process.
+pub struct Folder {
+    pub(super) path: PathBuf,
+    _lock: File,
+}
+
+impl Folder {
+    pub fn at(path: &Path) -> Result<Self, Unusable> {
+        let busy = || {
+            Unusable::Refused(format!(
+                "another sidecar is using {}; give each its own `state_dir`",
+                path.display()
+            ))
+        };
+        Self::lock(path)?.ok_or_else(busy)
+    }
+
+    /// The first of the agent's folders under the home folder that no process is using.
+    pub fn first_free(agent: &Agent) -> Result<Self, Unusable> {
+        let home = Home::open().map_err(|error| Unusable::ForNow(format!("{error:#}")))?;
+        let slots = home.path().join("state").join(agent.name()).join(agent.version().unwrap_or_default());
+        let free = (0..SLOTS).find_map(|slot| Self::lock(&slots.join(slot.to_string())).transpose());
+        free.unwrap_or_else(|| {
+            Err(Unusable::ForNow(format!("all folders in {} are in use", slots.display())))
+        })
+    }
+
+    fn lock(path: &Path) -> Result<Option<Self>, Unusable> {
+        let unusable =
+            |error: std::io::Error| Unusable::ForNow(format!("cannot use {}: {error}", path.display()));
+        DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(unusable)?;
+        let (folder, path) = (File::open(path).map_err(unusable)?, path.canonicalize().map_err(unusable)?);
+        match folder.try_lock() {
+            Ok(()) => Ok(Some(Self { path, _lock: folder })),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(unusable(error)),
+        }
+    }
+}
+
+pub struct Opened {
+    pub connection: Connection,
+    pub id: InstanceId,
+    pub clock: i64,
+    pub totals: Ledger,
+}
+
+pub fn open(folder: &Folder) -> Result<Opened, Unusable> {
+    let file = folder.path.join(FILE);
+    let refuse =
+        |why: String| Unusable::Refused(format!("the store {} {why}. It was left as it is", file.display()));
+    let damaged = |cause: &dyn std::fmt::Display| {
+        refuse(format!("is damaged ({cause}); restore it, or move its folder away to start empty"))
+    };
+    let classify = |error: rusqlite::Error| match error.sqlite_error_code() {
+        Some(
+            ErrorCode::DiskFull | ErrorCode::SystemIoFailure | ErrorCode::CannotOpen | ErrorCode::ReadOnly,
+        ) => Unusable::ForNow(format!("cannot open {}: {error}", file.display())),
+        _ => damaged(&error),
+    };
+
+    // Made here, so that it and its log are private: they hold payloads and callers' headers.
+    let size =
+        File::options().append(true).create(true).mode(0o600).open(&file).and_then(|file| file.metadata());
+    let size =
+        size.map_err(|error| Unusable::ForNow(format!("cannot open {}: {error}", file.display())))?.len();
+    let connection = Connection::open(&file).map_err(classify)?;
+    let number =
+        |pragma| connection.pragma_query_value(None, pragma, |row| row.get::<_, i32>(0)).map_err(classify);
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true).map_err(classify)?;
+    connection.pragma_update(None, "locking_mode", "exclusive").map_err(classify)?;
+    let is_new = match (number("application_id")?, number("user_version")?) {
+        (APPLICATION, FORMAT) => false,
+        (0, 0) if number("schema_version")? == 0 => true,
+        (APPLICATION, format) => {
+            return Err(refuse(format!(
+                "has format {format}, and this release reads {FORMAT}; upgrade a2a-sidecar"
+            )));
+        }
+        _ => return Err(refuse("is not a sidecar's".into())),
+    };
+    if !is_new && size <= CHECKED_SIZE {
+        let verdict: String =
+            connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0)).map_err(classify)?;
+        if verdict != "ok" {
+            return Err(damaged(&verdict.lines().last().unwrap_or_default()));
+        }
+    }
+    prepare(connection, folder, is_new).map_err(classify)
+}
+
+fn prepare(connection: Connection, folder: &Folder, is_new: bool) -> rusqlite::Result<Opened> {
+    connection.execute_batch(
+        "PRAGMA journal_mode = wal; PRAGMA synchronous = full; PRAGMA journal_size_limit = 8388608",
+    )?;
+    connection.set_prepared_statement_cache_capacity(64);
+    if is_new {
+        let schema = include_str!("schema.sql");
+        let place = stable_hash(&[
+            rustix::system::uname().nodename().to_bytes(),
+            folder.path.as_os_str().as_encoded_bytes(),
+        ]);
+        let id = (place & !u64::from(u32::MAX) | u64::from(rand::random::<u32>())) as i64;
+        connection.execute_batch(&format!(
+            "BEGIN; {schema} INSERT INTO meta VALUES ({id}, 0);
+             PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {FORMAT}; COMMIT"
+        ))?;
+    }
+    let (id, clock): (i64, i64) =
+        connection.query_row("SELECT instance, clock FROM meta", [], |row| Ok((row.get(0)?, row.get(1)?)))?;
+    Ok(Opened { totals: ledger::read(&connection)?, connection, id: InstanceId(id as u64), clock })
+}
+
+impl InstanceId {
+    /// Whether this is a new store in the very place of `old`, which is therefore gone for good. The upper
+    /// half of a store's id is a hash of its host's name and its path.
+    pub fn replaces(self, old: Self) -> bool {
+        self != old && self.0 >> 32 == old.0 >> 32
+    }
+}

@@ -1,0 +1,203 @@
+//! The thread that owns the connection, and the transaction that its jobs share.
+
+use std::sync::{Arc, mpsc};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rusqlite::{Connection, OptionalExtension, Params, Row};
+
+use super::ledger::{self, Ledger};
+use super::reserve::Reserve;
+use super::{Clock, Folder, Sql, Totals};
+use crate::config::Size;
+use crate::error::{Code, Result};
+
+/// The most jobs in one commit.
+const GROUP: usize = 1024;
+/// How far the stored clock may lag, in milliseconds. A crash sets it back by no more.
+const CLOCK_STEP: i64 = 1000;
+
+pub(super) type Job = Box<dyn FnOnce(&mut Tx) -> Sql<()> + Send>;
+type Effect = Box<dyn FnOnce() + Send>;
+
+pub(super) struct Shared {
+    pub clock: Clock,
+    pub totals: Mutex<Ledger>,
+    /// Why the last group that failed did.
+    pub failure: Mutex<String>,
+}
+
+pub struct Tx {
+    connection: Connection,
+    /// The store's clock at the start of this transaction.
+    pub now: i64,
+    stored_clock: i64,
+    limit: i64,
+    /// Of all accounts, with this transaction's changes.
+    bytes: i64,
+    changes: Ledger,
+    effects: Vec<Effect>,
+    reserve: Reserve,
+    shared: Arc<Shared>,
+}
+
+pub(super) fn start(
+    connection: Connection,
+    folder: Folder,
+    limit: i64,
+    shared: Arc<Shared>,
+) -> std::io::Result<mpsc::Sender<Job>> {
+    let (jobs, queue) = mpsc::channel::<Job>();
+    let (committed, mut effects) = tokio::sync::mpsc::unbounded_channel::<Vec<Effect>>();
+    // On the runtime, so that a whole group costs one wake-up across threads.
+    tokio::spawn(async move {
+        while let Some(group) = effects.recv().await {
+            group.into_iter().for_each(|effect| effect());
+        }
+    });
+    let (now, reserve, bytes) = (shared.clock.now(), Reserve::new(&folder.path), total_bytes(&shared));
+    let mut tx = Tx {
+        connection,
+        now,
+        stored_clock: now,
+        limit,
+        bytes,
+        changes: Ledger::new(),
+        effects: Vec::new(),
+        reserve,
+        shared,
+    };
+    std::thread::Builder::new().name("store".into()).spawn(move || {
+        let (_folder, mut was_failing) = (folder, false);
+        while let Ok(first) = queue.recv() {
+            // Collected first, so that the senders of a group that fails hear of it only after its cause is noted.
+            let mut group = std::iter::once(first).chain(queue.try_iter()).take(GROUP).collect::<Vec<_>>().into_iter();
+            match tx.commit(&mut group) {
+                Ok(has_written) => {
+                    was_failing &= !has_written;
+                    let _ = committed.send(std::mem::take(&mut tx.effects));
+                }
+                Err(error) => {
+                    if !std::mem::replace(&mut was_failing, true) {
+                        tracing::error!(cause = %error, "the store cannot be written; durable messages are refused");
+                    }
+                    tx.roll_back(&error);
+                }
+            }
+        }
+    })?;
+    Ok(jobs)
+}
+
+fn total_bytes(shared: &Shared) -> i64 {
+    shared.totals.lock().values().map(|totals| totals.bytes).sum()
+}
+
+impl Tx {
+    /// Says whether anything was written.
+    fn commit(&mut self, group: &mut impl Iterator<Item = Job>) -> Sql<bool> {
+        let before = self.connection.total_changes();
+        self.now = self.shared.clock.now();
+        self.execute("BEGIN", [])?;
+        group.try_for_each(|job| job(self))?;
+        let has_written = self.connection.total_changes() > before;
+        if has_written && self.now - self.stored_clock > CLOCK_STEP {
+            self.store_clock()?;
+        }
+        ledger::write(&self.connection, &self.changes)?;
+        self.execute("COMMIT", [])?;
+        ledger::apply(&mut self.shared.totals.lock(), std::mem::take(&mut self.changes));
+        Ok(has_written)
+    }
+
+    fn roll_back(&mut self, error: &rusqlite::Error) {
+        *self.shared.failure.lock() = error.to_string();
+        // SQLite may have rolled back by itself.
+        let _ = self.connection.execute_batch("ROLLBACK");
+        self.reserve.release();
+        self.changes.clear();
+        self.effects.clear();
+        self.bytes = total_bytes(&self.shared);
+    }
+
+    pub fn store_clock(&mut self) -> Sql<()> {
+        self.stored_clock = self.now;
+        self.execute("UPDATE meta SET clock = ?", [self.now]).map(drop)
+    }
+
+    /// Has `effect` run on the runtime once this transaction is on disk. Effects run in order.
+    pub fn after(&mut self, effect: impl FnOnce() + Send + 'static) {
+        self.effects.push(Box::new(effect));
+    }
+
+    /// Gives the number of rows changed.
+    pub fn execute(&self, sql: &str, params: impl Params) -> Sql<usize> {
+        self.connection.prepare_cached(sql)?.execute(params)
+    }
+
+    /// Gives the new row's id.
+    pub fn insert(&self, sql: &str, params: impl Params) -> Sql<i64> {
+        self.connection.prepare_cached(sql)?.insert(params)
+    }
+
+    pub fn row<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnOnce(&Row) -> Sql<T>,
+    ) -> Sql<Option<T>> {
+        self.connection.prepare_cached(sql)?.query_row(params, read).optional()
+    }
+
+    pub fn rows<T>(&self, sql: &str, params: impl Params, read: impl FnMut(&Row) -> Sql<T>) -> Sql<Vec<T>> {
+        self.connection.prepare_cached(sql)?.query_map(params, read)?.collect()
+    }
+
+    pub fn put_blob(&self, data: &[u8]) -> Sql<i64> {
+        self.insert("INSERT INTO blobs (data) VALUES (?)", [data])
+    }
+
+    pub fn blob(&self, id: i64) -> Sql<Bytes> {
+        let data = self.row("SELECT data FROM blobs WHERE id = ?", [id], |row| row.get::<_, Vec<u8>>(0))?;
+        Ok(data.unwrap_or_default().into())
+    }
+
+    pub fn blob_size(&self, id: i64) -> Sql<i64> {
+        Ok(self.row("SELECT length(data) FROM blobs WHERE id = ?", [id], |row| row.get(0))?.unwrap_or(0))
+    }
+
+    pub fn delete_blob(&self, id: i64) -> Sql<()> {
+        self.execute("DELETE FROM blobs WHERE id = ?", [id]).map(drop)
+    }
+
+    /// Books a change to an account's totals.
+    pub fn book(&mut self, account: &str, change: Totals) {
+        self.bytes += change.bytes;
+        match self.changes.get_mut(account) {
+            Some(changes) => *changes += change,
+            None => drop(self.changes.insert(account.to_owned(), change)),
+        }
+    }
+
+    /// Refuses a new message of `size` bytes for each of `accounts`, unless there is room. Outcomes do not ask.
+    pub fn check_room<'a>(&mut self, accounts: impl IntoIterator<Item = &'a str>, size: i64) -> Result<()> {
+        let full = |cause: String| Err(Code::StoreFull.because(cause).key("limits.store"));
+        let (limit, mut total) = (Size(self.limit as usize), self.bytes);
+        for account in accounts {
+            let bytes = |ledger: &Ledger| ledger.get(account).map_or(0, |totals| totals.bytes);
+            total += size;
+            if bytes(&self.shared.totals.lock()) + bytes(&self.changes) + size > self.limit / 2 {
+                return full(format!(
+                    "one peer's messages may take half of the store's {limit}, and these have"
+                ));
+            }
+        }
+        if total > self.limit {
+            return full(format!("the store has reached its {limit}"));
+        }
+        if !self.reserve.hold() {
+            return Err(Code::StoreFull.because("the store's disk is full or failing").key("state_dir"));
+        }
+        Ok(())
+    }
+}
