@@ -9,7 +9,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Senders;
+use super::Rule;
 use super::yaml::Invalid;
 use crate::error::quoted;
 use crate::scalar::scalar;
@@ -34,7 +34,7 @@ pub struct Action {
     pub http: Option<Template>,
     /// The senders that may call it, among those that `inbound.allow` lets in.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub allow: Option<Vec<Senders>>,
+    pub allow: Option<Vec<Rule>>,
     /// Whether it is safe to repeat even if the agent may have seen it.
     pub idempotent: bool,
 }

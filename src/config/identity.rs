@@ -12,12 +12,15 @@ pub const DEFAULT_TRUST_DOMAIN: &str = "a2a.local";
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Identity {
-    /// The certificate authorities that peers must chain to, in PEM. It may hold several.
-    pub ca: PathBuf,
+    /// The certificate authorities that peers must chain to, in PEM. It may hold several. A join token
+    /// makes it optional.
+    pub ca: Option<PathBuf>,
     /// This agent's certificate and any intermediates, in PEM.
-    pub cert: PathBuf,
+    pub cert: Option<PathBuf>,
     /// The certificate's private key, in PEM.
-    pub key: PathBuf,
+    pub key: Option<PathBuf>,
+    /// Instead of `cert` and `key`: a join token or a service account's token, for the registry to issue them.
+    pub token_file: Option<PathBuf>,
     /// Certificates name agents as `spiffe://TRUST_DOMAIN/agent/NAME/VERSION`.
     #[serde(default = "default_trust_domain")]
     pub trust_domain: String,
@@ -29,7 +32,18 @@ fn default_trust_domain() -> String {
 
 impl Identity {
     pub(super) fn complete(&mut self, folder: &Path) -> Result<(), Invalid> {
-        for path in [&mut self.ca, &mut self.cert, &mut self.key] {
+        match (&self.ca, &self.cert, &self.key, &self.token_file) {
+            (Some(_), Some(_), Some(_), None) | (_, None, None, Some(_)) => {}
+            (.., Some(_)) => {
+                return Err(Invalid::at(
+                    &["identity", "token_file"],
+                    "give either this, or `cert` and `key`",
+                ));
+            }
+            _ => return Err(Invalid::at(&["identity"], "give `ca`, `cert` and `key`, or else `token_file`")),
+        }
+        for path in [&mut self.ca, &mut self.cert, &mut self.key, &mut self.token_file].into_iter().flatten()
+        {
             *path = folder.join(&path);
         }
         self.trust_domain = trust_domain(&self.trust_domain)
@@ -37,8 +51,9 @@ impl Identity {
         Ok(())
     }
 
+    /// The token is not among them, as it is read each time that it is used.
     pub fn files(&self) -> Vec<PathBuf> {
-        vec![self.ca.clone(), self.cert.clone(), self.key.clone()]
+        [&self.ca, &self.cert, &self.key].into_iter().flatten().cloned().collect()
     }
 }
 

@@ -1,19 +1,22 @@
 //! `inbound`: who may call the agent, and how much.
 
+use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::yaml::Invalid;
-use super::{Senders, Span};
+use super::{Jwt, KeyHashes, Rule, Senders, Span};
+use crate::envelope::Agent;
 use crate::scalar::keywords;
 
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Inbound {
     /// The senders that may call at all.
-    pub allow: Vec<Senders>,
+    pub allow: Vec<Rule>,
     /// What becomes of a call that matches no action, once any action has an `allow`.
     pub unmatched: Unmatched,
     /// Calls that may await the start of the agent's response at once.
@@ -23,17 +26,25 @@ pub struct Inbound {
     pub queue_timeout: Span,
     /// A limit for each sender.
     pub rate_limit: Option<RateLimit>,
+    /// Issuers whose tokens name a peer that has no certificate.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub jwt: Vec<Jwt>,
+    /// Peers that have no certificate, each with the hash of its key.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub api_keys: BTreeMap<Agent, KeyHashes>,
 }
 
 impl Default for Inbound {
     fn default() -> Self {
         Self {
-            allow: vec![Senders::All],
+            allow: vec![Senders::All.into()],
             unmatched: Unmatched::Deny,
             concurrency: NonZeroUsize::MIN.saturating_add(255),
             queue: 1024,
             queue_timeout: Span::secs(60),
             rate_limit: None,
+            jwt: Vec::new(),
+            api_keys: BTreeMap::new(),
         }
     }
 }
@@ -51,7 +62,44 @@ pub struct RateLimit {
 }
 
 impl Inbound {
-    pub(super) fn check(&self) -> Result<(), Invalid> {
+    /// Whether a peer may come without a certificate.
+    pub fn is_open(&self) -> bool {
+        !self.jwt.is_empty() || !self.api_keys.is_empty()
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+        self.jwt.iter().map(|issuer| issuer.jwks.clone())
+    }
+
+    /// For a config that is to be put in force, and not only checked.
+    pub fn require_files(&self) -> anyhow::Result<()> {
+        match self.jwt.iter().find(|issuer| issuer.keys.is_empty()) {
+            Some(issuer) => {
+                anyhow::bail!("the `jwks` of `inbound.jwt`, {}, is not there", issuer.jwks.display())
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn complete(&mut self, folder: &Path) -> Result<(), Invalid> {
+        for (index, issuer) in self.jwt.iter_mut().enumerate() {
+            let invalid = |(key, cause)| Invalid::at(&["inbound", "jwt", &index.to_string(), key], cause);
+            issuer.complete(folder).map_err(invalid)?;
+        }
+        let mut owners = BTreeMap::new();
+        for (agent, hashes) in &self.api_keys {
+            let invalid = |cause: String| Err(Invalid::at(&["inbound", "api_keys", agent.as_str()], cause));
+            if agent.version().is_none() {
+                return invalid(format!("a key names one version, as in {agent}/v1"));
+            }
+            if let Some(other) = hashes.0.iter().find_map(|hash| owners.insert(hash, agent)) {
+                return invalid(format!("{other} has this key too"));
+            }
+        }
+        self.check_rate_limit()
+    }
+
+    fn check_rate_limit(&self) -> Result<(), Invalid> {
         match self.rate_limit {
             Some(limit) if !(0.001..=1e9).contains(&limit.per_second) => Err(Invalid::at(
                 &["inbound", "rate_limit", "per_second"],

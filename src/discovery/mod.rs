@@ -2,20 +2,28 @@
 
 mod dns;
 mod local;
+pub mod registry;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use self::dns::Resolver;
 pub use self::local::{Entry, LocalMesh, Membership};
+use self::registry::Registry;
+use self::registry::wire::Notice;
 use crate::config::{self, Config, Dial};
 use crate::envelope::Agent;
+use crate::identity::Identity;
 
-/// How long an answer holds when only a change of the config, which `changed` announces, can alter it.
+/// How long an answer holds when only a change of the config, which `changed` announces, or a new
+/// `notice` can alter it.
 const UNTIL_CHANGED: Duration = Duration::from_secs(3600);
+/// For DNS's answer while the registry, which comes before it, cannot be asked.
+const STOPGAP_TTL: Duration = Duration::from_secs(1);
 const LOCAL_TTL: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -32,13 +40,22 @@ pub struct Answer {
 
 pub struct Discovery {
     pub local: Option<LocalMesh>,
+    pub registry: Option<Registry>,
+    /// The `app` section of an agent that has registered itself with its sidecar.
+    pub announced_app: watch::Sender<Option<serde_json::Value>>,
     dns: Mutex<Option<Arc<Resolver>>>,
     generation: AtomicU64,
 }
 
 impl Discovery {
-    pub fn new(local: Option<LocalMesh>) -> Self {
-        Self { local, dns: Mutex::default(), generation: AtomicU64::new(1) }
+    pub fn new(config: &Config, identity: &Arc<Identity>) -> anyhow::Result<Self> {
+        Ok(Self {
+            local: config.identity.is_none().then(LocalMesh::open).transpose()?,
+            registry: Registry::new(config, identity),
+            announced_app: watch::Sender::default(),
+            dns: Mutex::default(),
+            generation: AtomicU64::new(1),
+        })
     }
 
     /// Counts the calls of `changed`. An answer from an earlier generation is stale.
@@ -64,10 +81,31 @@ impl Discovery {
                 entries.map(|entry| Endpoint { agent: entry.agent, address: entry.inbound }).collect();
             answer = Answer { endpoints, ttl: LOCAL_TTL };
         }
+        let mut failure = None;
+        if let Some(registry) = &self.registry {
+            match registry.resolve(agent).await {
+                Ok(endpoints) => answer.endpoints = endpoints,
+                Err(cause) => failure = Some(cause),
+            }
+        }
         if let Some(dns) = config.discovery.dns.as_ref().filter(|_| answer.endpoints.is_empty()) {
             answer = self.resolver(dns)?.resolve(agent).await?;
         }
-        Ok(answer)
+        match failure {
+            Some(cause) if answer.endpoints.is_empty() => Err(cause),
+            Some(_) => Ok(Answer { ttl: STOPGAP_TTL, ..answer }),
+            None => Ok(answer),
+        }
+    }
+
+    /// What the registry says of `agent`'s name, where it has a say. Answers hold while this is not dropped.
+    pub async fn notice(&self, config: &Config, agent: &Agent) -> Result<Option<Arc<Notice>>, String> {
+        let is_static =
+            || config.outbound.split(agent).is_none() && !listed(&config.discovery, agent).is_empty();
+        match self.registry.as_ref().filter(|_| !is_static()) {
+            Some(registry) => registry.notice(agent.unversioned().as_str()).await.map(Some),
+            None => Ok(None),
+        }
     }
 
     /// The sources, for a message that says where an agent was not found.
@@ -75,6 +113,7 @@ impl Discovery {
         let sources = [
             (!config.discovery.listed.is_empty(), "`discovery.static`"),
             (self.local.is_some(), "the local mesh"),
+            (self.registry.is_some(), "the registry"),
             (config.discovery.dns.is_some(), "DNS"),
         ];
         let used: Vec<_> = sources.into_iter().filter_map(|(used, name)| used.then_some(name)).collect();

@@ -1,19 +1,23 @@
 //! A certificate authority kept as `ca.crt` and `ca.key` in a folder.
 
-use std::fs::{DirBuilder, OpenOptions};
+use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyPair, KeyUsagePurpose, PublicKeyData, SanType,
+    BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SanType,
 };
+
+use sha2::{Digest, Sha256};
 
 use super::Pem;
 use super::certificate::spiffe_id;
+use super::credentials::certificates;
 use crate::envelope::Agent;
 
 const CA_LIFETIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -22,7 +26,10 @@ const SKEW: Duration = Duration::from_secs(5 * 60);
 
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
-    pem: String,
+    /// All of `ca.crt`, which during a rotation holds authorities besides the one that signs.
+    pub bundle: String,
+    /// Changes whenever the bundle or the signing key does.
+    pub fingerprint: String,
 }
 
 impl Authority {
@@ -51,22 +58,66 @@ impl Authority {
                 format!("cannot read {name} in {0}; `a2a-sidecar cert init {0}` makes a CA", folder.display())
             })
         };
-        let pem = read("ca.crt")?;
+        let file = read("ca.crt")?;
         let key = KeyPair::from_pem(&read("ca.key")?);
         let key = key.with_context(|| format!("ca.key in {} is not a PEM private key", folder.display()))?;
-        let issuer = Issuer::from_ca_cert_pem(&pem, key);
-        Ok(Self {
-            issuer: issuer
-                .with_context(|| format!("ca.crt in {} is not a PEM certificate", folder.display()))?,
-            pem,
-        })
+        let all = certificates(file.as_bytes()).with_context(|| format!("ca.crt in {}", folder.display()))?;
+        let has_key = |der: &[u8]| {
+            x509_parser::parse_x509_certificate(der)
+                .is_ok_and(|(_, parsed)| *parsed.public_key().subject_public_key.data == *key.der_bytes())
+        };
+        let signer = all.iter().find(|der| has_key(der));
+        let signer = signer
+            .with_context(|| format!("ca.key in {} belongs to no certificate in ca.crt", folder.display()))?;
+        // Written anew, so that nothing else that the file holds, such as a key, is handed out.
+        let bundle: String = all.iter().map(|der| to_pem(der)).collect();
+        let fingerprint =
+            hex::encode(&Sha256::new().chain_update(&bundle).chain_update(signer).finalize()[..8]);
+        Ok(Self { issuer: Issuer::from_ca_cert_der(signer, key)?, bundle, fingerprint })
+    }
+
+    /// Opens the authority in `folder`, which is made if it has none. Processes may race to do so.
+    pub fn open_or_init(folder: &Path) -> Result<Self> {
+        if !folder.join("ca.crt").exists() {
+            let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+            let lock = made.and_then(|()| File::open(folder)).and_then(|lock| lock.lock().map(|()| lock));
+            let _lock = lock.with_context(|| format!("cannot make a CA in {}", folder.display()))?;
+            if !folder.join("ca.crt").exists() {
+                Self::init(folder)?;
+            }
+        }
+        Self::open(folder)
     }
 
     /// A new key and its certificate.
     pub fn issue(&self, agent: &Agent, trust_domain: &str, lifetime: Duration) -> Result<Pem> {
+        self.issue_for_hosts(agent, trust_domain, lifetime, &[])
+    }
+
+    /// Like `issue`, for a server that is also known by these host names and addresses.
+    pub fn issue_for_hosts(
+        &self,
+        agent: &Agent,
+        trust_domain: &str,
+        lifetime: Duration,
+        hosts: &[String],
+    ) -> Result<Pem> {
         let key = KeyPair::generate()?;
-        let cert = self.sign(&key, agent, trust_domain, lifetime)?;
-        Ok(Pem { ca: self.pem.clone().into(), cert: cert.into(), key: key.serialize_pem().into() })
+        let cert = self.sign(&key, agent, trust_domain, lifetime, hosts)?;
+        Ok(Pem { ca: self.bundle.clone().into(), cert: cert.into(), key: key.serialize_pem().into() })
+    }
+
+    /// A certificate for the key of a signing request. Nothing else that the request asks for is heeded.
+    pub fn certify(
+        &self,
+        request: &str,
+        agent: &Agent,
+        trust_domain: &str,
+        lifetime: Duration,
+    ) -> Result<String> {
+        let request = CertificateSigningRequestParams::from_pem(request)
+            .map_err(|cause| anyhow!("`csr` is not a usable signing request in PEM: {cause}"))?;
+        self.sign(&request.public_key, agent, trust_domain, lifetime, &[])
     }
 
     fn sign(
@@ -75,6 +126,7 @@ impl Authority {
         agent: &Agent,
         trust_domain: &str,
         lifetime: Duration,
+        hosts: &[String],
     ) -> Result<String> {
         let mut params = params(agent.name(), lifetime);
         params.subject_alt_names = vec![
@@ -82,6 +134,7 @@ impl Authority {
             // For peers without a sidecar, whose TLS libraries check only host names.
             SanType::DnsName(format!("{}.agent", agent.name()).try_into()?),
         ];
+        params.subject_alt_names.extend(CertificateParams::new(hosts)?.subject_alt_names);
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
@@ -89,6 +142,17 @@ impl Authority {
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         Ok(params.signed_by(key, &self.issuer)?.pem())
     }
+}
+
+/// A new private key and a signing request for it, both in PEM.
+pub fn signing_request() -> Result<(String, String)> {
+    let key = KeyPair::generate()?;
+    Ok((key.serialize_pem(), CertificateParams::default().serialize_request(&key)?.pem()?))
+}
+
+fn to_pem(der: &[u8]) -> String {
+    let lines: String = der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
 }
 
 fn params(common_name: &str, lifetime: Duration) -> CertificateParams {

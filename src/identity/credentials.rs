@@ -6,13 +6,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor};
+use rustls::client::{Resumption, WantsClientCert, verify_server_cert_signed_by_trust_anchor};
 use rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier};
+use rustls::server::{
+    ClientCertVerifierBuilder, NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier,
+};
 use rustls::version::TLS13;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
+use rustls::{
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
+};
 use tokio_util::sync::CancellationToken;
 
 use super::Subject;
@@ -33,6 +37,8 @@ pub struct Credentials {
     pub trust_domain: String,
     pub client: Arc<ClientConfig>,
     pub server: Arc<ServerConfig>,
+    /// Like `server`, but a client may come without a certificate.
+    pub open_server: Arc<ServerConfig>,
     /// Cancelled once other credentials are in force.
     pub superseded: CancellationToken,
     /// In seconds since the Unix epoch.
@@ -48,39 +54,36 @@ impl Credentials {
         ensure!(unix_time() < subject.not_after, "it expired at {}; issue a new one", subject.expiry());
         let key = PrivateKeyDer::from_pem_slice(without_bom(&pem.key));
         let key = key.map_err(|_| anyhow!("`identity.key` is not an unencrypted private key in PEM"))?;
-        let mut roots = RootCertStore::empty();
-        for authority in certificates(&pem.ca).context("`identity.ca`")? {
-            roots.add(authority).context("`identity.ca` holds a malformed certificate")?;
-        }
-
-        let (roots, provider) = (Arc::new(roots), Arc::new(aws_lc_rs::default_provider()));
-        let chain_only =
-            ChainOnly { roots: roots.clone(), algorithms: provider.signature_verification_algorithms };
-        let mut client = ClientConfig::builder_with_provider(provider.clone())
-            .with_protocol_versions(&[&TLS13])?
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(chain_only))
-            .with_client_auth_cert(chain.clone(), key.clone_key())
-            .context("`identity.key` does not belong to it")?;
-        let mut server = ServerConfig::builder_with_provider(provider.clone())
-            .with_protocol_versions(&[&TLS13])?
-            .with_client_cert_verifier(WebPkiClientVerifier::builder_with_provider(roots, provider).build()?)
-            .with_single_cert(chain, key)?;
-        client.alpn_protocols = vec![b"h2".to_vec()];
-        server.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        // A resumed session would skip the check of the peer's certificate.
-        client.resumption = Resumption::disabled();
-        (server.session_storage, server.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
-
+        let roots = roots(&pem.ca).context("`identity.ca`")?;
+        let client = client(roots.clone())?.with_client_auth_cert(chain.clone(), key.clone_key());
+        let client = client.context("`identity.key` does not belong to it")?;
+        let provider = client.crypto_provider().clone();
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
+        let server = |verifier: ClientCertVerifierBuilder| -> Result<Arc<ServerConfig>> {
+            let mut server = ServerConfig::builder_with_provider(provider.clone())
+                .with_protocol_versions(&[&TLS13])?
+                .with_client_cert_verifier(verifier.build()?)
+                .with_single_cert(chain.clone(), key.clone_key())?;
+            server.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+            // A resumed session would skip the check of the peer's certificate.
+            (server.session_storage, server.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+            Ok(server.into())
+        };
         Ok(Self {
             valid_until: subject.not_after.as_secs().into(),
             subject,
             trust_domain: trust_domain.to_owned(),
-            client: client.into(),
-            server: server.into(),
+            client: for_http2(client),
+            server: server(verifier.clone())?,
+            open_server: server(verifier.allow_unauthenticated())?,
             superseded: CancellationToken::new(),
             pem,
         })
+    }
+
+    /// The trusted authorities, in PEM.
+    pub fn authorities(&self) -> &[u8] {
+        &self.pem.ca
     }
 
     pub fn is_valid(&self, now: Duration) -> bool {
@@ -93,7 +96,33 @@ impl Credentials {
     }
 }
 
-fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+/// For a client that has no certificate yet.
+pub fn anonymous_client(authorities: &[u8]) -> Result<Arc<ClientConfig>> {
+    Ok(for_http2(client(roots(authorities)?)?.with_no_client_auth()))
+}
+
+pub fn roots(authorities: &[u8]) -> Result<Arc<RootCertStore>> {
+    let mut roots = RootCertStore::empty();
+    for authority in certificates(authorities)? {
+        roots.add(authority).context("it holds a malformed certificate")?;
+    }
+    Ok(roots.into())
+}
+
+fn client(roots: Arc<RootCertStore>) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
+    let provider = Arc::new(aws_lc_rs::default_provider());
+    let chain_only = ChainOnly { roots, algorithms: provider.signature_verification_algorithms };
+    let builder = ClientConfig::builder_with_provider(provider).with_protocol_versions(&[&TLS13])?;
+    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(chain_only)))
+}
+
+fn for_http2(mut client: ClientConfig) -> Arc<ClientConfig> {
+    client.alpn_protocols = vec![b"h2".to_vec()];
+    client.resumption = Resumption::disabled();
+    client.into()
+}
+
+pub(super) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     match CertificateDer::pem_slice_iter(without_bom(pem)).collect::<Result<Vec<_>, _>>() {
         Ok(certificates) if !certificates.is_empty() => Ok(certificates),
         _ => bail!("expected PEM, from `-----BEGIN CERTIFICATE-----` to `-----END CERTIFICATE-----`"),

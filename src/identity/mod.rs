@@ -4,58 +4,86 @@ mod authority;
 mod certificate;
 mod credentials;
 mod home;
+mod token;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 
-pub use self::authority::{Authority, write_new};
+pub use self::authority::{Authority, signing_request, write_new};
 pub use self::certificate::Subject;
-pub use self::credentials::{Credentials, Pem};
+pub use self::credentials::{Credentials, Pem, anonymous_client, roots};
 pub use self::home::Home;
+pub use self::token::JoinToken;
 use crate::config::{self, Config, DEFAULT_TRUST_DOMAIN};
 use crate::envelope::{Agent, unix_time};
+use crate::error::Code;
 
 pub const LIFETIME: Duration = Duration::from_secs(72 * 3600);
 
 pub struct Identity {
     pub agent: Agent,
     current: ArcSwap<Credentials>,
-    /// The local mesh's authority, where no certificate files are given.
+    /// The local mesh's authority, where the config has no `identity`.
     local: Option<Authority>,
+    /// What the registry last issued.
+    issued: Mutex<Option<Pem>>,
+    /// Whom the registry has barred.
+    barred: ArcSwap<Vec<Agent>>,
 }
 
 impl Identity {
-    pub fn new(config: &Config) -> Result<Self> {
-        let agent = config.agent.clone();
-        let (credentials, local) = match &config.identity {
-            Some(files) => (Self::read(&agent, files)?, None),
-            None => {
-                let authority = Home::open()?.authority()?;
-                (issue(&agent, &authority)?, Some(authority))
-            }
+    /// `issued` is the registry's certificate, which a config with a token needs.
+    pub fn new(config: &Config, issued: Option<Pem>) -> Result<Self> {
+        let Some(files) = &config.identity else {
+            let authority = Home::open()?.authority()?;
+            let identity = Self::of(issue(&config.agent, &authority)?);
+            return Ok(Self { local: Some(authority), ..identity });
         };
-        Ok(Self { agent, current: ArcSwap::from_pointee(credentials), local })
+        let credentials = compose(&config.agent, files, issued.as_ref())?;
+        Ok(Self { issued: issued.into(), ..Self::of(credentials) })
+    }
+
+    pub fn of(credentials: Credentials) -> Self {
+        Self {
+            agent: credentials.subject.agent.clone(),
+            current: ArcSwap::from_pointee(credentials),
+            local: None,
+            issued: Mutex::default(),
+            barred: ArcSwap::default(),
+        }
     }
 
     pub fn credentials(&self) -> Arc<Credentials> {
         self.current.load_full()
     }
 
-    /// Reads and checks the certificate files.
-    pub fn read(agent: &Agent, files: &config::Identity) -> Result<Credentials> {
-        let read = |key: &str, path: &std::path::Path| {
-            std::fs::read(path).with_context(|| format!("cannot read `identity.{key}`, {}", path.display()))
-        };
-        let pem = Pem {
-            ca: read("ca", &files.ca)?,
-            cert: read("cert", &files.cert)?,
-            key: read("key", &files.key)?,
-        };
-        Credentials::new(agent, &files.trust_domain, pem)
-            .with_context(|| format!("cannot use the certificate {}", files.cert.display()))
+    /// Reads and checks the certificate files, if the config has any.
+    pub fn read(agent: &Agent, files: &config::Identity) -> Result<Option<Credentials>> {
+        files.token_file.is_none().then(|| compose(agent, files, None)).transpose()
+    }
+
+    /// Reads the files again, and with `renewed` takes a new certificate from the registry.
+    pub fn reload(&self, files: &config::Identity, renewed: Option<Pem>) -> Result<()> {
+        let mut issued = self.issued.lock();
+        self.replace(compose(&self.agent, files, renewed.as_ref().or(issued.as_ref()))?);
+        *issued = renewed.or(issued.take());
+        Ok(())
+    }
+
+    pub fn set_barred(&self, agents: Vec<Agent>) {
+        self.barred.store(agents.into());
+    }
+
+    pub fn check_not_barred(&self, peer: &Agent) -> crate::error::Result<()> {
+        match self.barred.load().iter().any(|barred| barred.covers(peer)) {
+            true => Err(barred(peer)),
+            false => Ok(()),
+        }
     }
 
     /// Puts other credentials in force. Open calls finish on their connections; new ones reconnect.
@@ -76,6 +104,29 @@ impl Identity {
         }
         Ok(())
     }
+}
+
+pub fn barred(agent: &Agent) -> crate::error::Error {
+    Code::Forbidden.because(format!("{agent} is barred; `a2a-sidecar registry unbar` lifts that"))
+}
+
+/// The contents of the file under `identity.KEY`, or nothing if the key is not given.
+pub fn read_file(key: &str, path: &Option<PathBuf>) -> Result<Vec<u8>> {
+    let Some(path) = path else { return Ok(Vec::new()) };
+    std::fs::read(path).with_context(|| format!("cannot read `identity.{key}`, {}", path.display()))
+}
+
+/// With a certificate from the registry, its authorities are trusted beside those of `identity.ca`.
+fn compose(agent: &Agent, files: &config::Identity, issued: Option<&Pem>) -> Result<Credentials> {
+    let ca = read_file("ca", &files.ca)?;
+    let pem = match issued {
+        Some(issued) => Pem { ca: [&ca, &b"\n"[..], &issued.ca].concat(), ..issued.clone() },
+        None => Pem { ca, cert: read_file("cert", &files.cert)?, key: read_file("key", &files.key)? },
+    };
+    Credentials::new(agent, &files.trust_domain, pem).with_context(|| match &files.cert {
+        Some(file) => format!("cannot use the certificate {}", file.display()),
+        None => "cannot use the registry's certificate".into(),
+    })
 }
 
 fn issue(agent: &Agent, authority: &Authority) -> Result<Credentials> {

@@ -1,39 +1,93 @@
 //! Who may call, and which action.
 
-use crate::config::{Action, Config, Senders, Unmatched};
+use super::conditions::Facts;
+use crate::config::{Action, Config, Rule, Unmatched};
 use crate::envelope::Agent;
-use crate::error::{Code, Result};
+use crate::error::{Code, Error, Result};
+use crate::transport::{Call, Holder};
 
-pub fn check_sender(config: &Config, sender: &Agent) -> Result<()> {
-    if !allows(&config.inbound.allow, sender) {
-        return Err(Code::Forbidden
-            .because(format!("{sender} may not call {}", config.agent))
-            .key("inbound.allow"));
+/// The part of `inbound.allow` that needs nothing read, so that a stranger's body is never held.
+pub fn check_sender(config: &Config, call: &Call) -> Result<()> {
+    let sender = &call.envelope.sender;
+    if !config.inbound.allow.iter().any(|rule| rule.from.covers(sender)) {
+        return Err(refuse(call, "inbound.allow", format!("{sender} may not call {}", config.agent)));
     }
     Ok(())
 }
 
-/// Every action that the call could be must allow it.
-pub fn check_actions(config: &Config, sender: &Agent, matches: &[Option<&Action>]) -> Result<()> {
+/// `inbound.allow` must allow the call, and so must every action that it could be.
+pub async fn check_call(
+    config: &Config,
+    holder: &Holder,
+    call: &mut Call,
+    matches: &[Option<&Action>],
+) -> Result<()> {
+    if !allows_always(&config.inbound.allow, &call.envelope.sender) {
+        Box::pin(check_conditions(
+            &config.inbound.allow,
+            "inbound.allow",
+            config.agent.as_str(),
+            holder,
+            call,
+        ))
+        .await?;
+    }
     if !config.actions.are_guarded() {
         return Ok(());
     }
-    let is_refused = |action: &&&Action| action.allow.as_ref().is_some_and(|allow| !allows(allow, sender));
-    if let Some(Action { name, .. }) = matches.iter().flatten().find(is_refused) {
-        return Err(Code::Forbidden
-            .because(format!("{sender} may not call `{name}`"))
-            .key(format!("actions.{name}.allow")));
+    for action in matches.iter().flatten() {
+        if let Some(rules) =
+            action.allow.as_ref().filter(|rules| !allows_always(rules, &call.envelope.sender))
+        {
+            let (key, what) = (format!("actions.{}.allow", action.name), format!("`{}`", action.name));
+            Box::pin(check_conditions(rules, &key, &what, holder, call)).await?;
+        }
     }
     if config.inbound.unmatched == Unmatched::Deny
         && (matches.is_empty() || matches.iter().any(Option::is_none))
     {
-        return Err(Code::Forbidden
-            .because("the call matches none of the agent's actions")
-            .key("inbound.unmatched"));
+        return Err(refuse(call, "inbound.unmatched", "the call matches none of the agent's actions".into()));
     }
     Ok(())
 }
 
-fn allows(rule: &[Senders], sender: &Agent) -> bool {
-    rule.iter().any(|senders| senders.covers(sender))
+fn allows_always(rules: &[Rule], sender: &Agent) -> bool {
+    rules.iter().any(|rule| rule.when.is_none() && rule.from.covers(sender))
+}
+
+/// Passes if the condition of any rule for this sender holds. A refusal names the first such rule.
+async fn check_conditions(
+    rules: &[Rule],
+    key: &str,
+    what: &str,
+    holder: &Holder,
+    call: &mut Call,
+) -> Result<()> {
+    let sender = call.envelope.sender.clone();
+    let own = rules.iter().enumerate().filter(|(_, rule)| rule.from.covers(&sender));
+    let conditions: Vec<_> = own.filter_map(|(index, rule)| Some((index, rule.when.as_ref()?))).collect();
+    let Some(&(index, _)) = conditions.first() else {
+        return Err(refuse(call, key, format!("{sender} may not call {what}")));
+    };
+    let needs_payload = conditions.iter().any(|(_, when)| when.program.references().has_variable("payload"));
+    let facts = Facts::of(call, holder, needs_payload).await?;
+    let outcomes: Vec<_> = conditions.iter().map(|(_, when)| facts.test(when)).collect();
+    let why = match (outcomes[0], facts.payload) {
+        _ if outcomes.contains(&Some(true)) => return Ok(()),
+        (Some(_), _) => "its rule's `when` is false",
+        (None, Err(cause)) => cause,
+        (None, Ok(_)) => "its rule's `when` failed, as on a field that is missing or of another type",
+    };
+    Err(refuse(
+        call,
+        &format!("{key}.{index}.when"),
+        format!("{sender} may not make this call to {what}: {why}"),
+    ))
+}
+
+/// Logged here, so that a refusal is on record whatever `telemetry.access_log` says.
+fn refuse(call: &Call, rule: &str, cause: String) -> Error {
+    let (peer, message_id) = (&call.envelope.sender, call.envelope.message_id.decode());
+    tracing::warn!(%peer, action = &*call.label().decode(), message_id = &*message_id, rule, cause, "refused");
+    Code::Forbidden.because(cause).key(rule)
 }

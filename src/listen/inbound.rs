@@ -1,18 +1,22 @@
 //! The listener that other sidecars call, over mutual TLS.
 
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
+use http::header::WWW_AUTHENTICATE;
 use http::{HeaderValue, Request, Response};
 use tokio::net::{TcpListener, TcpStream};
+use tokio_util::sync::CancellationToken;
 
 use super::Node;
 use super::errors::{self, Form};
 use super::exchange::{self, ADDED_HEADERS, Exchange};
 use crate::config::Config;
 use crate::context::InstanceId;
-use crate::envelope::{Agent, Envelope, Recipient, names};
-use crate::error::{Code, Result};
-use crate::inbound::Admitted;
+use crate::envelope::{Agent, Envelope, MESSAGE_PATH, Recipient, names};
+use crate::error::{Code, Error, Result};
+use crate::identity::Subject;
+use crate::inbound::{Admitted, bearer};
 use crate::telemetry::Side;
 use crate::transport::headers::{check_limits, strip_marks};
 use crate::transport::tls::{self, Session};
@@ -20,7 +24,11 @@ use crate::transport::{self, Body, Call, Head, greeting};
 
 /// The other end of a connection.
 struct Peer {
-    session: Session,
+    /// Absent for a peer without a certificate, which proves its name in each request.
+    session: Option<Session>,
+    /// Cancelled once this sidecar has other credentials.
+    superseded: CancellationToken,
+    from: Option<SocketAddr>,
     /// From its greeting, if it has an agent that can be called back.
     instance: OnceLock<InstanceId>,
 }
@@ -33,7 +41,9 @@ impl Node {
 
     async fn serve_peer(self: Arc<Self>, stream: TcpStream) {
         let (from, patience) = (stream.peer_addr().ok(), self.config.load().limits.header_time.0);
-        let handshake = tokio::time::timeout(patience, tls::accept(self.identity.credentials(), stream));
+        let (own, is_open) = (self.identity.credentials(), self.config.load().inbound.is_open());
+        let superseded = own.superseded.clone();
+        let handshake = tokio::time::timeout(patience, tls::accept(own, stream, is_open));
         let accepted = tokio::select! {
             accepted = handshake => accepted.unwrap_or(Err(String::new())),
             () = self.server.stopping() => return,
@@ -46,7 +56,8 @@ impl Node {
                 return tracing::warn!(from = from.map(|from| from.to_string()), cause, "connection refused");
             }
         };
-        let (node, peer) = (self.clone(), Arc::new(Peer { session, instance: OnceLock::new() }));
+        let (node, peer) =
+            (self.clone(), Arc::new(Peer { session, superseded, from, instance: OnceLock::new() }));
         let stop = self.closing(&peer);
         let handler = transport::handler(move |request| node.clone().answer_peer(peer.clone(), request));
         if is_http2 {
@@ -58,16 +69,19 @@ impl Node {
 
     /// Ready when the peer's connection should end: at shutdown, or when other certificates are in force.
     fn closing(&self, peer: &Peer) -> impl Future<Output = ()> + use<> {
-        let (stopping, superseded) = (self.server.stopping(), peer.session.own.superseded.clone());
+        let (stopping, superseded) = (self.server.stopping(), peer.superseded.clone());
         async move {
             superseded.run_until_cancelled(stopping).await;
         }
     }
 
     async fn answer_peer(self: Arc<Self>, peer: Arc<Peer>, request: Request<Body>) -> Response<Body> {
-        let (config, sender) = (self.config.load_full(), &peer.session.peer.agent);
+        let config = self.config.load_full();
+        let Some(Session { peer: Subject { agent: sender, .. }, .. }) = &peer.session else {
+            return Box::pin(self.answer_bearer(&config, &peer, request)).await;
+        };
         let refuse = |error, form| self.refuse(&config, Side::Inbound, sender, &error, &form);
-        let (mut head, body) = match check(&config, &peer, request) {
+        let (mut head, body) = match self.check(&config, &peer, sender, request) {
             Ok(parts) => parts,
             Err(error) => return refuse(error, Form::Problem),
         };
@@ -137,6 +151,36 @@ impl Node {
         self.inbound.deliver(config, call, &mut exchange.record).await
     }
 
+    /// Answers a peer that has no certificate. It may only post documents.
+    async fn answer_bearer(
+        &self,
+        config: &Config,
+        peer: &Peer,
+        mut request: Request<Body>,
+    ) -> Response<Body> {
+        let sender = match bearer::authenticate(&config.inbound, request.headers_mut()) {
+            Ok(sender) => sender,
+            Err(error) => {
+                log_refusal(peer, None, &error);
+                let mut response = errors::render(&error, &Form::Document, None);
+                response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+                return response;
+            }
+        };
+        let answer = async {
+            let (mut head, body) = self.check(config, peer, &sender, request)?;
+            if !head.is_for_message() {
+                return Err(Code::NotFound
+                    .because(format!("without a certificate, POST an envelope to {MESSAGE_PATH}")));
+            }
+            strip_marks(&mut head.headers);
+            self.peer_document(config, &sender, head, body).await
+        };
+        answer
+            .await
+            .unwrap_or_else(|error| self.refuse(config, Side::Inbound, &sender, &error, &Form::Document))
+    }
+
     /// A document from a peer that has no sidecar.
     async fn peer_document(
         &self,
@@ -172,16 +216,28 @@ impl Node {
         }
         greeting::respond(self.inbound.greetings(), self.closing(peer))
     }
+
+    fn check(
+        &self,
+        config: &Config,
+        peer: &Peer,
+        sender: &Agent,
+        request: Request<Body>,
+    ) -> Result<(Head, Body)> {
+        self.identity.check_not_barred(sender).inspect_err(|error| log_refusal(peer, Some(sender), error))?;
+        if peer.session.as_ref().is_some_and(|session| !session.is_valid()) {
+            return Err(Code::Unauthenticated
+                .because("a certificate of this connection has expired or was replaced; connect again"));
+        }
+        if request.method() == http::Method::CONNECT {
+            return Err(Code::InvalidRequest.because("the inbound listener opens no tunnels"));
+        }
+        check_limits(request.headers(), &config.limits, ADDED_HEADERS)?;
+        exchange::split(request)
+    }
 }
 
-fn check(config: &Config, peer: &Peer, request: Request<Body>) -> Result<(Head, Body)> {
-    if !peer.session.is_valid() {
-        return Err(Code::Unauthenticated
-            .because("a certificate of this connection has expired or was replaced; connect again"));
-    }
-    if request.method() == http::Method::CONNECT {
-        return Err(Code::InvalidRequest.because("the inbound listener opens no tunnels"));
-    }
-    check_limits(request.headers(), &config.limits, ADDED_HEADERS)?;
-    exchange::split(request)
+fn log_refusal(peer: &Peer, sender: Option<&Agent>, error: &Error) {
+    let (from, rule) = (peer.from.map(|from| from.to_string()), error.key.as_deref().unwrap_or("bar"));
+    tracing::warn!(peer = sender.map(Agent::as_str), from, rule, cause = error.detail, "refused");
 }

@@ -12,6 +12,7 @@ use tower::retry::budget::TpsBudget;
 use super::balance::{Group, Instances};
 use super::instance::{Dialer, Instance};
 use crate::config::{self, Config};
+use crate::discovery::registry::wire::Notice;
 use crate::discovery::{Discovery, Endpoint};
 use crate::envelope::Agent;
 
@@ -48,6 +49,14 @@ pub struct View {
     generation: u64,
     asked: Instant,
     expires: Instant,
+    /// The registry's notice that this was made from, which is dropped when the next one comes.
+    notice: Option<Weak<Notice>>,
+}
+
+impl View {
+    fn holds(&self, now: Instant) -> bool {
+        now < self.expires && self.notice.as_ref().is_none_or(|notice| notice.strong_count() > 0)
+    }
 }
 
 impl Directory {
@@ -66,7 +75,7 @@ impl Directory {
         let recipient = self.recipient(to, now);
         let view = recipient.view.load_full();
         let is_usable = view.generation == self.discovery.generation() && !view.instances.is_empty();
-        if is_usable && now < view.expires && !doubt {
+        if is_usable && view.holds(now) && !doubt {
             return view;
         }
         Box::pin(self.refresh(to, &recipient, is_usable, doubt)).await;
@@ -84,7 +93,7 @@ impl Directory {
             Err(_) => recipient.lookup.clone().lock_owned().await,
         };
         let old = recipient.view.load_full();
-        let just_failed = old.failure.is_some() && wanted < old.expires;
+        let just_failed = old.failure.is_some() && old.holds(wanted);
         if old.generation == self.discovery.generation() && (old.asked >= wanted || just_failed) {
             return;
         }
@@ -101,15 +110,20 @@ impl Directory {
         // The generation is read first, so that a reload in between leaves this view stale and not wrong.
         let (generation, asked, config) =
             (self.discovery.generation(), Instant::now(), self.config.load_full());
-        let split = config.outbound.split(to);
+        let (notice, mut ttl) = match self.discovery.notice(&config, to).await {
+            Ok(notice) => (notice, Duration::MAX),
+            Err(_) => (None, AFTER_FAILURE),
+        };
+        let split = config.outbound.split(to).or(notice.as_ref().and_then(|notice| notice.splits.get(to)));
         let versions = split
             .into_iter()
             .flatten()
             .filter_map(|(version, &weight)| Some((Agent::new(to.name(), Some(version)).ok()?, weight)));
         let wanted: Vec<(Agent, u32)> =
             if split.is_some() { versions.collect() } else { vec![(to.clone(), 1)] };
+        let (is_split, notice) = (split.is_some(), notice.map(|notice| Arc::downgrade(&notice)));
 
-        let (mut groups, mut ttl, mut failure) = (Vec::new(), Duration::MAX, None);
+        let (mut groups, mut failure) = (Vec::new(), None);
         for (agent, weight) in wanted {
             let mut instances: Vec<Arc<Instance>> = match self.discovery.resolve(&config, &agent).await {
                 Ok(answer) => {
@@ -134,8 +148,8 @@ impl Directory {
             groups.extend(by_version.map(|instances| Group { weight, instances: instances.to_vec() }));
         }
         let budget = if generation == old.generation { old.budget.clone() } else { budget(&config, to) };
-        let instances = Instances { groups, is_split: split.is_some() };
-        View { instances, failure, budget, generation, asked, expires: Instant::now() + ttl }
+        let instances = Instances { groups, is_split };
+        View { instances, failure, budget, generation, asked, expires: Instant::now() + ttl, notice }
     }
 
     fn recipient(&self, to: &Agent, now: Instant) -> Arc<Recipient> {
@@ -160,6 +174,7 @@ impl Directory {
             generation: 0,
             asked: now,
             expires: now,
+            notice: None,
         });
         recipients.entry(to.clone()).or_insert(Arc::new(Recipient { view, lookup: Arc::default() })).clone()
     }
@@ -179,6 +194,15 @@ impl Directory {
 
     pub fn all_instances(&self) -> Vec<Arc<Instance>> {
         self.instances.lock().values().filter_map(Weak::upgrade).collect()
+    }
+}
+
+impl super::Outbound {
+    /// Whether a call to `to` has anywhere to go. An error says why that cannot be told.
+    pub async fn is_known(&self, to: &Agent) -> Result<bool, String> {
+        let view = self.directory.view(to, Instant::now(), false).await;
+        let is_known = view.instances.groups.iter().any(|group| group.weight > 0);
+        view.failure.clone().filter(|_| !is_known).map_or(Ok(is_known), Err)
     }
 }
 

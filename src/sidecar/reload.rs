@@ -12,7 +12,6 @@ use tokio::signal::unix::Signal;
 
 use crate::config::{Config, Source};
 use crate::discovery::Discovery;
-use crate::identity::Identity;
 use crate::listen::Node;
 
 const POLL: Duration = Duration::from_millis(500);
@@ -20,7 +19,8 @@ const POLL: Duration = Duration::from_millis(500);
 const SETTLE: Duration = Duration::from_millis(250);
 
 /// Sections that are read once, at the start.
-const FIXED: [&str; 12] = [
+const FIXED: [&str; 13] = [
+    "/discovery/registry",
     "/listen/outbound",
     "/listen/inbound",
     "/listen/admin",
@@ -49,12 +49,21 @@ impl Reloader {
         Self { first: source.file.as_deref().and_then(stamp), source }
     }
 
-    pub async fn watch(self, node: Arc<Node>, discovery: Arc<Discovery>, mut hangup: Signal) {
+    pub async fn watch(mut self, node: Arc<Node>, discovery: Arc<Discovery>, mut hangup: Signal) {
         let started = node.config.load_full();
         let mut loaded = self.stamps(&started);
         loaded[0] = self.first;
+        let mut announced = discovery.announced_app.subscribe();
+        announced.mark_changed();
         loop {
-            let was_asked = tokio::time::timeout(POLL, hangup.recv()).await.is_ok();
+            let was_asked = tokio::select! {
+                () = tokio::time::sleep(POLL) => false,
+                _ = hangup.recv() => true,
+                _ = announced.changed() => {
+                    let app = announced.borrow_and_update().clone();
+                    app.map(|app| self.source.overrides["app"] = app).is_some()
+                }
+            };
             if let Err(error) = node.identity.renew_if_due() {
                 tracing::error!(
                     cause = format!("{error:#}"),
@@ -97,10 +106,17 @@ impl Reloader {
 
     fn reload_config(&self, node: &Node, discovery: &Discovery, started: &Config) -> Result<()> {
         let mut config = self.source.load()?;
+        config.inbound.require_files()?;
         ensure!(config.agent == started.agent, "`agent` changes only with a restart");
         ensure!(
             config.identity.is_some() == started.identity.is_some(),
             "`identity` comes or goes only with a restart"
+        );
+        let has_token =
+            |config: &Config| config.identity.as_ref().is_some_and(|files| files.token_file.is_some());
+        ensure!(
+            has_token(&config) == has_token(started),
+            "`identity.token_file` comes or goes only with a restart"
         );
         let (old, new) = (serde_json::to_value(started)?, serde_json::to_value(&config)?);
         let mut pending: Vec<_> = FIXED
@@ -130,7 +146,7 @@ impl Reloader {
 fn reload_certificate(node: &Node) -> Result<()> {
     let config = node.config.load();
     if let Some(files) = &config.identity {
-        node.identity.replace(Identity::read(&config.agent, files)?);
+        node.identity.reload(files, None)?;
     }
     Ok(())
 }

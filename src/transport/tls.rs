@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
-use rustls::CommonState;
 use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, CommonState};
 use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
@@ -16,6 +16,7 @@ use crate::identity::{Credentials, Subject};
 
 /// rustls reads 4 KiB at a time, which would be a system call for each.
 const READ_BUFFER: usize = 64 << 10;
+const NO_CERTIFICATE: &str = "it sent no certificate";
 
 /// The two certificates behind a connection.
 pub struct Session {
@@ -34,11 +35,12 @@ impl Session {
     pub fn is_current(&self) -> bool {
         self.is_valid() && !self.own.superseded.is_cancelled()
     }
+}
 
-    fn of(state: &CommonState, own: Arc<Credentials>) -> Result<Self, String> {
-        let certificate = state.peer_certificates().and_then(<[_]>::first).ok_or("it sent no certificate")?;
-        Ok(Self { peer: Subject::of(certificate, &own.trust_domain)?, own })
-    }
+fn subject(state: &CommonState, trust_domain: &str) -> Result<Option<Subject>, String> {
+    let certificate = state.peer_certificates().and_then(<[_]>::first);
+    let subject = certificate.map(|certificate| Subject::of(certificate, trust_domain)).transpose();
+    subject.map_err(|cause| format!("its certificate is no agent's: {cause}"))
 }
 
 /// Connects to a sidecar, and makes sure that it is `expected`'s.
@@ -51,21 +53,30 @@ pub async fn connect(
         let cause = format!("this sidecar's own certificate expired at {}", own.subject.expiry());
         return Err(Code::IdentityMismatch.because(cause).key("identity.cert"));
     }
+    let (io, peer) = connect_with(own.client.clone(), &own.trust_domain, address, expected).await?;
+    Ok((io, Session { peer, own }))
+}
+
+/// Like `connect`, with a client's config that need not have a certificate.
+pub async fn connect_with(
+    client: Arc<ClientConfig>,
+    trust_domain: &str,
+    address: &str,
+    expected: &Agent,
+) -> Result<(Box<dyn Io>, Subject)> {
     let stream = super::connect(address).await.map_err(|error| Code::Unreachable.because(error))?;
     let name = ServerName::try_from(format!("{}.agent", expected.name()))
         .map_err(|error| Code::Unreachable.because(error))?;
-    let stream =
-        TlsConnector::from(own.client.clone()).connect(name, BufReader::with_capacity(READ_BUFFER, stream));
+    let stream = TlsConnector::from(client).connect(name, BufReader::with_capacity(READ_BUFFER, stream));
     let stream = stream.await.map_err(|error| handshake_failure(&error))?;
-    let session = Session::of(stream.get_ref().1, own);
-    let session = session
-        .map_err(|cause| Code::IdentityMismatch.because(format!("its certificate is no agent's: {cause}")))?;
-    if !expected.covers(&session.peer.agent) {
+    let peer = subject(stream.get_ref().1, trust_domain).and_then(|peer| peer.ok_or(NO_CERTIFICATE.into()));
+    let peer = peer.map_err(|cause| Code::IdentityMismatch.because(cause))?;
+    if !expected.covers(&peer.agent) {
         return Err(Code::IdentityMismatch
-            .because(format!("its certificate is for {}", session.peer.agent))
+            .because(format!("its certificate is for {}", peer.agent))
             .key("discovery"));
     }
-    Ok((Box::new(stream), session))
+    Ok((Box::new(stream), peer))
 }
 
 fn handshake_failure(error: &io::Error) -> Error {
@@ -91,13 +102,15 @@ pub fn explain_first_failure(error: Error) -> Error {
 
 pub struct Accepted {
     pub io: Box<dyn Io>,
-    pub session: Session,
+    /// Absent if the client sent no certificate.
+    pub session: Option<Session>,
     pub is_http2: bool,
 }
 
-pub async fn accept(own: Arc<Credentials>, stream: TcpStream) -> Result<Accepted, String> {
-    let handshake =
-        TlsAcceptor::from(own.server.clone()).accept(BufReader::with_capacity(READ_BUFFER, stream));
+/// With `is_open`, a client may come without a certificate. An empty error is a client that only left.
+pub async fn accept(own: Arc<Credentials>, stream: TcpStream, is_open: bool) -> Result<Accepted, String> {
+    let server = if is_open { &own.open_server } else { &own.server };
+    let handshake = TlsAcceptor::from(server.clone()).accept(BufReader::with_capacity(READ_BUFFER, stream));
     let stream = match handshake.into_fallible().await {
         Ok(stream) => stream,
         Err((error, stream)) => {
@@ -112,7 +125,6 @@ pub async fn accept(own: Arc<Credentials>, stream: TcpStream) -> Result<Accepted
     };
     let state = stream.get_ref().1;
     let is_http2 = state.alpn_protocol() == Some(b"h2");
-    let session =
-        Session::of(state, own).map_err(|cause| format!("the certificate is no agent's: {cause}"))?;
+    let session = subject(state, &own.trust_domain)?.map(|peer| Session { peer, own });
     Ok(Accepted { io: Box::new(stream), session, is_http2 })
 }

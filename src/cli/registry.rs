@@ -1,0 +1,209 @@
+//! `registry` and `split`.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use http::Method;
+use serde_json::{Value, json};
+
+use super::client::any_version;
+use super::print;
+use crate::config::registry::Config;
+use crate::config::{Bind, HttpsUrl, Span};
+use crate::discovery::registry::wire::{self, OPERATOR, Order};
+use crate::discovery::registry::{Caller, Link};
+use crate::envelope::Agent;
+use crate::error::Code;
+use crate::identity::{Authority, Credentials, Identity};
+
+/// A command may follow `registry &` at once, so it gives the registry this long to start.
+const START: Duration = Duration::from_secs(5);
+const OPERATOR_LIFETIME: Duration = Duration::from_secs(10 * 60);
+
+/// Where the registry's config and CA are. A command needs the same as the registry that it is for.
+#[derive(clap::Args)]
+struct Place {
+    /// The registry's YAML config. Flags override it
+    #[arg(long, short, value_name = "FILE", global = true)]
+    config: Option<PathBuf>,
+    /// The folder of its database [default: registry/ in the home folder]
+    #[arg(long, value_name = "DIR", global = true)]
+    state_dir: Option<PathBuf>,
+    /// The folder of its ca.crt and ca.key [default: ca/ in the state folder]
+    #[arg(long, value_name = "DIR", global = true)]
+    ca: Option<PathBuf>,
+    /// Where it listens [default: 0.0.0.0:5000]
+    #[arg(long, value_name = "ADDR", global = true)]
+    listen: Option<Bind>,
+    /// Where a command finds it, if not on this machine
+    #[arg(long, value_name = "URL", global = true)]
+    registry: Option<HttpsUrl>,
+}
+
+#[derive(clap::Args)]
+pub struct Registry {
+    #[command(flatten)]
+    place: Place,
+    /// Keep the records in this Redis, which replicas share
+    #[arg(long, value_name = "URL")]
+    redis: Option<String>,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Print a join token, with which sidecars of one agent get their certificates
+    Token {
+        #[command(flatten)]
+        target: Target,
+        /// How long it gets and renews certificates [default: until it is revoked]
+        #[arg(long, value_name = "TIME")]
+        valid: Option<Span>,
+    },
+    /// Shut an agent out of the mesh at once, and revoke its tokens
+    Bar(Target),
+    /// Lift a bar
+    Unbar(Target),
+    /// Remove an agent's tokens, subscriptions, split and instances, and free its name
+    Forget(Target),
+    /// Show instances, splits, subscriptions, tokens and bars
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(clap::Args)]
+struct Target {
+    /// The agent. Without a version, all its versions
+    #[arg(value_name = "URI|NAME", value_parser = any_version)]
+    agent: Agent,
+}
+
+#[derive(clap::Args)]
+pub struct Split {
+    /// The agent as callers name it. With a version, the callers who pin that version
+    #[arg(value_name = "NAME", value_parser = any_version)]
+    agent: Agent,
+    /// Each version's share of the calls
+    #[arg(value_name = "VERSION=WEIGHT", value_parser = weight, required_unless_present = "clear")]
+    weights: Vec<(String, u32)>,
+    /// Remove the split
+    #[arg(long, conflicts_with = "weights")]
+    clear: bool,
+    #[command(flatten)]
+    place: Place,
+}
+
+impl Registry {
+    pub fn run(self) -> Result<ExitCode> {
+        let order = |Target { agent }, valid| Order { agent_id: agent, valid, weights: wire::Split::new() };
+        let (path, target, done) = match self.command {
+            None => {
+                ensure!(
+                    self.place.registry.is_none(),
+                    "--registry is for commands; the registry takes --listen"
+                );
+                return crate::sidecar::run_registry(self.place.load(self.redis)?);
+            }
+            Some(Command::Token { target, valid }) => {
+                let answer = self.place.ask("/token", Some(&order(target, valid)))?;
+                return print(answer["token"].as_str().context("the registry sent no token")?);
+            }
+            Some(Command::Status { json }) => {
+                let status = self.place.ask("/status", None)?;
+                return print(&if json { status.to_string() } else { serde_saphyr::to_string(&status)? });
+            }
+            Some(Command::Bar(target)) => ("/bar", target, "is barred, and its tokens are revoked"),
+            Some(Command::Unbar(target)) => ("/unbar", target, "is no longer barred"),
+            Some(Command::Forget(target)) => ("/forget", target, "is forgotten"),
+        };
+        let order = order(target, None);
+        self.place.ask(path, Some(&order))?;
+        print(&format!("{} {done}", order.agent_id))
+    }
+}
+
+impl Split {
+    pub fn run(self) -> Result<ExitCode> {
+        let weights: wire::Split = self.weights.iter().cloned().collect();
+        ensure!(weights.len() == self.weights.len(), "a version is given twice");
+        let order = Order { agent_id: self.agent, valid: None, weights };
+        self.place.ask("/split", Some(&order))?;
+        let total: f64 = order.weights.values().map(|&weight| f64::from(weight)).sum();
+        let share =
+            |(version, &weight)| format!("{version} {}%", (f64::from(weight) / total * 1e4).round() / 100.0);
+        let shares: Vec<_> = order.weights.iter().map(share).collect();
+        print(&format!(
+            "{}: {}",
+            order.agent_id,
+            if self.clear { "no split".into() } else { shares.join(", ") }
+        ))
+    }
+}
+
+fn weight(text: &str) -> Result<(String, u32), String> {
+    let parsed = text.split_once('=').and_then(|(version, weight)| {
+        Some((version.to_ascii_lowercase(), weight.trim_end_matches('%').parse().ok()?))
+    });
+    parsed.ok_or("write a version and a whole number, as in v1=90".into())
+}
+
+impl Place {
+    fn load(&self, redis: Option<String>) -> Result<Config> {
+        let absolute = |path: &Option<PathBuf>| path.as_ref().map(std::path::absolute).transpose();
+        let mut flags = json!({"state_dir": absolute(&self.state_dir)?, "ca": absolute(&self.ca)?, "listen": self.listen, "redis": redis});
+        flags.as_object_mut().into_iter().for_each(|flags| flags.retain(|_, value| !value.is_null()));
+        Config::load(self.config.as_deref(), flags)
+    }
+
+    /// Posts `order`, or gets `path`, with a certificate that is made from the CA's key on the spot.
+    fn ask(&self, path: &str, order: Option<&Order>) -> Result<Value> {
+        let (config, deadline) = (self.load(None)?, Instant::now() + START);
+        let folder = crate::registry::ca_folder(&config)?;
+        while !folder.join("ca.crt").exists() {
+            ensure!(
+                Instant::now() < deadline,
+                "{} has no CA; start `a2a-sidecar registry`, or give its --config or --ca",
+                folder.display()
+            );
+            std::thread::sleep(START / 100);
+        }
+        let operator = wire::reserved(OPERATOR)?;
+        let pem = Authority::open(&folder)?.issue(&operator, &config.trust_domain, OPERATOR_LIFETIME)?;
+        let identity = Identity::of(Credentials::new(&operator, &config.trust_domain, pem)?);
+        let url = self.registry.clone().unwrap_or_else(|| on_this_machine(config.listen));
+        let link = Link::new(&[url], Caller::Known(identity.into()));
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+            loop {
+                let answer = match order {
+                    Some(order) => link.post(path, order).await,
+                    None => link.call(Method::GET, path, Default::default()).await,
+                };
+                match answer {
+                    Ok(answer) => return Ok(answer.into_body()),
+                    Err(error) if error.code == Code::Unreachable && Instant::now() < deadline => {
+                        tokio::time::sleep(START / 100).await
+                    }
+                    Err(error) => bail!("{}", error.detail),
+                }
+            }
+        })
+    }
+}
+
+fn on_this_machine(Bind(mut address): Bind) -> HttpsUrl {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        });
+    }
+    HttpsUrl(address.into())
+}

@@ -1,0 +1,100 @@
+//! The rules of an `allow` list: a sender, and perhaps a condition in CEL.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
+
+use super::Senders;
+use crate::scalar::scalar;
+
+/// The parser recurses, so this also bounds its stack.
+const MAX_CONDITION: usize = 2048;
+
+#[derive(Clone, Debug)]
+pub struct Rule {
+    pub from: Senders,
+    pub when: Option<Condition>,
+}
+
+/// The long way to write a rule.
+#[derive(Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct ConditionalRule {
+    from: Senders,
+    /// A CEL expression over `payload`, `action` and `sender`.
+    when: Condition,
+}
+
+impl From<Senders> for Rule {
+    fn from(from: Senders) -> Self {
+        Self { from, when: None }
+    }
+}
+
+impl<'de> Deserialize<'de> for Rule {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        match Value::deserialize(from)? {
+            long @ Value::Object(_) => {
+                ConditionalRule::deserialize(long).map(|rule| Self { from: rule.from, when: Some(rule.when) })
+            }
+            short => Senders::deserialize(short).map(Self::from),
+        }
+        .map_err(D::Error::custom)
+    }
+}
+
+impl Serialize for Rule {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        match self.clone() {
+            Self { from, when: Some(when) } => ConditionalRule { from, when }.serialize(to),
+            Self { from, when: None } => from.serialize(to),
+        }
+    }
+}
+
+impl JsonSchema for Rule {
+    fn schema_name() -> Cow<'static, str> {
+        "Rule".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({"anyOf": [generator.subschema_for::<Senders>(), generator.subschema_for::<ConditionalRule>()]})
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Condition {
+    source: String,
+    pub program: Arc<cel::Program>,
+}
+
+impl FromStr for Condition {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.len() > MAX_CONDITION {
+            return Err(format!("a `when` is at most {MAX_CONDITION} bytes; make several rules of it"));
+        }
+        let program = cel::Program::compile(text).map_err(|errors| format!("`when` is not CEL: {errors}"))?;
+        if !["payload", "action", "sender"].iter().any(|name| program.references().has_variable(name)) {
+            return Err(
+                "`when` must test `payload`, `action` or `sender`, as in payload.action == 'read'".into()
+            );
+        }
+        Ok(Self { source: text.into(), program: program.into() })
+    }
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.source)
+    }
+}
+
+scalar!(Condition, {"type": "string", "examples": ["payload.action == 'read'"]});

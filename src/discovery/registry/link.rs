@@ -1,0 +1,170 @@
+//! Requests to the registry, at whichever of its addresses answers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, Request, Response};
+use rustls::ClientConfig;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::wire::{self, REGISTRY};
+use crate::config::{HttpsUrl, Limits, Span};
+use crate::error::{Class, Code, Error, Result};
+use crate::identity::Identity;
+use crate::transport::http2_client::{Connection, Lease, Pool};
+use crate::transport::{Body, Holder, tls};
+
+/// Room for a few lost packets, and short enough to try another replica within one lease.
+const CONNECT: Duration = Duration::from_secs(4);
+/// Above the time that the registry gives Redis and Kubernetes, so that its own error arrives.
+const REPLY: Duration = Duration::from_secs(6);
+
+/// How a client proves itself and recognises the registry.
+pub enum Caller {
+    Known(Arc<Identity>),
+    /// One that comes for a certificate.
+    Anonymous {
+        client: Arc<ClientConfig>,
+        trust_domain: String,
+    },
+}
+
+pub struct Link {
+    pub urls: Vec<HttpsUrl>,
+    /// Counts on whenever an address fails.
+    turn: AtomicUsize,
+    caller: Caller,
+    pool: Pool,
+}
+
+impl Link {
+    pub fn new(urls: &[HttpsUrl], caller: Caller) -> Self {
+        // A random start spreads a fleet over the replicas.
+        let turn = usize::from(rand::random::<u8>()).into();
+        Self { urls: urls.to_vec(), turn, caller, pool: Pool::default() }
+    }
+
+    /// Posts `body`, and reads the JSON answer.
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<Response<T>> {
+        let body = serde_json::to_vec(body).map_err(|error| Code::InvalidRequest.because(error))?;
+        self.call(Method::POST, path, body.into()).await
+    }
+
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: Bytes,
+    ) -> Result<Response<T>> {
+        let (response, _lease) = self.open(method, path, body).await?;
+        let (head, body) = response.into_parts();
+        let answer = serde_json::from_slice(&within(REPLY, read(body)).await?);
+        let answer =
+            answer.map_err(|error| Code::Unreachable.because(format!("the registry's answer: {error}")))?;
+        Ok(Response::from_parts(head, answer))
+    }
+
+    /// A successful response, and the place on its connection, which must be kept while its body is read.
+    pub async fn open(&self, method: Method, path: &str, body: Bytes) -> Result<(Response<Body>, Lease)> {
+        let request = Request::builder().method(method).uri(format!("https://{REGISTRY}.agent{path}"));
+        let request = request.body(body.into()).map_err(|error| Code::InvalidRequest.because(error))?;
+        let lease = match self.pool.lease() {
+            Some(lease) => lease,
+            None => self.pool.connect(self.connect()).await?,
+        };
+        let exchange = async {
+            let response = lease.send(request).await.map_err(tls::explain_first_failure)?;
+            let status = response.status();
+            if status.is_success() {
+                return Ok(response);
+            }
+            let refusal = serde_json::from_slice::<Error>(&read(response.into_body()).await?);
+            Err(refusal.unwrap_or_else(|_| Code::Unreachable.because(format!("it answered {status}"))))
+        };
+        match within(REPLY, exchange).await {
+            Ok(response) => Ok((response, lease)),
+            Err(error) => {
+                // The fault may be this connection's or this replica's alone.
+                if error.code.class() == Class::System && !lease.retired().is_cancelled() {
+                    lease.retired().cancel();
+                    self.turn.fetch_add(1, Relaxed);
+                }
+                Err(error.about("the registry"))
+            }
+        }
+    }
+
+    async fn connect(&self) -> Result<Connection> {
+        let mut failure = Code::Unreachable.because("no registry is configured");
+        for _ in &self.urls {
+            let url = &self.urls[self.turn.load(Relaxed) % self.urls.len()];
+            match within(CONNECT, self.connect_to(url.0.as_str())).await {
+                Ok(connection) => return Ok(connection),
+                Err(error) => failure = error.about(format_args!("the registry at {url}")),
+            }
+            self.turn.fetch_add(1, Relaxed);
+        }
+        Err(failure)
+    }
+
+    async fn connect_to(&self, address: &str) -> Result<Connection> {
+        let registry = wire::reserved(REGISTRY)?;
+        let (io, session) = match &self.caller {
+            Caller::Known(identity) => {
+                let (io, session) = tls::connect(identity.credentials(), address, &registry).await?;
+                (io, Some(session))
+            }
+            Caller::Anonymous { client, trust_domain } => {
+                (tls::connect_with(client.clone(), trust_domain, address, &registry).await?.0, None)
+            }
+        };
+        Connection::open(io, session, (&Limits::default()).into()).await
+    }
+}
+
+async fn read(mut body: Body) -> Result<Bytes> {
+    Holder::new(&Limits::default()).hold(&mut body).await
+}
+
+async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Err(Code::Timeout.because(format!("no answer within {}", Span(limit))));
+    tokio::time::timeout(limit, work).await.unwrap_or_else(late)
+}
+
+/// The pauses between tries, which grow and are spread so that a fleet does not return all at once.
+pub struct Pauses(Duration);
+
+impl Pauses {
+    const FIRST: Duration = Duration::from_millis(50);
+    const LONGEST: Duration = Duration::from_secs(2);
+
+    pub fn new() -> Self {
+        Self(Self::FIRST)
+    }
+
+    pub fn next(&mut self) -> Duration {
+        let pause = self.0.mul_f32(rand::random_range(0.5..1.0));
+        self.0 = (self.0 * 2).min(Self::LONGEST);
+        pause
+    }
+}
+
+/// Logs a failure once, however often it repeats.
+#[derive(Default)]
+pub struct Trouble(Option<String>);
+
+impl Trouble {
+    pub fn report(&mut self, what: &str, cause: String) {
+        if self.0.as_ref() != Some(&cause) {
+            tracing::warn!(cause, "{what}");
+            self.0 = Some(cause);
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.0 = None;
+    }
+}

@@ -1,0 +1,129 @@
+//! What the registry and its clients say to each other. Unknown members are passed over, for later releases.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{HttpsUrl, Span};
+use crate::envelope::{self, Agent, Topic};
+use crate::error::{Code, Result};
+
+/// The name in the registry's certificate.
+pub const REGISTRY: &str = "a2a-registry";
+/// The name of whoever holds the CA's key, and so may run the registry's commands.
+pub const OPERATOR: &str = "a2a-operator";
+
+pub fn reserved(name: &str) -> Result<Agent> {
+    Agent::typed(name).map_err(|cause| Code::InvalidRequest.because(cause))
+}
+
+/// Weights by version.
+pub type Split = BTreeMap<String, u32>;
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Instance {
+    pub agent_id: Agent,
+    pub endpoint: HttpsUrl,
+    /// Whether its agent is well.
+    #[serde(default = "yes")]
+    pub up: bool,
+    /// The envelope versions that it reads.
+    #[serde(default = "own_versions")]
+    pub versions: Vec<String>,
+}
+
+fn yes() -> bool {
+    true
+}
+
+pub fn own_versions() -> Vec<String> {
+    vec![envelope::VERSION.into()]
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Registration {
+    #[serde(flatten)]
+    pub instance: Instance,
+    /// All that this version of the agent subscribes to. Without it, its subscriptions stay as they are.
+    pub topics: Option<Vec<Topic>>,
+}
+
+/// On the answer to a registration: within how many milliseconds it must be repeated.
+pub const LEASE: &str = "lease-ms";
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Listed {
+    #[serde(flatten)]
+    pub instance: Instance,
+    /// Its lease has run out. It may be dead, or only cut off from the registry.
+    pub lapsed: bool,
+}
+
+/// One line of a watch: all that is now true of an agent's name, of a topic, or of the mesh.
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Notice {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub instances: Vec<Listed>,
+    /// By the URI that callers use.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub splits: BTreeMap<Agent, Split>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub subscribers: Vec<Agent>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub barred: Vec<Agent>,
+    /// The fingerprint of the registry's CA.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub authority: String,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Application {
+    pub agent_id: Agent,
+    pub token: String,
+    /// A PKCS #10 signing request in PEM.
+    pub csr: String,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Issued {
+    pub certificate: String,
+    pub ca: String,
+    pub authority: String,
+}
+
+/// The body of an operator's request.
+#[derive(Deserialize, Serialize)]
+pub struct Order {
+    pub agent_id: Agent,
+    /// For a token: how long it can be used.
+    pub valid: Option<Span>,
+    /// For a split; none removes it.
+    #[serde(default)]
+    pub weights: Split,
+}
+
+/// The agent that a request to `/lookup/…` or `/route` asks about.
+pub fn asked_about(target: &http::uri::PathAndQuery) -> Result<Agent> {
+    let in_query = || target.query()?.split('&').find_map(|pair| pair.strip_prefix("recipient="));
+    let text = target.path().strip_prefix("/lookup/").or_else(in_query);
+    let text = text.ok_or_else(|| Code::InvalidRequest.because("write /route?recipient=agent://NAME"))?;
+    let text = percent_encoding::percent_decode_str(text).decode_utf8_lossy();
+    text.parse().map_err(|cause| Code::InvalidRequest.because(cause))
+}
+
+/// The answer of those two routes for an agent that has no instance.
+pub fn agent_not_found() -> http::Response<crate::transport::Body> {
+    crate::transport::json_response(
+        http::StatusCode::NOT_FOUND,
+        &serde_json::json!({"error": "Agent not found"}),
+    )
+}
+
+/// Reads the JSON body of a request.
+pub fn parse<T: serde::de::DeserializeOwned>(body: &[u8]) -> Result<T> {
+    serde_json::from_slice(body).map_err(|cause| {
+        let cause: String = cause.to_string().chars().take(300).collect();
+        Code::InvalidRequest.because(format!("the body is not the JSON that this route takes: {cause}"))
+    })
+}

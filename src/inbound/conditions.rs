@@ -1,0 +1,176 @@
+//! Tests a call against the `when` of rules.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+
+use cel::{Context, Env, Value};
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+
+use crate::config::Condition;
+use crate::envelope::json;
+use crate::error::Result;
+use crate::transport::{Call, Holder};
+
+/// A parsed payload takes many times its size, on the thread that serves all calls.
+const MAX_PAYLOAD: usize = 1 << 20;
+
+static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| Env::stdlib().into());
+
+/// What a condition can see of a call.
+pub struct Facts {
+    /// Or why it cannot be seen. A condition that needs it then fails.
+    pub payload: Result<Value, &'static str>,
+    sender: String,
+    action: String,
+}
+
+impl Facts {
+    /// The payload is the body that the agent will get, and only where it cannot be read in two ways.
+    pub async fn of(call: &mut Call, holder: &Holder, needs_payload: bool) -> Result<Self> {
+        let types: Vec<_> = call.head.headers.get_all(CONTENT_TYPE).iter().collect();
+        let is_json = matches!(types[..], [only] if only.to_str().is_ok_and(is_utf8_json));
+        let payload = if !needs_payload {
+            Ok(Value::Null)
+        } else if !is_json || call.head.headers.contains_key(CONTENT_ENCODING) {
+            Err("the payload is not uncompressed application/json")
+        } else {
+            match holder.peek_request(&mut call.body, MAX_PAYLOAD).await? {
+                Some(body) => parse(&body),
+                None => Err("the payload is over 1 MiB"),
+            }
+        };
+        let action = call.envelope.action.as_ref().map(|action| action.decode().into_owned());
+        Ok(Self { payload, sender: call.envelope.sender.to_string(), action: action.unwrap_or_default() })
+    }
+
+    /// `None` if it gives an error or no boolean. The error is not kept, as it may quote the payload.
+    pub fn test(&self, condition: &Condition) -> Option<bool> {
+        let mut context = Context::with_env(STANDARD.clone());
+        context.add_variable_from_value("sender", self.sender.as_str());
+        context.add_variable_from_value("action", self.action.as_str());
+        if let Ok(payload) = &self.payload {
+            context.add_variable_from_value("payload", payload.clone());
+        }
+        match condition.program.execute(&context) {
+            Ok(Value::Bool(holds)) => Some(holds),
+            _ => None,
+        }
+    }
+}
+
+fn is_utf8_json(content_type: &str) -> bool {
+    let lower = content_type.to_ascii_lowercase().replace([' ', '"'], "");
+    let essence = lower.strip_suffix(";charset=utf-8").unwrap_or(&lower);
+    let subtype = essence.strip_prefix("application/").filter(|subtype| !subtype.contains([';', ',']));
+    subtype.is_some_and(|subtype| subtype == "json" || subtype.ends_with("+json"))
+}
+
+fn parse(json: &[u8]) -> Result<Value, &'static str> {
+    let parsed = serde_json::from_slice(json).map(|Strict(value)| value);
+    parsed.map_err(|_| "the payload is not valid JSON, or has a key twice")
+}
+
+/// JSON in which no object has a key twice, in any letter case, since readers differ on which wins.
+struct Strict(Value);
+
+impl<'de> Deserialize<'de> for Strict {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_any(Values).map(Self)
+    }
+}
+
+struct Values;
+
+impl<'de> Visitor<'de> for Values {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(Value::Bool(value))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(Value::Int(value))
+    }
+
+    // CEL's literals are signed, and its arithmetic does not mix the two kinds.
+    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
+        Ok(i64::try_from(value).map_or(Value::UInt(value), Value::Int))
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
+        Ok(Value::Float(value))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
+        let items = std::iter::from_fn(|| items.next_element().transpose());
+        items.map(|item| item.map(|Strict(value)| value)).collect::<Result<Vec<_>, _>>().map(Value::from)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
+        let (mut members, mut seen) = (HashMap::new(), HashSet::new());
+        while let Some((key, Strict(value))) = entries.next_entry::<String, _>()? {
+            if !seen.insert(json::fold(&key)) {
+                return Err(A::Error::custom("a key is given twice"));
+            }
+            members.insert(key, value);
+        }
+        Ok(members.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn test(condition: &str, payload: &str) -> Option<bool> {
+        let facts =
+            Facts { payload: parse(payload.as_bytes()), sender: "agent://a/v1".into(), action: "get".into() };
+        facts.test(&condition.parse().unwrap())
+    }
+
+    #[test]
+    fn numbers_compare_across_their_kinds() {
+        assert_eq!(test("payload.n + 1 == 6 && payload.x < 6", r#"{"n": 5, "x": 5.5}"#), Some(true));
+        assert_eq!(test("payload.n < 10", r#"{"n": 18446744073709551615}"#), Some(false));
+        assert_eq!(test("payload.n < 10", r#"{"n": "5"}"#), None);
+    }
+
+    #[test]
+    fn a_payload_that_can_be_read_in_two_ways_satisfies_nothing() {
+        for payload in [
+            r#"{"a": 2, "a": 1}"#,
+            r#"{"a": 1, "A": 2}"#,
+            r#"{"a": 1, "b": [{"c": 1, "c": 2}]}"#,
+            r#"{"a": 1} 2"#,
+        ] {
+            assert_eq!(test("payload.a == 1", payload), None);
+            assert_eq!(test("!has(payload.z)", payload), None);
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_text_is_a_condition_or_an_error(text in "(payload|\\.a|[()\\[\\]{}'\"?:,!<+%\\\\ -]|==|&&|0|1u|\\.all\\(x,|has\\(|é){0,12}") {
+            if let Ok(condition) = text.parse::<Condition>() {
+                assert_eq!(condition.to_string(), text);
+                test(&text, r#"{"a": [1]}"#);
+            }
+        }
+    }
+}

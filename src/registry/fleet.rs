@@ -1,0 +1,209 @@
+//! All records in memory, with the age of each lease. Every read is answered from here.
+//!
+//! Leases are counted in ticks and not by the clock, so time that the registry was stopped or cut off
+//! from its store is held against no one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use tokio::sync::watch;
+
+use super::record::{self, Change, Record};
+use crate::discovery::registry::wire::{Listed, Notice};
+use crate::envelope::{Agent, Topic};
+
+pub const TICKS_PER_LEASE: u32 = 5;
+/// A lapsed instance is still offered as a last resort for this long: ten minutes by default.
+const FORGET_AFTER: u32 = 40 * TICKS_PER_LEASE;
+
+pub type Shared = Arc<parking_lot::Mutex<Fleet>>;
+
+/// What can be watched.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Subject {
+    Mesh,
+    /// An agent without a version.
+    Name(Agent),
+    Topic(Topic),
+}
+
+/// A subject's notice, which the first watcher to want it writes for all.
+pub type Line = Arc<OnceLock<Bytes>>;
+
+struct Kept {
+    record: Record,
+    /// Ticks since an instance last renewed its lease.
+    silent: u32,
+    /// Those of them in which others were heard.
+    missed: u32,
+}
+
+impl Kept {
+    fn is_lapsed(&self) -> bool {
+        self.silent > TICKS_PER_LEASE
+    }
+}
+
+#[derive(Default)]
+pub struct Fleet {
+    records: BTreeMap<String, Kept>,
+    barred: BTreeSet<Agent>,
+    subscribers: BTreeMap<Topic, BTreeSet<Agent>>,
+    watched: HashMap<Subject, watch::Sender<Line>>,
+    /// Answers to `/lookup`, each until its name changes.
+    pub lookups: BTreeMap<Agent, Bytes>,
+}
+
+impl Fleet {
+    pub fn apply(&mut self, change: Change) {
+        let key = change.record().key();
+        let (old, new) = match change {
+            Change::Claim(_) if self.records.contains_key(&key) => return,
+            Change::Put(record) | Change::Claim(record) => {
+                let old = self.records.insert(key, Kept { record: record.clone(), silent: 0, missed: 0 });
+                (old, Some(record))
+            }
+            Change::Delete(_) => (self.records.remove(&key), None),
+        };
+        // A lease that is merely renewed is no news.
+        if old.as_ref().is_some_and(|old| !old.is_lapsed() && Some(&old.record) == new.as_ref()) {
+            return;
+        }
+        old.inspect(|old| self.index(&old.record, false));
+        new.inspect(|new| self.index(new, true));
+    }
+
+    /// Makes `records` all that there is. Every instance starts a new lease.
+    pub fn replace(&mut self, records: Vec<Record>) {
+        let keys: BTreeSet<_> = records.iter().map(Record::key).collect();
+        let gone: Vec<_> = self.all().filter(|record| !keys.contains(&record.key())).cloned().collect();
+        for change in gone.into_iter().map(Change::Delete).chain(records.into_iter().map(Change::Put)) {
+            self.apply(change);
+        }
+    }
+
+    fn index(&mut self, record: &Record, is_present: bool) {
+        let agent = record.agent();
+        let mark = |set: &mut BTreeSet<Agent>| {
+            if is_present { set.insert(agent.clone()) } else { set.remove(agent) }
+        };
+        match record {
+            Record::Instance(_) | Record::Split { .. } => self.announce(&Subject::Name(agent.unversioned())),
+            Record::Subscriptions { topics, .. } => {
+                for topic in topics {
+                    let subscribers = self.subscribers.entry(topic.clone()).or_default();
+                    if mark(subscribers) && subscribers.is_empty() {
+                        self.subscribers.remove(topic);
+                    }
+                    self.announce(&Subject::Topic(topic.clone()));
+                }
+            }
+            Record::Bar { .. } => {
+                mark(&mut self.barred);
+                // Rare, and it may end any watch, as that may be the barred agent's.
+                self.lookups.clear();
+                self.watched.values().for_each(|watchers| drop(watchers.send_replace(Line::default())));
+            }
+            Record::Owner { .. } | Record::Token { .. } => {}
+        }
+    }
+
+    fn announce(&mut self, subject: &Subject) {
+        if let Subject::Name(name) = subject {
+            let asked = self.lookups.range(name..).map(|(agent, _)| agent);
+            for agent in asked.take_while(|agent| name.covers(agent)).cloned().collect::<Vec<_>>() {
+                self.lookups.remove(&agent);
+            }
+        }
+        self.watched.get(subject).map(|watchers| watchers.send_replace(Line::default()));
+    }
+
+    /// Ages every lease by one tick, and gives the instances that are to be forgotten.
+    pub fn tick(&mut self) -> Vec<Record> {
+        let is_instance = |kept: &Kept| matches!(kept.record, Record::Instance(_));
+        // If no one is heard, it is likelier that the registry is cut off than that all are dead.
+        let hears_others = self.records.values().any(|kept| is_instance(kept) && !kept.is_lapsed());
+        let (mut lapsed, mut forgotten) = (BTreeSet::new(), Vec::new());
+        for kept in self.records.values_mut().filter(|kept| is_instance(kept)) {
+            kept.silent = kept.silent.saturating_add(1);
+            kept.missed = kept.missed.saturating_add(hears_others.into());
+            if kept.silent == TICKS_PER_LEASE + 1 {
+                lapsed.insert(kept.record.agent().unversioned());
+            }
+            if kept.missed > FORGET_AFTER {
+                forgotten.push(kept.record.clone());
+            }
+        }
+        lapsed.into_iter().for_each(|name| self.announce(&Subject::Name(name)));
+        self.watched.retain(|_, watchers| !watchers.is_closed());
+        forgotten
+    }
+
+    pub fn watch(&mut self, subject: Subject) -> watch::Receiver<Line> {
+        self.watched.entry(subject).or_default().subscribe()
+    }
+
+    pub fn watchers(&self) -> usize {
+        self.watched.values().map(watch::Sender::receiver_count).sum()
+    }
+
+    pub fn notice(&self, subject: &Subject) -> Notice {
+        let mut notice = Notice::default();
+        match subject {
+            Subject::Mesh => notice.barred = self.barred.iter().cloned().collect(),
+            Subject::Topic(topic) => {
+                let subscribers = self.subscribers.get(topic).into_iter().flatten();
+                notice.subscribers = subscribers.filter(|agent| !self.is_barred(agent)).cloned().collect();
+            }
+            Subject::Name(name) => {
+                for kept in self.kept_for(name) {
+                    match &kept.record {
+                        Record::Instance(instance) if !self.is_barred(&instance.agent_id) => notice
+                            .instances
+                            .push(Listed { instance: instance.clone(), lapsed: kept.is_lapsed() }),
+                        Record::Split { agent, weights } => {
+                            drop(notice.splits.insert(agent.clone(), weights.clone()))
+                        }
+                        _ => {}
+                    }
+                }
+            }
+        }
+        notice
+    }
+
+    pub fn is_barred(&self, agent: &Agent) -> bool {
+        !self.barred.is_empty() && (self.barred.contains(agent) || self.barred.contains(&agent.unversioned()))
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Record> {
+        self.records.get(key).map(|kept| &kept.record)
+    }
+
+    pub fn all(&self) -> impl ExactSizeIterator<Item = &Record> {
+        self.records.values().map(|kept| &kept.record)
+    }
+
+    /// Each instance, and whether its lease has lapsed.
+    pub fn leases(&self) -> impl Iterator<Item = bool> {
+        self.records.values().filter(|kept| matches!(kept.record, Record::Instance(_))).map(Kept::is_lapsed)
+    }
+
+    /// How many records all versions of `agent` have, tokens aside.
+    pub fn count_for(&self, agent: &Agent) -> usize {
+        self.kept_for(agent).count()
+    }
+
+    fn kept_for(&self, agent: &Agent) -> impl Iterator<Item = &Kept> {
+        let prefix = record::prefix(agent);
+        self.records
+            .range(prefix.clone()..)
+            .take_while(move |(key, _)| key.starts_with(&prefix))
+            .map(|(_, kept)| kept)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,136 @@
+//! Instances come and go, and callers ask where they are.
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode};
+use rand::seq::IndexedRandom;
+use serde_json::json;
+
+use super::Registry;
+use super::fleet::Subject;
+use super::issuing::check_not_reserved;
+use super::record::{Change, Record};
+use super::routes::ok;
+use crate::discovery::registry::wire::{self, Instance, Notice, Registration, agent_not_found};
+use crate::envelope::{Agent, Topic};
+use crate::error::{Code, Result};
+use crate::transport::{self, Body, json_response};
+
+const MAX_TOPICS: usize = 1000;
+const MAX_VERSIONS: usize = 16;
+/// The longest host name, and a port.
+const MAX_ENDPOINT: usize = 253 + 6;
+
+impl Registry {
+    pub(super) async fn register(
+        &self,
+        caller: &Agent,
+        registration: Registration,
+    ) -> Result<Response<Body>> {
+        let Registration { mut instance, topics } = registration;
+        check(caller, &mut instance)?;
+        // So that no Kubernetes namespace can claim the name of an agent that runs elsewhere.
+        self.claim(caller, None).await?;
+        if let Some(topics) = topics {
+            self.subscribe(caller, topics).await?;
+        }
+        self.store.write(Change::Put(Record::Instance(instance))).await?;
+        let mut response = ok();
+        response.headers_mut().insert(wire::LEASE, HeaderValue::from(self.config.lease.0.as_millis() as u64));
+        Ok(response)
+    }
+
+    pub(super) async fn deregister(&self, caller: &Agent, mut instance: Instance) -> Result<Response<Body>> {
+        check(caller, &mut instance)?;
+        self.store.write(Change::Delete(Record::Instance(instance))).await.map(|()| ok())
+    }
+
+    async fn subscribe(&self, agent: &Agent, mut topics: Vec<Topic>) -> Result<()> {
+        if topics.len() > MAX_TOPICS {
+            return Err(Code::TooLarge.because(format!("an agent can subscribe to {MAX_TOPICS} topics")));
+        }
+        topics.sort();
+        topics.dedup();
+        let (is_empty, record) = (topics.is_empty(), Record::Subscriptions { agent: agent.clone(), topics });
+        let stored = self.store.fleet.lock().get(&record.key()).map(|stored| *stored == record);
+        match (stored, is_empty) {
+            (Some(true), _) | (None, true) => Ok(()),
+            (Some(false), true) => self.store.write(Change::Delete(record)).await,
+            (_, false) => self.store.write(Change::Put(record)).await,
+        }
+    }
+
+    pub(super) fn lookup(&self, agent: Agent) -> Response<Body> {
+        let mut fleet = self.store.fleet.lock();
+        let answer = fleet.lookups.get(&agent).cloned().or_else(|| {
+            let answer = describe(&fleet.notice(&Subject::Name(agent.unversioned())), &agent)?;
+            Some(fleet.lookups.entry(agent).or_insert(answer).clone())
+        });
+        answer.map_or_else(agent_not_found, |json| {
+            transport::response(StatusCode::OK, "application/json", json)
+        })
+    }
+
+    pub(super) fn route(&self, agent: &Agent) -> Response<Body> {
+        let notice = self.store.fleet.lock().notice(&Subject::Name(agent.unversioned()));
+        let (versions, mut random) = (healthy(&notice, agent), rand::rng());
+        let version = versions.choose_weighted(&mut random, |(weight, _)| u64::from(*weight)).ok();
+        match version.and_then(|(_, instances)| instances.choose(&mut random)) {
+            Some(Instance { agent_id, endpoint, versions, .. }) => json_response(
+                StatusCode::OK,
+                &json!({"endpoint": endpoint, "agent_id": agent_id, "versions": versions}),
+            ),
+            None => agent_not_found(),
+        }
+    }
+}
+
+/// Also gives an `agent_id` without a version the caller's.
+fn check(caller: &Agent, instance: &mut Instance) -> Result<()> {
+    check_not_reserved(caller)?;
+    if !instance.agent_id.covers(caller) {
+        return Err(
+            Code::Forbidden.because(format!("{caller} may register only itself, not {}", instance.agent_id))
+        );
+    }
+    instance.agent_id = caller.clone();
+    let is_version =
+        |text: &String| text.len() < 12 && text.split('.').all(|part| part.parse::<u16>().is_ok());
+    if !(1..=MAX_VERSIONS).contains(&instance.versions.len()) || !instance.versions.iter().all(is_version) {
+        return Err(Code::InvalidRequest
+            .because(format!("`versions` must list 1 to {MAX_VERSIONS} versions such as \"1.0\"")));
+    }
+    if instance.endpoint.0.as_str().len() > MAX_ENDPOINT {
+        return Err(Code::InvalidRequest.because("the host of `endpoint` is too long"));
+    }
+    Ok(())
+}
+
+/// The healthy instances that a call to `agent` could reach, by version from the lowest, with each
+/// version's share of the calls.
+fn healthy<'a>(notice: &'a Notice, agent: &Agent) -> Vec<(u32, Vec<&'a Instance>)> {
+    let split = notice.splits.get(agent);
+    let weight = |instance: &Instance| split?.get(instance.agent_id.version()?).copied();
+    let mut instances: Vec<_> =
+        (notice.instances.iter())
+            .filter(|listed| listed.instance.up && !listed.lapsed)
+            .map(|listed| &listed.instance)
+            .filter(|instance| {
+                if split.is_some() { weight(instance) > Some(0) } else { agent.covers(&instance.agent_id) }
+            })
+            .collect();
+    instances.sort_by_key(|instance| &instance.agent_id);
+    let versions = instances.chunk_by(|a, b| a.agent_id == b.agent_id).enumerate();
+    versions.map(|(rank, same)| (weight(same[0]).unwrap_or((rank == 0).into()), same.to_vec())).collect()
+}
+
+fn describe(notice: &Notice, agent: &Agent) -> Option<Bytes> {
+    let versions = healthy(notice, agent);
+    let (_, busiest) = versions.iter().rev().max_by_key(|(weight, _)| weight)?;
+    let all: Vec<_> = versions.iter().flat_map(|(_, instances)| instances).collect();
+    let mut read_by_all = busiest.first()?.versions.clone();
+    read_by_all.retain(|version| all.iter().all(|instance| instance.versions.contains(version)));
+    let endpoints: Vec<_> = all.iter().map(|instance| &instance.endpoint).collect();
+    let answer =
+        json!({"endpoint": busiest.first()?.endpoint, "endpoints": endpoints, "versions": read_by_all});
+    Some(format!("{answer}\n").into())
+}

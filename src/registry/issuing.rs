@@ -1,0 +1,110 @@
+//! Who gets a certificate for which name.
+
+use std::time::{Duration, SystemTime};
+
+use super::Registry;
+use super::kubernetes::ServiceAccount;
+use super::record::{Change, Record, token_key};
+use crate::discovery::registry::wire::{Application, Issued, OPERATOR, REGISTRY};
+use crate::envelope::{Agent, unix_time};
+use crate::error::{Code, Result};
+use crate::identity::JoinToken;
+
+impl Registry {
+    pub(super) async fn issue(
+        &self,
+        Application { agent_id: agent, token, csr }: Application,
+    ) -> Result<Issued> {
+        if agent.version().is_none() {
+            return Err(
+                Code::InvalidRequest.because(format!("a certificate is for one version, as in {agent}/v1"))
+            );
+        }
+        check_not_reserved(&agent)?;
+        // A token or a bar may be only a moment old, and made at another replica.
+        self.store.catch_up().await?;
+        let account = match (JoinToken::parse(&token), &self.reviewer) {
+            (Some(token), _) => {
+                self.check_token(&token.map_err(|cause| Code::Unauthenticated.because(cause))?, &agent)?;
+                None
+            }
+            (None, Some(reviewer)) => Some(reviewer.review(&token).await?),
+            (None, None) => {
+                let cause = "this is no join token, and the registry takes no other kind";
+                return Err(Code::Unauthenticated.because(cause).key("kubernetes"));
+            }
+        };
+        self.check_not_barred(&agent)?;
+        if let Some(account) = account {
+            self.check_account(account, &agent).await?;
+        }
+        let (authority, config) = (self.authority.load(), &self.config);
+        let certificate =
+            authority.certify(&csr, &agent, &config.trust_domain, config.certificate_lifetime.0);
+        let certificate = certificate.map_err(|error| Code::InvalidRequest.because(error))?;
+        tracing::info!(%agent, authority = authority.fingerprint, "certificate issued");
+        self.metrics.certificates.inc();
+        Ok(Issued { certificate, ca: authority.bundle.clone(), authority: authority.fingerprint.clone() })
+    }
+
+    fn check_token(&self, token: &JoinToken, agent: &Agent) -> Result<()> {
+        let record = self.store.fleet.lock().get(&token_key(&token.hash())).cloned();
+        let Some(Record::Token { agent: bound, expires, .. }) = record else {
+            return Err(
+                Code::Unauthenticated.because("the join token is not this registry's, or was revoked")
+            );
+        };
+        if let Some(expires) = expires.map(Duration::from_secs).filter(|&expires| expires <= unix_time()) {
+            let when = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + expires);
+            return Err(Code::Unauthenticated.because(format!("the join token expired at {when}")));
+        }
+        if !bound.covers(agent) {
+            return Err(Code::Forbidden.because(format!("the join token is for {bound}, not {agent}")));
+        }
+        Ok(())
+    }
+
+    async fn check_account(&self, account: ServiceAccount, agent: &Agent) -> Result<()> {
+        let refuse = |cause: String| Err(Code::Forbidden.because(cause).key("identities"));
+        let (identities, name) = (&self.config.identities, agent.unversioned());
+        if let Some(binding) = identities.get(agent).or(identities.get(&name)) {
+            let (bound, own) = (&binding.service_account, format!("{}/{}", account.namespace, account.name));
+            return if *bound == own {
+                Ok(())
+            } else {
+                refuse(format!("{name} is bound to the service account {bound}, not {own}"))
+            };
+        }
+        // Rules that allow a name allow all its versions, so no stranger may have even one.
+        if identities.keys().any(|listed| name.covers(listed)) {
+            return refuse(format!(
+                "other versions of {name} are bound to service accounts, and this one is not"
+            ));
+        }
+        match self.claim(agent, Some(account.namespace.clone())).await? {
+            Some(owner) if owner == account.namespace => Ok(()),
+            Some(owner) => refuse(format!("{name} belongs to the namespace {owner}")),
+            None => refuse(format!("{name} is in use outside Kubernetes")),
+        }
+    }
+
+    /// Gives the name to `namespace` if it is free, and says who has it now.
+    pub(super) async fn claim(&self, agent: &Agent, namespace: Option<String>) -> Result<Option<String>> {
+        let claim = Record::Owner { agent: agent.unversioned(), namespace };
+        let key = claim.key();
+        if self.store.fleet.lock().get(&key).is_none() {
+            self.store.write(Change::Claim(claim)).await?;
+        }
+        match self.store.fleet.lock().get(&key) {
+            Some(Record::Owner { namespace, .. }) => Ok(namespace.clone()),
+            _ => Err(Code::Overloaded.because(format!("{agent} was forgotten just now"))),
+        }
+    }
+}
+
+pub fn check_not_reserved(agent: &Agent) -> Result<()> {
+    match agent.name() {
+        name @ (REGISTRY | OPERATOR) => Err(Code::Forbidden.because(format!("the name {name} is reserved"))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,45 @@
+//! The registry's `/metrics`. They are only counts, since anyone may read them.
+
+use http::{Response, StatusCode};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+
+use super::store::Store;
+use crate::transport::{self, Body};
+
+#[derive(Default)]
+pub struct Metrics {
+    pub certificates: Counter,
+    pub refusals: Counter,
+}
+
+impl Metrics {
+    pub fn render(&self, store: &Store) -> Response<Body> {
+        let mut all = Registry::with_prefix("a2a_registry");
+        all.register("certificates", "Certificates issued", self.certificates.clone());
+        all.register("refusals", "Requests refused as unauthenticated or forbidden", self.refusals.clone());
+        let fleet = store.fleet.lock();
+        let gauges = [
+            ("instances", "Instances whose lease holds", fleet.leases().filter(|lapsed| !lapsed).count()),
+            (
+                "lapsed_instances",
+                "Instances whose lease has run out",
+                fleet.leases().filter(|lapsed| *lapsed).count(),
+            ),
+            ("watches", "Open watches", fleet.watchers()),
+            ("store_up", "1 while the store can be reached", store.is_connected().into()),
+        ];
+        for (name, help, value) in gauges {
+            all.register(name, help, ConstGauge::new(value as i64));
+        }
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = prometheus_client::encoding::text::encode(&mut text, &all);
+        transport::response(
+            StatusCode::OK,
+            "application/openmetrics-text; version=1.0.0; charset=utf-8",
+            text,
+        )
+    }
+}

@@ -1,0 +1,138 @@
+//! The registry's listener: who is calling, and which routes are theirs.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, Request, Response, StatusCode};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::net::TcpStream;
+
+use super::{Registry, operator};
+use crate::discovery::registry::wire::{self, Application, OPERATOR};
+use crate::envelope::Agent;
+use crate::error::{Code, Result, quoted};
+use crate::listen::{errors, split};
+use crate::transport::tls::{self, Session};
+use crate::transport::{self, Body, Head, json_response};
+
+/// For a handshake, and for a request's body.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// The other end of a connection.
+pub struct Peer {
+    pub session: Option<Session>,
+    from: Option<SocketAddr>,
+}
+
+impl Registry {
+    pub(super) async fn serve(self: Arc<Self>, stream: TcpStream) {
+        let (from, own) = (stream.peer_addr().ok(), self.identity.credentials());
+        let handshake = tokio::time::timeout(PATIENCE, tls::accept(own.clone(), stream, true));
+        let tls::Accepted { io, session, is_http2 } = match handshake.await {
+            Ok(Ok(accepted)) => accepted,
+            Ok(Err(cause)) if !cause.is_empty() => {
+                return tracing::warn!(from = from.map(|from| from.to_string()), cause, "connection refused");
+            }
+            _ => return,
+        };
+        let stop = self.server.stopping();
+        let stop = async { own.superseded.run_until_cancelled(stop).await.unwrap_or(()) };
+        let (registry, peer) = (self.clone(), Arc::new(Peer { session, from }));
+        let handler = transport::handler(move |request| registry.clone().answer(peer.clone(), request));
+        if is_http2 {
+            self.server.http2(io, handler, stop).await
+        } else {
+            self.server.http1(io, handler, stop).await
+        }
+    }
+
+    async fn answer(self: Arc<Self>, peer: Arc<Peer>, request: Request<Body>) -> Response<Body> {
+        let (head, body) = match split(request) {
+            Ok(parts) => parts,
+            Err(error) => return errors::problem(&error),
+        };
+        self.dispatch(&peer, &head, body).await.unwrap_or_else(|error| {
+            if matches!(error.code, Code::Unauthenticated | Code::Forbidden) {
+                self.metrics.refusals.inc();
+                tracing::warn!(
+                    peer = peer.session.as_ref().map(|session| session.peer.agent.as_str()),
+                    from = peer.from.map(|from| from.to_string()),
+                    route = head
+                        .path_action()
+                        .split('/')
+                        .next()
+                        .map(|first| first.chars().take(32).collect::<String>()),
+                    cause = error.detail,
+                    "refused"
+                );
+            }
+            errors::problem(&error)
+        })
+    }
+
+    async fn dispatch(self: &Arc<Self>, peer: &Arc<Peer>, head: &Head, body: Body) -> Result<Response<Body>> {
+        let caller = || self.caller(peer);
+        let operator = || match caller()? {
+            caller if caller.name() == OPERATOR => Ok(()),
+            caller => {
+                Err(Code::Forbidden.because(format!("{caller} may not do this; it takes the CA's key")))
+            }
+        };
+        match (&head.method, head.target.path()) {
+            (&Method::GET | &Method::HEAD, "/healthz") => Ok(ok()),
+            (&Method::GET, "/metrics") => Ok(self.metrics.render(&self.store)),
+            (&Method::POST, "/certificate") => {
+                let application: Application = self.read(body).await?;
+                let subject = format!("no certificate for {}", application.agent_id);
+                let issued = Box::pin(self.issue(application)).await.map_err(|error| error.about(subject))?;
+                Ok(json_response(StatusCode::OK, &issued))
+            }
+            (&Method::POST, "/register") => Box::pin(self.register(caller()?, self.read(body).await?)).await,
+            (&Method::POST, "/deregister") => {
+                Box::pin(self.deregister(caller()?, self.read(body).await?)).await
+            }
+            (&Method::GET, "/route") => {
+                caller().and_then(|_| Ok(self.route(&wire::asked_about(&head.target)?)))
+            }
+            (&Method::GET, path) if path.starts_with("/lookup/") => {
+                caller().and_then(|_| Ok(self.lookup(wire::asked_about(&head.target)?)))
+            }
+            (&Method::GET, path) if let Some(subject) = path.strip_prefix("/watch/") => {
+                caller().and_then(|_| self.clone().watch(peer.clone(), subject))
+            }
+            (&Method::GET, "/status") => operator().map(|()| json_response(StatusCode::OK, &self.status())),
+            (&Method::POST, path) if operator::COMMANDS.contains(&path) => {
+                operator()?;
+                Box::pin(self.obey(path, self.read(body).await?)).await
+            }
+            (method, path) => {
+                Err(Code::NotFound.because(format!("the registry has no route {method} {}", quoted(path))))
+            }
+        }
+    }
+
+    /// The agent whose certificate the peer has shown, if that still counts.
+    pub(super) fn caller<'a>(&self, peer: &'a Peer) -> Result<&'a Agent> {
+        match &peer.session {
+            None => Err(Code::Unauthenticated.because("this route needs a client certificate of the mesh")),
+            Some(session) if !session.is_valid() => Err(Code::Unauthenticated
+                .because("a certificate of this connection has expired or was replaced; connect again")),
+            Some(session) => self.check_not_barred(&session.peer.agent).map(|()| &session.peer.agent),
+        }
+    }
+
+    pub(super) fn check_not_barred(&self, agent: &Agent) -> Result<()> {
+        if self.store.fleet.lock().is_barred(agent) { Err(crate::identity::barred(agent)) } else { Ok(()) }
+    }
+
+    async fn read<T: DeserializeOwned>(&self, mut body: Body) -> Result<T> {
+        let held = Box::pin(tokio::time::timeout(PATIENCE, self.holder.hold_request(&mut body))).await;
+        wire::parse(&held.map_err(|_| Code::InvalidRequest.because("the body did not arrive in time"))??)
+    }
+}
+
+pub fn ok() -> Response<Body> {
+    json_response(StatusCode::OK, &json!({"status": "ok"}))
+}

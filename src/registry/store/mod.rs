@@ -1,0 +1,89 @@
+//! Keeps the records, and applies each stored change to the fleet in memory.
+
+mod redis;
+mod sqlite;
+
+use std::path::Path;
+
+use self::redis::Redis;
+use self::sqlite::Sqlite;
+use super::fleet::Shared;
+use super::record::{Change, Record};
+use crate::error::{Code, Result};
+
+/// Some 250 MB of memory.
+const MAX_RECORDS: usize = 500_000;
+const MAX_RECORDS_OF_A_NAME: usize = 10_240;
+
+pub struct Store {
+    pub fleet: Shared,
+    backend: Backend,
+}
+
+enum Backend {
+    Sqlite(Sqlite),
+    Redis(Redis),
+}
+
+impl Store {
+    pub fn sqlite(folder: &Path) -> anyhow::Result<Self> {
+        let fleet = Shared::default();
+        Ok(Self { backend: Backend::Sqlite(Sqlite::open(folder, fleet.clone())?), fleet })
+    }
+
+    pub async fn redis(url: &str) -> anyhow::Result<Self> {
+        let fleet = Shared::default();
+        Ok(Self { backend: Backend::Redis(Redis::open(url, fleet.clone()).await?), fleet })
+    }
+
+    /// Once this succeeds, the change is stored and the fleet shows it.
+    pub async fn write(&self, change: Change) -> Result<()> {
+        self.check_room(&change)?;
+        let written = match &self.backend {
+            Backend::Sqlite(store) => store.write(change).await,
+            Backend::Redis(store) => store.write(&change).await,
+        };
+        written.map_err(failure)
+    }
+
+    /// Waits until the fleet shows all that other replicas have written so far.
+    pub async fn catch_up(&self) -> Result<()> {
+        match &self.backend {
+            Backend::Sqlite(_) => Ok(()),
+            Backend::Redis(store) => store.catch_up().await.map_err(failure),
+        }
+    }
+
+    /// Whether changes are arriving, renewals of leases among them.
+    pub fn is_connected(&self) -> bool {
+        match &self.backend {
+            Backend::Sqlite(_) => true,
+            Backend::Redis(store) => store.is_connected(),
+        }
+    }
+
+    fn check_room(&self, change: &Change) -> Result<()> {
+        let (fleet, record) = (self.fleet.lock(), change.record());
+        // The way out of a full store is always open.
+        if matches!(change, Change::Delete(_) | Change::Put(Record::Bar { .. }))
+            || fleet.get(&record.key()).is_some()
+        {
+            return Ok(());
+        }
+        let full = |whose: &str, most: usize| {
+            Code::StoreFull
+                .because(format!("{whose} has {most} records; `a2a-sidecar registry forget` removes some"))
+        };
+        if fleet.all().len() >= MAX_RECORDS {
+            return Err(full("the registry", MAX_RECORDS));
+        }
+        if fleet.count_for(record.agent()) >= MAX_RECORDS_OF_A_NAME {
+            return Err(full(record.agent().name(), MAX_RECORDS_OF_A_NAME));
+        }
+        Ok(())
+    }
+}
+
+fn failure(error: anyhow::Error) -> crate::error::Error {
+    Code::NotDurable.because(format!("its store failed: {error:#}"))
+}

@@ -1,0 +1,90 @@
+//! The store of a single registry: `registry.db` in its state folder.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rusqlite::{Connection, ErrorCode};
+
+use crate::registry::fleet::Shared;
+use crate::registry::record::{Change, FORMAT, Record};
+
+pub struct Sqlite {
+    connection: Arc<tokio::sync::Mutex<Connection>>,
+    fleet: Shared,
+}
+
+impl Sqlite {
+    pub fn open(folder: &Path, fleet: Shared) -> Result<Self> {
+        let file = folder.join("registry.db");
+        let open = || -> Result<Connection> {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            let connection = Connection::open(&file)?;
+            prepare(&connection)?;
+            fleet.lock().replace(load(&connection)?);
+            Ok(connection)
+        };
+        let connection =
+            open().map_err(|error| match error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) {
+                Some(ErrorCode::DatabaseBusy) => {
+                    anyhow::anyhow!("another registry has it; replicas need `redis`")
+                }
+                _ => error,
+            });
+        let connection = connection.with_context(|| format!("cannot use {}", file.display()))?;
+        Ok(Self { connection: Arc::new(connection.into()), fleet })
+    }
+
+    pub async fn write(&self, change: Change) -> Result<()> {
+        // Leases are not stored, so renewing one touches no disk.
+        if let Change::Put(record) = &change {
+            let mut fleet = self.fleet.lock();
+            if fleet.get(&record.key()) == Some(record) {
+                fleet.apply(change);
+                return Ok(());
+            }
+        }
+        let (connection, fleet) = (self.connection.clone().lock_owned().await, self.fleet.clone());
+        // Applied in the same task, so that memory follows the disk even if the caller hangs up.
+        let write = move || store(&connection, &change).map(|()| fleet.lock().apply(change));
+        tokio::task::spawn_blocking(write).await?
+    }
+}
+
+fn prepare(connection: &Connection) -> Result<()> {
+    connection.busy_timeout(Duration::from_secs(1))?;
+    // The lock is kept until the process ends.
+    connection.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
+    let format: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if format > FORMAT {
+        bail!("it has format {format}, and this release reads {FORMAT}; upgrade a2a-sidecar");
+    }
+    Ok(connection.execute_batch(&format!(
+        "PRAGMA journal_mode = WAL;
+         CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID;
+         PRAGMA user_version = {FORMAT};"
+    ))?)
+}
+
+fn load(connection: &Connection) -> Result<Vec<Record>> {
+    let mut statement = connection.prepare("SELECT record FROM records")?;
+    let rows = statement.query_map([], |row| row.get::<_, String>(0))?;
+    rows.map(|json| serde_json::from_str(&json?).context("a record is damaged")).collect()
+}
+
+fn store(connection: &Connection, change: &Change) -> Result<()> {
+    let record = change.record();
+    // An instance that a power cut loses registers again, so it need not wait for the disk.
+    let sync = if matches!(record, Record::Instance(_)) { "NORMAL" } else { "FULL" };
+    connection.pragma_update(None, "synchronous", sync)?;
+    let (key, json) = (record.key(), serde_json::to_string(record)?);
+    match change {
+        Change::Put(_) => connection.execute("INSERT OR REPLACE INTO records VALUES (?1, ?2)", [key, json]),
+        Change::Claim(_) => connection.execute("INSERT OR IGNORE INTO records VALUES (?1, ?2)", [key, json]),
+        Change::Delete(_) => connection.execute("DELETE FROM records WHERE key = ?1", [key]),
+    }?;
+    Ok(())
+}

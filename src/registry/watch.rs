@@ -1,0 +1,64 @@
+//! Pushes changes: a response that stays open, with a line of JSON for each new state of its subject.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use http::{Response, StatusCode};
+
+use super::Registry;
+use super::fleet::Subject;
+use super::routes::Peer;
+use crate::envelope::Recipient;
+use crate::error::{Code, Result};
+use crate::transport::{self, Body};
+
+/// The least time between two lines, so that a rollout of many instances costs a watcher few notices.
+const SPACING: Duration = Duration::from_millis(100);
+
+impl Registry {
+    pub(super) fn watch(self: Arc<Self>, peer: Arc<Peer>, subject: &str) -> Result<Response<Body>> {
+        let subject = match subject {
+            "mesh" => Subject::Mesh,
+            uri => match uri.parse().map_err(|cause| Code::InvalidRequest.because(cause))? {
+                Recipient::Agent(agent) => Subject::Name(agent.unversioned()),
+                Recipient::Topic(topic) => Subject::Topic(topic),
+            },
+        };
+        // A change to the CA replaces the registry's certificate, so watchers come back and hear of it.
+        let superseded =
+            peer.session.as_ref().map(|session| session.own.superseded.clone()).unwrap_or_default();
+        let stop = superseded.run_until_cancelled_owned(self.server.stopping());
+        let changes = self.store.fleet.lock().watch(subject.clone());
+        let lines = futures_util::stream::unfold((changes, true), move |(mut changes, is_first)| {
+            let (registry, peer, subject) = (self.clone(), peer.clone(), subject.clone());
+            async move {
+                if !is_first {
+                    tokio::time::sleep(SPACING).await;
+                    changes.changed().await.ok()?;
+                }
+                registry.caller(&peer).ok()?;
+                let line = changes.borrow_and_update().clone();
+                let line = match subject {
+                    // Not shared, since the CA is no part of the fleet.
+                    Subject::Mesh => registry.line(&subject),
+                    _ => line.get_or_init(|| registry.line(&subject)).clone(),
+                };
+                Some((Ok(line), (changes, false)))
+            }
+        });
+        Ok(transport::response(StatusCode::OK, "application/x-ndjson", "")
+            .map(|_| Body::stream(lines.take_until(stop))))
+    }
+
+    fn line(&self, subject: &Subject) -> Bytes {
+        let mut notice = self.store.fleet.lock().notice(subject);
+        if *subject == Subject::Mesh {
+            notice.authority.clone_from(&self.authority.load().fingerprint);
+        }
+        let mut line = serde_json::to_vec(&notice).unwrap_or_default();
+        line.push(b'\n');
+        line.into()
+    }
+}
