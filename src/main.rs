@@ -6,6 +6,8 @@ mod sidecar;
 
 mod admin;
 mod inject;
+mod registry;
+
 mod listen;
 
 mod delivery;

@@ -5,6 +5,7 @@ mod check;
 mod client;
 mod dead_letters;
 mod inject;
+mod registry;
 mod run;
 mod send;
 
@@ -36,6 +37,10 @@ enum Command {
     /// Make a certificate authority, and certificates for agents
     #[command(subcommand)]
     Cert(cert::Cert),
+    /// Run the route center, which finds agents and issues their certificates, or give it a command
+    Registry(registry::Registry),
+    /// Share an agent's calls among its versions, for the whole fleet
+    Split(registry::Split),
     /// Send a message through a local sidecar, and print the reply
     Send(send::Send),
     /// Publish an event through a local sidecar
@@ -51,6 +56,8 @@ pub fn main() -> ExitCode {
         Command::Run(command) => command.run(),
         Command::Check(command) => command.run(),
         Command::Cert(command) => command.run(),
+        Command::Registry(command) => command.run(),
+        Command::Split(command) => command.run(),
         Command::Send(command) => command.run(),
         Command::Publish(command) => command.run(),
         Command::DeadLetters(command) => command.run(),

@@ -18,7 +18,7 @@ pub struct Limits {
     /// All headers of one request.
     pub header_size: Size,
     pub header_count: usize,
-    /// The time in which a request's headers must arrive. An unused connection closes after it too.
+    /// The time in which a request's headers must arrive, from their first byte.
     pub header_time: Span,
     /// A message id, session id, correlation id or action.
     pub id: Size,

@@ -44,9 +44,9 @@ fn compile(mut tree: Value, origin: &Origin) -> Result<Config, Invalid> {
     if let Some(identity) = &mut config.identity {
         identity.complete(origin.folder())?;
     }
-    config.discovery.check()?;
+    config.discovery.check(config.identity.as_ref())?;
     config.outbound.check()?;
-    config.inbound.check()?;
+    config.inbound.complete(origin.folder())?;
     config.actions.complete()?;
     config.state_dir = config.state_dir.map(|folder| origin.folder().join(folder));
     config.delivery.check()?;

@@ -10,6 +10,9 @@ mod limits;
 mod listen;
 mod load;
 mod outbound;
+mod peers;
+pub mod registry;
+mod rules;
 mod telemetry;
 mod values;
 pub mod yaml;
@@ -33,6 +36,8 @@ pub use self::limits::*;
 pub use self::listen::*;
 pub use self::load::Source;
 pub use self::outbound::*;
+pub use self::peers::*;
+pub use self::rules::*;
 pub use self::telemetry::*;
 pub use self::values::*;
 use crate::envelope::{Agent, Topic};
@@ -108,7 +113,7 @@ impl Config {
 
     /// Files besides the config itself whose change calls for a reload.
     pub fn files(&self) -> Vec<PathBuf> {
-        self.identity.iter().flat_map(Identity::files).collect()
+        self.identity.iter().flat_map(Identity::files).chain(self.inbound.files()).collect()
     }
 }
 

@@ -53,7 +53,13 @@ impl Delivery {
         peer: &Agent,
         mut body: Body,
     ) -> Result<Body> {
-        self.inbound.admit_sender(config, peer)?;
+        self.inbound.check_open(config)?;
+        // Each message is admitted on its own; this only keeps a stranger's batch from being held.
+        if !config.inbound.allow.iter().any(|rule| rule.from.covers(peer)) {
+            return Err(Code::Forbidden
+                .because(format!("{peer} may not call {}", config.agent))
+                .key("inbound.allow"));
+        }
         let batch = Batch::decode(self.batches.hold_request(&mut body).await?).map_err(unreadable)?;
         if batch.store != self.store.id.0 {
             return Err(Code::Unreachable.because("another store is at this address now"));
@@ -131,8 +137,8 @@ impl Delivery {
                 .ended(Some(error));
             })?;
             item.message = Message::of(&call).encode_to_vec().into();
-        } else if self.inbound.is_draining() {
-            return Err(Code::Overloaded.because("this sidecar is shutting down"));
+        } else {
+            self.inbound.check_open(config)?;
         }
         let (terms, policy) = (&mut item.terms, &config.delivery);
         terms.life_ms = terms.life_ms.min(millis(policy.max_age.0) as u64);

@@ -208,7 +208,7 @@ impl Delivery {
         let Some(id) = call.envelope.correlation_id.as_ref().map(|id| id.decode().into_owned()) else {
             return Ok(None);
         };
-        self.inbound.admit_sender(config, &call.envelope.sender)?;
+        self.inbound.admit_sender(config, call)?;
         let (name, reply_id) =
             (call.envelope.sender.unversioned().to_string(), call.envelope.message_id.to_string());
         let awaiting = move |tx: &mut Tx| {

@@ -28,6 +28,15 @@ impl Delivery {
         if let Some(local) = &self.discovery.local {
             subscribers.extend(local.subscriptions.subscribers(topic));
         }
+        if let Some(registry) = &self.discovery.registry {
+            let unknown = |cause| {
+                Code::Overloaded
+                    .because(format!("the subscribers of {topic} are not known: {cause}"))
+                    .key("discovery.registry")
+            };
+            subscribers
+                .extend(registry.notice(topic.as_str()).await.map_err(unknown)?.subscribers.iter().cloned());
+        }
         subscribers.retain(|agent| policy.is_none_or(|policy| policy.lets_subscribe(agent)));
         // A stable sort, so that what the config lists wins over what discovery found.
         subscribers.sort_by(|a, b| a.name().cmp(b.name()));

@@ -1,13 +1,17 @@
 //! Admits an event of a topic, and makes it the request that the agent subscribed with.
 
-use crate::config::{Config, Speaks, Template};
+use std::sync::LazyLock;
+
+use crate::config::{Action, Config, Speaks, Template};
 use crate::envelope::{Text, Topic};
 use crate::error::{Code, Result};
 use crate::protocol::{self, Naming};
 use crate::transport::{Call, Holder};
 
-/// A subscription is a declaration of its own, so an event needs to match no action. The rules of any
-/// that it does match still apply.
+/// A subscription counts as an action that has no rule of its own, so an event needs to match no other.
+static SUBSCRIPTION: LazyLock<Action> = LazyLock::new(Action::default);
+
+/// The rules of any action that the event does match still apply.
 pub async fn name<'a>(
     config: &'a Config,
     holder: &Holder,
@@ -36,6 +40,7 @@ pub async fn name<'a>(
         matches.extend(protocol::name(config, holder, call).await?.matches);
     }
     matches.retain(Option::is_some);
+    matches.push(Some(&SUBSCRIPTION));
     call.envelope.action = Some(action.clone());
     Ok(Naming { name: Some(action), matches, idempotent: false })
 }

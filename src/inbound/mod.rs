@@ -2,6 +2,8 @@
 
 mod access;
 mod app;
+pub mod bearer;
+mod conditions;
 mod events;
 mod gate;
 mod health;
@@ -21,7 +23,7 @@ pub use self::gate::Gate;
 use self::rate_limit::RateLimits;
 use crate::config::Config;
 use crate::context::InstanceId;
-use crate::envelope::{self, Agent, Envelope, Recipient, Text};
+use crate::envelope::{self, Envelope, Recipient, Text};
 use crate::error::{Code, Delivered, Result};
 use crate::protocol;
 use crate::telemetry::{Gauges, Record};
@@ -92,14 +94,19 @@ impl Inbound {
         });
     }
 
-    /// The checks that need only the proven sender.
-    pub fn admit_sender(&self, config: &Config, sender: &Agent) -> Result<()> {
+    /// The checks that need nothing of a call but its proven sender.
+    pub fn admit_sender(&self, config: &Config, call: &Call) -> Result<()> {
+        self.check_open(config)?;
+        access::check_sender(config, call)
+    }
+
+    pub fn check_open(&self, config: &Config) -> Result<()> {
         if self.is_draining() {
             return Err(
                 Code::Overloaded.because(format!("this sidecar of {} is shutting down", config.agent))
             );
         }
-        access::check_sender(config, sender)
+        Ok(())
     }
 
     /// Checks a call whose envelope's sender is proven, and makes it the request that the agent will get.
@@ -109,7 +116,7 @@ impl Inbound {
         call: &mut Call,
         record: Option<&mut Record>,
     ) -> Result<Admitted> {
-        self.admit_sender(config, &call.envelope.sender)?;
+        self.admit_sender(config, call)?;
         let naming = match &call.envelope.recipient {
             Recipient::Agent(_) => protocol::name(config, &self.holder, call).await?,
             Recipient::Topic(topic) => {
@@ -119,10 +126,7 @@ impl Inbound {
         if let (Some(name), Some(record)) = (&naming.name, record) {
             record.name(name.clone());
         }
-        // An event is declared by its subscription, so it needs to match no action.
-        if !naming.matches.is_empty() || matches!(call.envelope.recipient, Recipient::Agent(_)) {
-            access::check_actions(config, &call.envelope.sender, &naming.matches)?;
-        }
+        access::check_call(config, &self.holder, call, &naming.matches).await?;
         if let Some(limit) = config.inbound.rate_limit {
             self.rate_limits.check(limit, &call.envelope.sender)?;
         }

@@ -9,6 +9,7 @@ mod exchange;
 pub mod guard;
 mod inbound;
 mod outbound;
+mod route_center;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ pub use self::exchange::split;
 use crate::config;
 use crate::context::Context;
 use crate::delivery::Delivery;
+use crate::discovery::Discovery;
 use crate::identity::Identity;
 use crate::inbound::Inbound;
 use crate::outbound::Outbound;
@@ -28,6 +30,7 @@ use crate::transport::{Holder, Server};
 pub struct Node {
     pub config: config::Live,
     pub identity: Arc<Identity>,
+    pub discovery: Arc<Discovery>,
     pub context: Arc<Context>,
     pub telemetry: Arc<Telemetry>,
     pub holder: Holder,

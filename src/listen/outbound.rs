@@ -12,7 +12,7 @@ use super::addressing::{self, Destination, Way};
 use super::durable::{self, MESSAGES_PATH};
 use super::errors::{self, Form};
 use super::exchange::{self, Exchange};
-use super::{Node, channels, egress};
+use super::{Node, channels, egress, route_center};
 use crate::config::{Config, Egress};
 use crate::envelope::{Agent, Envelope, MESSAGE_PATH, Recipient, Topic, document, names};
 use crate::error::{Code, Error, Result, quoted};
@@ -123,6 +123,12 @@ impl Node {
                 Ok(response) => return response,
                 Err(error) => error,
             },
+            (method, path) if route_center::has_route(method, path) => {
+                match self.route_center(config, &head, &mut body).await {
+                    Ok(response) => return response,
+                    Err(error) => error,
+                }
+            }
             (method, path) => Code::NotFound.because(format!(
                 "the sidecar has no route {method} {}; call /agent/NAME/VERSION/PATH, or POST an envelope to {MESSAGE_PATH}",
                 quoted(path)

@@ -3,7 +3,6 @@
 use anyhow::{Result, bail};
 
 use crate::config::Config;
-use crate::discovery::Discovery;
 use crate::listen::Node;
 use crate::store::{Folder, Store, Unusable};
 
@@ -22,9 +21,9 @@ pub fn open_store(config: &Config) -> Result<Result<Store, String>> {
 }
 
 /// Puts a config's subscriptions and limits in force.
-pub fn apply(node: &Node, discovery: &Discovery, config: &Config) -> Result<()> {
+pub fn apply(node: &Node, config: &Config) -> Result<()> {
     node.delivery.iter().for_each(|delivery| delivery.configure(config));
-    match &discovery.local {
+    match &node.discovery.local {
         Some(mesh) if config.app.is_some() => {
             mesh.subscriptions.announce(&config.agent, config.subscribe.keys())
         }

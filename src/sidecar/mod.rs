@@ -4,6 +4,7 @@ mod agent;
 mod durable;
 mod listeners;
 mod reload;
+mod route_center;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -17,11 +18,12 @@ use tokio::time::Instant;
 use self::agent::Agent;
 use self::listeners::Listeners;
 use self::reload::Reloader;
+pub use self::route_center::run_registry;
 use crate::admin::Admin;
 use crate::config::{Config, HeaderCase, Source};
 use crate::context::{Context, InstanceId};
 use crate::delivery::{Delivery, Parts};
-use crate::discovery::{Discovery, Entry, LocalMesh, Membership};
+use crate::discovery::{Discovery, Entry, Membership};
 use crate::identity::Identity;
 use crate::inbound::Inbound;
 use crate::listen::Node;
@@ -33,6 +35,7 @@ use crate::transport::{Holder, Server};
 pub fn run(source: Source, command: &[OsString]) -> Result<ExitCode> {
     let reloader = Reloader::new(source);
     let config = reloader.source.load()?;
+    config.inbound.require_files()?;
     let _log = logs::start(config.telemetry.log);
 
     let runtime = match config.workers.get() {
@@ -53,9 +56,11 @@ async fn serve(config: Config, reloader: Reloader, command: &[OsString]) -> Resu
 
     let listeners = Listeners::bind(&config, !command.is_empty())?;
     let addresses = listeners.addresses(&config)?;
-    let discovery = Arc::new(Discovery::new(config.identity.is_none().then(LocalMesh::open).transpose()?));
-    let node = Arc::new(assemble(config, &addresses, discovery.clone())?);
-    durable::apply(&node, &discovery, &node.config.load())?;
+    let (identity, authority) = route_center::identify(&config).await?;
+    let discovery = Arc::new(Discovery::new(&config, &identity)?);
+    let node = Arc::new(assemble(config, &addresses, identity, discovery.clone())?);
+    durable::apply(&node, &node.config.load())?;
+    route_center::join(&node, listeners.inbound.local_addr()?, authority).await;
     let mut membership = discovery.local.as_ref().map(|mesh| mesh.join(&addresses)).transpose()?;
 
     node.serve_outbound(listeners.outbound, None);
@@ -108,10 +113,14 @@ async fn serve(config: Config, reloader: Reloader, command: &[OsString]) -> Resu
     Ok(status)
 }
 
-fn assemble(config: Config, addresses: &Entry, discovery: Arc<Discovery>) -> Result<Node> {
-    let (identity, telemetry) = (Arc::new(Identity::new(&config)?), Arc::new(Telemetry::new(&config)?));
-    let (context, holder, store) =
-        (Arc::new(Context::default()), Holder::new(&config.limits), durable::open_store(&config)?);
+fn assemble(
+    config: Config,
+    addresses: &Entry,
+    identity: Arc<Identity>,
+    discovery: Arc<Discovery>,
+) -> Result<Node> {
+    let (telemetry, store) = (Arc::new(Telemetry::new(&config)?), durable::open_store(&config)?);
+    let (context, holder) = (Arc::new(Context::default()), Holder::new(&config.limits));
     let instance = store.as_ref().map_or_else(|_| InstanceId::random(), |store| store.id);
     let inbound = Arc::new(Inbound::new(&config, instance, holder.clone(), addresses.outbound));
     let server = Server::new(
@@ -130,7 +139,7 @@ fn assemble(config: Config, addresses: &Entry, discovery: Arc<Discovery>) -> Res
         config: config.clone(),
         context: context.clone(),
         telemetry: telemetry.clone(),
-        discovery,
+        discovery: discovery.clone(),
         outbound: outbound.clone(),
         inbound: inbound.clone(),
         holder: holder.clone(),
@@ -142,6 +151,7 @@ fn assemble(config: Config, addresses: &Entry, discovery: Arc<Discovery>) -> Res
     Ok(Node {
         config,
         identity,
+        discovery,
         context,
         telemetry,
         holder,

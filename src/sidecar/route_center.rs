@@ -149,7 +149,8 @@ impl Tenant {
             versions: greeting.versions,
         };
         self.registered = Some(instance.clone());
-        let registration = Registration { instance, topics: None };
+        let registration =
+            Registration { instance, topics: Some(config.subscribe.keys().cloned().collect()) };
         let answer = self.link.post::<IgnoredAny>("/register", &registration).await?;
         if !is_known {
             tracing::info!(endpoint = %registration.instance.endpoint, "registered");
