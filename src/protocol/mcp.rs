@@ -35,7 +35,10 @@ const READS: [&str; 9] = [
     "completion/complete",
 ];
 
-pub struct Mcp;
+pub struct Mcp {
+    /// Whether the config says that the request's path is the MCP endpoint.
+    pub is_endpoint: bool,
+}
 
 impl Dialect for Mcp {
     fn reads_body(&self, head: &Head) -> bool {
@@ -63,7 +66,9 @@ impl Dialect for Mcp {
         meaning: &Meaning,
         actions: &'a Actions,
     ) -> Result<Vec<Option<&'a Action>>> {
-        rules::matches(head, meaning, actions, |name| declared(actions, name))
+        // Elsewhere, a request made to look like a handshake would open any route that is not declared.
+        let is_endpoint = self.is_endpoint || matches!(head.target.path(), "/" | "/mcp" | "/mcp/");
+        rules::matches(head, meaning, actions, |name| declared(actions, name, is_endpoint))
     }
 
     fn follow(&self, _: &Meaning, response: Response<Body>, learn: Learn) -> Response<Body> {
@@ -115,13 +120,14 @@ fn check_header(headers: &HeaderMap, name: &str, in_body: &str) -> Result<(), St
 
 /// The action of that very name. Failing that, those that a lenient server could take it for, and the
 /// one that covers it.
-fn declared<'a>(actions: &'a Actions, name: &str) -> Vec<Option<&'a Action>> {
+fn declared<'a>(actions: &'a Actions, name: &str, steps_are_open: bool) -> Vec<Option<&'a Action>> {
     if let Some(action) = actions.get(name) {
         return vec![Some(action)];
     }
+    let is_step = STEPS.contains(&name) || name.starts_with("notifications/");
     let cover = match name.split_once(':') {
         Some((CALL, _)) => actions.get(CALL),
-        _ => (STEPS.contains(&name) || name.starts_with("notifications/")).then(|| rules::open()),
+        _ => (is_step && steps_are_open).then(|| rules::open()),
     };
     let loose = |name: &str| paths::fold(name).replace(char::is_whitespace, "");
     let wanted = loose(name);

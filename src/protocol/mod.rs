@@ -70,16 +70,21 @@ trait Dialect: Sync {
     }
 }
 
-/// `takes_rpc` says whether the request's path may be the one that takes JSON-RPC.
-fn dialect(speaks: Speaks, takes_rpc: bool) -> &'static dyn Dialect {
+/// `on_rpc_path` says whether the request is for `app.rpc_path`, where that is known.
+fn dialect(speaks: Speaks, on_rpc_path: Option<bool>) -> &'static dyn Dialect {
     match speaks {
         Speaks::Http => &plain::Plain,
         Speaks::Envelope => &envelopes::Envelopes,
         Speaks::Grpc => &grpc::Grpc,
-        Speaks::A2a if takes_rpc => &a2a::A2a { takes_rpc: true },
-        Speaks::A2a => &a2a::A2a { takes_rpc: false },
-        Speaks::Mcp if takes_rpc => &mcp::Mcp,
-        Speaks::Mcp => &plain::Plain,
+        Speaks::A2a => match on_rpc_path {
+            Some(false) => &a2a::A2a { takes_rpc: false },
+            _ => &a2a::A2a { takes_rpc: true },
+        },
+        Speaks::Mcp => match on_rpc_path {
+            Some(false) => &plain::Plain,
+            Some(true) => &mcp::Mcp { is_endpoint: true },
+            None => &mcp::Mcp { is_endpoint: false },
+        },
     }
 }
 
@@ -128,7 +133,7 @@ pub async fn name<'a>(config: &'a Config, holder: &Holder, call: &mut Call) -> R
     }
 
     let rpc_path = config.app.as_ref().and_then(|app| app.rpc_path.as_deref());
-    let dialect = dialect(speaks, rpc_path.is_none_or(|path| paths::may_be(call.head.target.path(), path)));
+    let dialect = dialect(speaks, rpc_path.map(|path| paths::may_be(call.head.target.path(), path)));
     let has_methods = matches!(speaks, Speaks::A2a | Speaks::Mcp);
     let meaning = match has_methods {
         true if actions.are_guarded() => Box::pin(read(dialect, holder, call)).await?,
@@ -192,7 +197,7 @@ pub fn redirect_notifications(speaks: Speaks, call: &mut Call, outbound: SocketA
 pub async fn meaning(speaks: Speaks, holder: &Holder, call: &mut Call) -> Meaning {
     match speaks {
         Speaks::Http | Speaks::Envelope => Meaning::default(),
-        _ => Box::pin(skim(dialect(speaks, true), holder, call)).await,
+        _ => Box::pin(skim(dialect(speaks, None), holder, call)).await,
     }
 }
 
@@ -205,6 +210,6 @@ pub fn follow(
 ) -> Response<Body> {
     match speaks {
         Speaks::Http | Speaks::Envelope => response,
-        _ => dialect(speaks, true).follow(meaning, response, learn()),
+        _ => dialect(speaks, None).follow(meaning, response, learn()),
     }
 }

@@ -43,6 +43,10 @@ impl Dialect for A2a {
             // A server may take JSON-RPC on every path, so a REST route's body counts too.
             for message in jsonrpc::read(head, body)? {
                 let Some(method) = message.method else { continue };
+                // Or it would pass for a request for the card, which needs no rule.
+                if method == CARD {
+                    return Err(jsonrpc::unreadable(format_args!("`{CARD}` is no method")));
+                }
                 actions.push(methods::name(&method).to_owned());
                 ids = message.params.map_or(ids, |params| Ids::of_json(params.get().as_bytes()));
             }
