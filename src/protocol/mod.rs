@@ -152,7 +152,7 @@ pub async fn name<'a>(config: &'a Config, holder: &Holder, call: &mut Call) -> R
     call.envelope.action = name.clone().or_else(|| by_path().map(Text::spelled));
     let all_marked =
         !matches.is_empty() && matches.iter().all(|action| action.is_some_and(|action| action.idempotent));
-    Ok(Naming { name, idempotent: meaning.idempotent || all_marked, matches })
+    Ok(Naming { name, idempotent: meaning.idempotent || all_marked || call.head.is_idempotent(), matches })
 }
 
 /// For the receiver: passes a named call to `send` in the agent's form, and gives back the agent's
