@@ -121,14 +121,15 @@ fn check_header(headers: &HeaderMap, name: &str, in_body: &str) -> Result<(), St
 /// The action of that very name. Failing that, those that a lenient server could take it for, and the
 /// one that covers it.
 fn declared<'a>(actions: &'a Actions, name: &str, steps_are_open: bool) -> Vec<Option<&'a Action>> {
-    if let Some(action) = actions.get(name) {
-        return vec![Some(action)];
-    }
     let is_step = STEPS.contains(&name) || name.starts_with("notifications/");
     let cover = match name.split_once(':') {
         Some((CALL, _)) => actions.get(CALL),
         _ => (is_step && steps_are_open).then(|| rules::open()),
     };
+    if let Some(action) = actions.get(name) {
+        // Declaring a tool only to mark it must not lift the rule for all tools.
+        return std::iter::once(action).chain(cover.filter(|_| action.allow.is_none())).map(Some).collect();
+    }
     let loose = |name: &str| paths::fold(name).replace(char::is_whitespace, "");
     let wanted = loose(name);
     let alike = actions.iter().filter(|action| loose(&action.name) == wanted);

@@ -150,9 +150,14 @@ pub async fn name<'a>(config: &'a Config, holder: &Holder, call: &mut Call) -> R
     let by_path =
         || Some(call.head.path_action()).filter(|path| !path.is_empty() && actions.get(path).is_none());
     call.envelope.action = name.clone().or_else(|| by_path().map(Text::spelled));
-    let all_marked =
-        !matches.is_empty() && matches.iter().all(|action| action.is_some_and(|action| action.idempotent));
+    let all_marked = are_marked(matches.iter().copied())
+        || are_marked(meaning.actions.iter().map(|method| actions.get(method)));
     Ok(Naming { name, idempotent: meaning.idempotent || all_marked || call.head.is_idempotent(), matches })
+}
+
+/// Whether there are any actions, and all are declared as idempotent.
+fn are_marked<'a>(mut actions: impl ExactSizeIterator<Item = Option<&'a Action>>) -> bool {
+    actions.len() > 0 && actions.all(|action| action.is_some_and(|action| action.idempotent))
 }
 
 /// For the receiver: passes a named call to `send` in the agent's form, and gives back the agent's
