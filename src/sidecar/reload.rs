@@ -19,7 +19,8 @@ const POLL: Duration = Duration::from_millis(500);
 const SETTLE: Duration = Duration::from_millis(250);
 
 /// Sections that are read once, at the start.
-const FIXED: [&str; 13] = [
+const FIXED: [&str; 14] = [
+    "/delivery/dedup",
     "/discovery/registry",
     "/listen/outbound",
     "/listen/inbound",
@@ -136,6 +137,7 @@ impl Reloader {
             tracing::warn!(keys = pending.join(", "), "these keys take effect only after a restart");
         }
         config.limits = started.limits.clone();
+        super::durable::apply(node, &config)?;
         node.inbound.configure(&config);
         node.config.store(Arc::new(config));
         discovery.changed();
