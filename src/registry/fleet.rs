@@ -97,7 +97,11 @@ impl Fleet {
                     if mark(subscribers) && subscribers.is_empty() {
                         self.subscribers.remove(topic);
                     }
-                    self.announce(&Subject::Topic(topic.clone()));
+                }
+                // One version's subscriptions decide how the others are addressed.
+                let of_name = self.subscriptions(agent).flatten().chain(topics).cloned();
+                for topic in of_name.collect::<BTreeSet<_>>() {
+                    self.announce(&Subject::Topic(topic));
                 }
             }
             Record::Bar { .. } => {
@@ -153,10 +157,7 @@ impl Fleet {
         let mut notice = Notice::default();
         match subject {
             Subject::Mesh => notice.barred = self.barred.iter().cloned().collect(),
-            Subject::Topic(topic) => {
-                let subscribers = self.subscribers.get(topic).into_iter().flatten();
-                notice.subscribers = subscribers.filter(|agent| !self.is_barred(agent)).cloned().collect();
-            }
+            Subject::Topic(topic) => notice.subscribers = self.subscribers_of(topic),
             Subject::Name(name) => {
                 for kept in self.kept_for(name) {
                     match &kept.record {
@@ -172,6 +173,26 @@ impl Fleet {
             }
         }
         notice
+    }
+
+    /// For each subscribing name, `agent://NAME` if all its versions subscribe, and else the lowest that does.
+    fn subscribers_of(&self, topic: &Topic) -> Vec<Agent> {
+        let all = self.subscribers.get(topic).into_iter().flatten();
+        let mut lowest: Vec<_> = all.filter(|agent| !self.is_barred(agent)).collect();
+        lowest.dedup_by_key(|agent| agent.name());
+        let all_do = |agent| self.subscriptions(agent).all(|topics| topics.contains(topic));
+        lowest
+            .into_iter()
+            .map(|agent| if all_do(agent) { agent.unversioned() } else { agent.clone() })
+            .collect()
+    }
+
+    /// The topics of each version of `agent`'s name.
+    fn subscriptions(&self, agent: &Agent) -> impl Iterator<Item = &[Topic]> {
+        self.kept_for(agent).filter_map(|kept| match &kept.record {
+            Record::Subscriptions { topics, .. } => Some(&topics[..]),
+            _ => None,
+        })
     }
 
     pub fn is_barred(&self, agent: &Agent) -> bool {

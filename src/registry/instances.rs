@@ -50,13 +50,10 @@ impl Registry {
         }
         topics.sort();
         topics.dedup();
-        let (is_empty, record) = (topics.is_empty(), Record::Subscriptions { agent: agent.clone(), topics });
-        let stored = self.store.fleet.lock().get(&record.key()).map(|stored| *stored == record);
-        match (stored, is_empty) {
-            (Some(true), _) | (None, true) => Ok(()),
-            (Some(false), true) => self.store.write(Change::Delete(record)).await,
-            (_, false) => self.store.write(Change::Put(record)).await,
-        }
+        // Stored even without topics, so that events for the whole name stay away from this version.
+        let record = Record::Subscriptions { agent: agent.clone(), topics };
+        let is_stored = self.store.fleet.lock().get(&record.key()) == Some(&record);
+        if is_stored { Ok(()) } else { self.store.write(Change::Put(record)).await }
     }
 
     pub(super) fn lookup(&self, agent: Agent) -> Response<Body> {

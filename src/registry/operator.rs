@@ -122,6 +122,7 @@ impl Registry {
                     continue;
                 }
                 Record::Split { weights, .. } => ("split", json!(weights)),
+                Record::Subscriptions { topics, .. } if topics.is_empty() => continue,
                 Record::Subscriptions { topics, .. } => ("topics", json!(topics)),
                 Record::Bar { .. } => ("barred", json!(true)),
                 Record::Owner { namespace: Some(namespace), .. } => ("namespace", json!(namespace)),

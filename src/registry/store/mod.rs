@@ -11,7 +11,7 @@ use super::fleet::Shared;
 use super::record::{Change, Record};
 use crate::error::{Code, Result};
 
-/// Some 250 MB of memory.
+/// All records are held in memory.
 const MAX_RECORDS: usize = 500_000;
 const MAX_RECORDS_OF_A_NAME: usize = 10_240;
 

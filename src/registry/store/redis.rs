@@ -31,7 +31,7 @@ if redis.call('SETNX', KEYS[1], ARGV[1]) == 1 then
   redis.call('DEL', KEYS[2], KEYS[3], KEYS[4])
   for i = 2, #ARGV, 2 do redis.call('HSET', KEYS[2], ARGV[i], ARGV[i + 1]) end
 end
-return {redis.call('GET', KEYS[1]), redis.call('INCRBY', KEYS[4], 0), redis.call('HVALS', KEYS[2])}";
+return {redis.call('GET', KEYS[1]), tonumber(redis.call('GET', KEYS[4]) or 0), redis.call('HVALS', KEYS[2])}";
 
 /// Takes the epoch, a command for the hash, a key, a record and a change. Gives the change's number.
 const WRITE: &str = "

@@ -1,0 +1,48 @@
+"""Subscriptions that the registry keeps."""
+
+from harness import wait_for
+
+SUBSCRIBE = {"topic://orders/placed": "POST /events"}
+
+
+def publish(sidecar, payload=None):
+    """Whom the event is for."""
+    response = sidecar.call("POST", "/topic/orders/placed", json=payload or {})
+    assert response.status == 202, response.body
+    return response.json["subscribers"]
+
+
+def test_a_subscriber_that_is_down_gets_its_events_after_an_upgrade_and_a_registry_restart(mesh, center):
+    old = center.sidecar("billing/v1", mesh.agent(), subscribe=SUBSCRIBE)
+    wait_for(lambda: center.status().get("agent://billing/v1", {}).get("topics") == ["topic://orders/placed"])
+    assert old.stop() == 0
+    center.kill()
+    center.start()
+    assert publish(center.sidecar("orders"), {"order": 7}) == ["agent://billing"]
+
+    agent = mesh.agent()
+    center.sidecar("billing/v2", agent, subscribe=SUBSCRIBE)
+    event = wait_for(lambda: agent.requests, seconds=90)[0]
+    assert (event.target, event.json) == ("/events", {"order": 7})
+
+
+def test_subscriptions_follow_reloads_versions_and_forget(mesh, center):
+    publisher = center.sidecar("orders")
+    first, second = (center.sidecar(f"billing/{version}", mesh.agent()) for version in ["v1", "v2"])
+    assert publish(publisher) == []
+    steps = [
+        (lambda: second.reload(subscribe=SUBSCRIBE), ["agent://billing/v2"]),
+        (lambda: first.reload(subscribe=SUBSCRIBE), ["agent://billing"]),
+        (lambda: second.reload(subscribe={}), ["agent://billing/v1"]),
+        (lambda: (first.stop(), center.command("registry", "forget", "billing/v1")), []),
+    ]
+    for step, subscribers in steps:
+        step()
+        wait_for(lambda subscribers=subscribers: publish(publisher) == subscribers, f"{subscribers} to subscribe")
+
+
+def test_an_event_is_refused_while_its_subscribers_cannot_be_known(center):
+    publisher = center.sidecar("orders")
+    center.kill()
+    refusal = publisher.call("POST", "/topic/orders/placed", json={})
+    assert refusal.status == 503 and "subscribers of topic://orders/placed are not known" in refusal.json["detail"]
