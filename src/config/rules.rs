@@ -13,8 +13,11 @@ use serde_json::Value;
 use super::Senders;
 use crate::scalar::scalar;
 
-/// The parser recurses, so this also bounds its stack.
 const MAX_CONDITION: usize = 2048;
+/// Evaluation recurses on a worker's stack. A chain such as `a.b.c` or `a + b + c` counts as nesting too.
+const MAX_DEPTH: u16 = 24;
+/// An unoptimized parser takes some 100 KiB for each level.
+const PARSER_STACK: usize = 8 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Rule {
@@ -81,7 +84,7 @@ impl FromStr for Condition {
         if text.len() > MAX_CONDITION {
             return Err(format!("a `when` is at most {MAX_CONDITION} bytes; make several rules of it"));
         }
-        let program = cel::Program::compile(text).map_err(|errors| format!("`when` is not CEL: {errors}"))?;
+        let program = compile(text).map_err(|cause| format!("`when` is not CEL: {cause}"))?;
         if !["payload", "action", "sender"].iter().any(|name| program.references().has_variable(name)) {
             return Err(
                 "`when` must test `payload`, `action` or `sender`, as in payload.action == 'read'".into()
@@ -89,6 +92,17 @@ impl FromStr for Condition {
         }
         Ok(Self { source: text.into(), program: program.into() })
     }
+}
+
+fn compile(text: &str) -> Result<cel::Program, String> {
+    let text = text.to_owned();
+    let parse = move || {
+        // `Program` has no way to be given a limit, so the text is parsed twice.
+        let shallow = cel::parser::Parser::new().max_recursion_depth(MAX_DEPTH).parse(&text);
+        shallow.and_then(|_| cel::Program::compile(&text)).map_err(|errors| errors.to_string())
+    };
+    let parser = std::thread::Builder::new().stack_size(PARSER_STACK).spawn(parse);
+    parser.map_err(|error| error.to_string())?.join().map_err(|_| "it cannot be parsed")?
 }
 
 impl fmt::Display for Condition {
