@@ -18,22 +18,22 @@ class Center:
     # Its log, its stop and its kill are those of any process of the binary.
     logs, stop, kill = Sidecar.logs, Sidecar.stop, Sidecar.kill
 
-    def __init__(self, mesh, host="127.0.0.1", wrapper=(), **config):
-        self.mesh, self.wrapper, self.address = mesh, wrapper, f"{host}:{free_port()}"
+    def __init__(self, mesh, host="127.0.0.1", **config):
+        self.mesh, self.address = mesh, f"{host}:{free_port()}"
         self.url, self.file = f"https://{self.address}", mesh.folder / f"registry-{next(_numbers)}.yaml"
         self.config = {"listen": self.address, "ca": "ca", "state_dir": self.file.stem, **config}
         self.ca = mesh.folder / self.config["ca"]
         self.file.write_text(yaml.safe_dump(self.config))
 
     def start(self):
-        self.process = self.mesh.spawn(*self.wrapper, BINARY, "registry", "--config", self.file)
+        self.process = self.mesh.spawn(BINARY, "registry", "--config", self.file)
         wait_for(lambda: self.logs("ready") or self.process.poll() is not None, "the registry's start")
         assert self.logs("ready"), self.process.log.read_text()
         return self
 
     def attempt(self, *arguments):
         """Runs one of the operator's commands, and gives its status and output."""
-        process = self.mesh.spawn(*self.wrapper, BINARY, *arguments, "--config", self.file)
+        process = self.mesh.spawn(BINARY, *arguments, "--config", self.file)
         return process.wait(60), process.log.read_text()
 
     def command(self, *arguments):

@@ -1,7 +1,9 @@
 """`split`, set once at the registry."""
 
+import re
+
 import pytest
-from harness import wait_for
+from harness import ROOT, wait_for
 
 from .center import Load, named, who
 
@@ -65,3 +67,12 @@ def test_a_split_that_cannot_work_is_refused(center, caller):
         status, output = center.attempt("split", "stock", *weights.split())
         assert status != 0 and words in output
     assert "agent://stock" not in center.status()
+
+
+def test_the_documented_splits_do_what_the_page_says(center, caller):
+    canary, switch, clear = re.findall(
+        r"^a2a-sidecar (split .*)", (ROOT / "docs/registry.md").read_text(), re.MULTILINE
+    )
+    for line, target, versions in [(canary, "any", {"v1", "v2"}), (switch, "v1", {"v2"}), (clear, "any", {"v1"})]:
+        center.command(*line.split())
+        settles_on(caller, f"stock/{target}", versions)
