@@ -124,7 +124,7 @@ fn declared<'a>(actions: &'a Actions, name: &str, steps_are_open: bool) -> Vec<O
     let is_step = STEPS.contains(&name) || name.starts_with("notifications/");
     let cover = match name.split_once(':') {
         Some((CALL, _)) => actions.get(CALL),
-        _ => (is_step && steps_are_open).then(|| rules::open()),
+        _ => (is_step && steps_are_open).then(rules::open),
     };
     if let Some(action) = actions.get(name) {
         // Declaring a tool only to mark it must not lift the rule for all tools.

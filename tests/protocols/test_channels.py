@@ -197,3 +197,10 @@ def test_cancelling_a_grpc_stream_cancels_its_calls(world, service):
     wait_for(lambda: world.agent.requests)
     replies.cancel()
     assert world.release.wait(60)
+
+
+def test_a_durable_envelope_is_acknowledged_on_the_channel_and_answered_by_its_id(world, service):
+    reply = service.Send(service.envelope(payload=b"[1]", message_id="kept", requires_ack=True))
+    assert (reply.http_status, reply.header.correlation_id) == (202, "kept")
+    assert world.caller.call("GET", "/api/v1/messages/kept?wait=30s").json["state"] == "completed"
+    assert [request.body for request in world.agent.requests] == [b"[1]"]

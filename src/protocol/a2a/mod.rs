@@ -80,7 +80,7 @@ impl Dialect for A2a {
             let declared = actions.iter().filter(|action| methods::name(&action.name) == method);
             let mut declared: Vec<_> = declared.map(Some).collect();
             if declared.is_empty() {
-                declared.push((method == CARD).then(|| rules::open()));
+                declared.push((method == CARD).then(rules::open));
             }
             declared
         })
