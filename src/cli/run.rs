@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde_json::json;
 
-use crate::config::{AppUrl, Bind, Source, Speaks};
+use crate::config::{AppUrl, Bind, HttpsUrl, Source, Speaks};
 use crate::envelope::Agent;
 
 #[derive(clap::Args)]
@@ -30,6 +30,12 @@ pub struct Run {
     /// Send all that arrives on a loopback port to one agent. May be repeated
     #[arg(long, value_name = "N=URI", value_parser = port)]
     port: Vec<(u16, Agent)>,
+    /// The registry, where agents on other machines are found
+    #[arg(long, value_name = "URL")]
+    registry: Option<HttpsUrl>,
+    /// A file with the join token, for which the registry issues this agent's certificate
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
     /// The agent's command. It gets A2A_SIDECAR_URL and HTTP_PROXY, and its exit status is the sidecar's
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -54,6 +60,12 @@ impl Run {
         }
         if let Some(address) = self.outbound {
             overrides["listen"]["outbound"] = json!(address);
+        }
+        if let Some(url) = self.registry {
+            overrides["discovery"]["registry"] = json!(url);
+        }
+        if let Some(file) = self.token_file {
+            overrides["identity"]["token_file"] = serde_json::to_value(std::path::absolute(file)?)?;
         }
         for (port, agent) in self.port {
             overrides["listen"]["ports"][port.to_string()] = json!(agent);
