@@ -187,7 +187,9 @@ fn collector(config: &Config) -> Result<Option<(String, OtlpProtocol)>> {
             None => return Ok(None),
         },
     };
-    let parsed: Uri = url.parse().context("the OTLP endpoint is not a URL")?;
+    let parsed = url.parse::<Uri>().ok().filter(|url| url.scheme().is_some());
+    let parsed =
+        parsed.context("the endpoint in OTEL_EXPORTER_OTLP_* must be a URL such as http://127.0.0.1:4317")?;
     let named = variable("EXPORTER_OTLP_TRACES_PROTOCOL").or_else(|| variable("EXPORTER_OTLP_PROTOCOL"));
     let protocol =
         match (config.telemetry.otlp_protocol, named.map(|name| name.to_ascii_lowercase()).as_deref()) {

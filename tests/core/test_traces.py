@@ -113,6 +113,35 @@ def test_the_standard_variables_work_and_a_failure_marks_its_span(mesh, collecto
     assert (span["Status code"], span["error.type"]) == ("STATUS_CODE_ERROR", "unknown_agent")
 
 
+def test_compression_that_the_environment_asks_for_does_not_stop_the_export(mesh, collector):
+    telemetry = {"otlp": collector.url()}
+    mesh.sidecar("caller", telemetry=telemetry, env={"OTEL_EXPORTER_OTLP_COMPRESSION": "gzip"}).send("agent://a", "x")
+    assert collector.spans(1)[0]["Name"] == "send x"
+
+
+def test_the_environment_gives_a_whole_url_and_headers(mesh):
+    receiver = mesh.agent(lambda request: Reply())
+    variables = {"TRACES_ENDPOINT": f"http://127.0.0.1:{receiver.port}/own", "HEADERS": "x-tenant=a%20b"}
+    env = {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in variables.items()}
+    mesh.sidecar("caller", env=env).send("agent://nobody", "x")
+    export = wait_for(lambda: receiver.requests)[0]
+    assert (export.target, export.headers["x-tenant"]) == ("/own", "a b")
+
+
+def test_the_environment_turns_the_export_off(mesh):
+    stock = mesh.serve(
+        "stock", env={"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}", "OTEL_SDK_DISABLED": "true"}
+    )
+    seen(stock.sidecar, traceparent=PARENT)
+    assert stock.requests[0].headers["traceparent"] == PARENT
+
+
+def test_an_endpoint_without_a_scheme_is_refused_with_the_fix(mesh):
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"localhost:{free_port()}"}
+    result = mesh.cli("run", "--agent", "a", "--outbound", "0", "--", "true", env=env)
+    assert result.returncode == 1 and "http://" in result.stderr
+
+
 def test_sampling_applies_to_new_traces_only(mesh, collector):
     stock = mesh.serve("stock", telemetry={"otlp": collector.url(), "sample": 0})
     for parent in [{}, {"traceparent": f"00-{'1' * 32}-{SPAN_ID}-00"}, {"traceparent": PARENT}]:
