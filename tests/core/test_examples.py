@@ -8,7 +8,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
-from harness import BINARY, ROOT
+from harness import BINARY, ROOT, free_port, program
 
 
 def blocks(page, language):
@@ -74,3 +74,20 @@ def test_the_commands_succeed(mesh, page):
     (mesh.folder / "proxy-config").symlink_to(ROOT / "proxy-config")
     path = f"{Path(BINARY).parent}{os.pathsep}{os.environ['PATH']}"
     assert mesh.spawn("sh", "-exc", "".join(blocks(page, "sh")), env={"PATH": path}).wait(120) == 0
+
+
+@pytest.mark.servers
+def test_the_readmes_first_screen_works(mesh):
+    program("curl")
+    app, outbound = free_port(), free_port()
+    serve, curl, read = (
+        command.replace("cargo run --release --", BINARY).replace("8000", "{app}").replace("15001", "{outbound}")
+        for command in blocks("README.md", "sh")[:3]
+    )
+    serve = serve.replace(" run ", " run --outbound {outbound} ", 1)
+    read = read.replace(" run ", " run --outbound 0 ", 1)
+    (mesh.folder / "README.md").write_text("served from here")
+    mesh.spawn("sh", "-c", serve.format(app=app, outbound=outbound), port=app)
+    for command in [curl, read]:
+        process = mesh.spawn("sh", "-c", command.format(outbound=outbound))
+        assert process.wait(60) == 0 and "served from here" in process.log.read_text()

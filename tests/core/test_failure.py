@@ -184,6 +184,20 @@ def test_consecutive_failures_open_the_breaker(mesh):
     refusal(call(caller), "circuit_open")
 
 
+def test_the_total_timeout_opens_a_hung_instances_breaker(mesh, stall):
+    mesh.serve("stock", stall)
+    caller = caller_with(mesh, timeouts={"total": "200ms"}, breaker={"failures": 2, "open": "1h"})
+    wait_for(lambda: call(caller, path="/slow").error == "circuit_open")
+
+
+def test_a_callers_own_hurry_opens_no_breaker(mesh, stall):
+    mesh.serve("stock", stall)
+    caller = caller_with(mesh, timeouts={"total": "10m"}, breaker={"failures": 1, "open": "1h"})
+    assert call(caller).status == 200
+    assert [caller.send("agent://stock", "slow", timeout_ms=50).error for _ in range(3)] == ["timeout"] * 3
+    assert call(caller).status == 200
+
+
 def test_one_probe_closes_the_breaker(mesh):
     mesh.serve("stock", drops(2))
     caller = caller_with(mesh, breaker={"failures": 1, "open": "200ms"}, **NO_RETRY)

@@ -1,5 +1,6 @@
 """Reloads, draining and worker threads."""
 
+import json
 import signal
 
 import pytest
@@ -34,6 +35,17 @@ def test_a_reload_moves_the_agent_and_the_recipients(mesh):
     assert call(caller).json == "second"
     second.sidecar.reload(app={"url": mesh.agent(named("third")).port})
     assert call(caller).json == "third"
+
+
+def test_a_config_behind_a_link_that_is_swapped_reloads(mesh):
+    sidecar = mesh.serve("stock").sidecar
+    for count, allow in enumerate([["*"], []], 1):
+        version, link = mesh.folder / f"version-{count}", mesh.folder / "link"
+        version.write_text(json.dumps(sidecar.config | {"inbound": {"allow": allow}}))
+        link.symlink_to(version)
+        link.replace(sidecar.file)
+        wait_for(lambda n=count: len(sidecar.logs("config reloaded")) >= n)
+    wait_for(lambda: call(sidecar).error == "forbidden")
 
 
 def test_sighup_reloads_and_flags_still_win(mesh):
@@ -85,6 +97,16 @@ def test_open_calls_are_cut_once_drain_has_passed(mesh, stall, background):
     arrived(stock)
     assert stock.sidecar.stop() == 0
     refusal(open_call.result(), "unreachable", delivered="maybe")
+
+
+def test_a_second_interrupt_ends_the_drain(mesh, stall, background):
+    stock = mesh.serve("stock", stall, drain="10m")
+    background(call, mesh.sidecar("caller"), "/slow")
+    arrived(stock)
+    stock.sidecar.process.send_signal(signal.SIGINT)
+    wait_for(lambda: stock.sidecar.logs("draining"))
+    stock.sidecar.process.send_signal(signal.SIGINT)
+    assert stock.sidecar.process.wait(60) == 0
 
 
 def test_idle_connections_do_not_hold_up_the_exit(mesh):
