@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message as _;
-use rusqlite::params;
 use tokio::time::Instant;
 
-use super::lane::{Held, Release, Ticket, release};
+use super::lane::Held;
 use super::message::Outcome;
+use super::ticket::{Release, Ticket, release, take};
 use super::wire::{self, Batch, Event, Events, Item, Terms};
 use super::{Delivery, millis};
 use crate::config::Config;
@@ -17,9 +17,11 @@ use crate::context::InstanceId;
 use crate::error::{Class, Delivered, Error, Result};
 use crate::outbound::Place;
 use crate::store::{Sql, Tx};
+use crate::transport::Body;
 
 /// An acknowledgement only changes what a status shows, so it is recorded only if no outcome follows soon.
 const ACK_DELAY: Duration = Duration::from_millis(25);
+const MIN_RENEWAL: Duration = Duration::from_millis(100);
 
 /// What the store has said of one message.
 #[derive(Clone)]
@@ -56,19 +58,41 @@ impl Delivery {
                 .iter()
                 .map(|(ticket, message)| delivery.item(&config, &held, ticket, message))
                 .collect();
-            let max_event = config.limits.held_body.0 + wire::MAX_BYTES;
-            let batch =
-                Batch { store: store.0, origin: delivery.store.id.0, max_event: max_event as u64, items };
-            let tickets = taken.into_iter().map(|(ticket, _)| Some(ticket)).collect();
-            let response = match place {
-                Some(place) => {
-                    delivery.outbound.control(&place, wire::CONTROL, batch.encode_to_vec().into()).await
-                }
-                None => Ok(delivery.receive(&config, None, batch).await),
+            let (max_event, failover) =
+                (config.limits.held_body.0 + wire::MAX_BYTES, config.delivery.failover.0);
+            let head = Batch {
+                store: store.0,
+                origin: delivery.store.id.0,
+                max_event: max_event as u64,
+                token: rand::random(),
+                ..Batch::default()
             };
+            let tickets = taken.into_iter().map(|(ticket, _)| Some(ticket)).collect();
+            let response = delivery.post(place.as_ref(), Batch { items, ..head.clone() }).await;
             drop((memory, config));
-            delivery.follow(held, tickets, response.map(|body| Events::new(body, max_event))).await;
+            tokio::select! {
+                biased;
+                () = delivery.follow(held, tickets, response.map(|body| Events::new(body, max_event))) => {}
+                () = delivery.keep_renewing(place.as_ref(), head, failover) => {}
+            }
         });
+    }
+
+    async fn post(self: &Arc<Self>, place: Option<&Place>, batch: Batch) -> Result<Body> {
+        match place {
+            Some(place) => self.outbound.control(place, wire::CONTROL, batch.encode_to_vec().into()).await,
+            None => Ok(self.receive(&self.config.load_full(), None, batch).await),
+        }
+    }
+
+    /// Tells the store again and again that the batch's messages have gone nowhere else. Otherwise it would
+    /// have to mark those that wait longer than `failover` for a slow agent.
+    async fn keep_renewing(self: &Arc<Self>, place: Option<&Place>, head: Batch, failover: Duration) {
+        loop {
+            tokio::time::sleep((failover / 4).max(MIN_RENEWAL)).await;
+            let renewal = Batch { renew_ms: millis(failover) as u64, ..head.clone() };
+            let _ = Box::pin(self.post(place, renewal)).await;
+        }
     }
 
     fn item(&self, config: &Config, held: &Held, ticket: &Ticket, message: &Bytes) -> Item {
@@ -104,7 +128,7 @@ impl Delivery {
         let news = open
             .into_iter()
             .flatten()
-            .map(|ticket| (refused(&held, &ticket, &error, !ticket.resent), ticket))
+            .map(|ticket| (refused(&held, &ticket, &error, false), ticket))
             .collect();
         self.record(news).await;
     }
@@ -166,42 +190,25 @@ impl Delivery {
     }
 }
 
-/// Gives the message, unless it was cancelled since the lane read its ticket.
-fn take(tx: &Tx, mut ticket: Ticket, store: InstanceId) -> Sql<Option<(Ticket, Bytes)>> {
-    let read = "SELECT cancel, data FROM outbox JOIN blobs ON blobs.id = message WHERE seq = ? AND state = 1";
-    let Some((cancel, message)) =
-        tx.row(read, [ticket.seq], |row| Ok((row.get(0)?, row.get::<_, Vec<u8>>(1)?)))?
-    else {
-        return Ok(None);
-    };
-    tx.execute(
-        "UPDATE outbox SET state = 2, store = ?, resent = 1 WHERE seq = ?",
-        params![store.0 as i64, ticket.seq],
-    )?;
-    ticket.cancel = cancel;
-    Ok(Some((ticket, message.into())))
-}
-
 /// What an event settles, if anything.
 fn settled(held: &Held, ticket: &Ticket, event: &Event, was_stored: bool) -> Option<News> {
     match (&event.outcome, event.error()) {
         (Some(outcome), _) => Some(News::Ended(outcome.clone())),
-        // A store that hands back what it had stored knows that it never ran, even if it was sent before.
-        (None, Some(error)) => Some(refused(held, ticket, &error, !ticket.resent || was_stored)),
+        (None, Some(error)) => Some(refused(held, ticket, &error, was_stored)),
         (None, None) => None,
     }
 }
 
-/// `is_whole_story` says that no earlier sending can have left the message at the store.
-fn refused(held: &Held, ticket: &Ticket, error: &Error, is_whole_story: bool) -> News {
+fn refused(held: &Held, ticket: &Ticket, error: &Error, was_stored: bool) -> News {
     if error.code.class() == Class::Business {
         let delivered = if ticket.resent || ticket.redelivered { Delivered::Maybe } else { error.delivered };
         return News::Ended(Outcome::dead(&error.clone().delivered(delivered), 0).encode_to_vec().into());
     }
     held.lane.stumble(error.clone());
-    News::Returned(if is_whole_story && error.delivered == Delivered::No {
-        Release::Free
-    } else {
-        Release::Tied
+    News::Returned(match error.delivered {
+        // A store that hands back what it had stored knows that it never ran, even if it was sent before.
+        Delivered::No if was_stored => Release::Free,
+        Delivered::No if !ticket.resent => Release::Refused,
+        _ => Release::Tied,
     })
 }

@@ -1,27 +1,21 @@
-//! Takes a batch into the inbox: admits each message, syncs it, and has its sender listen for the outcome.
+//! The inbox's rows, from their insertion to their outcome. Each function is part of a transaction.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
 use prost::Message as _;
 use rusqlite::params;
-use tokio::sync::mpsc;
 
-use super::message::{Key, Message, Outcome, unreadable};
+use super::arrival::Arrival;
+use super::message::{Key, Message, Outcome};
 use super::outbox::ROW_SIZE;
 use super::pending::{Listener, Pending};
-use super::wire::{self, Batch, Event, Item, Terms};
+use super::wire::{Item, Terms};
 use super::{Delivery, millis};
-use crate::config::Config;
 use crate::context::InstanceId;
-use crate::envelope::{Agent, Recipient};
 use crate::error::{Code, Delivered, Result};
 use crate::store::{Sql, Totals, Tx};
-use crate::telemetry::{Record, Side};
-use crate::transport::headers::check_limits;
-use crate::transport::{Body, Call};
 
 /// Messages of all senders that may be in the inbox without an outcome. Each has a task.
 const MAX_PENDING: usize = 16_384;
@@ -30,15 +24,14 @@ const MAX_LOADED: usize = 8 << 20;
 /// A message up to this size stays in memory for its first attempt.
 const SMALL: usize = 4 << 10;
 
-/// A message that has been admitted.
-struct Arrival {
-    index: u32,
-    key: Key,
-    item: Item,
-    /// The call as the agent will get it.
-    call: Call,
-    /// Set for a message that needs no agent.
-    outcome: Option<Outcome>,
+/// The row that has an arrival's key already.
+struct Known {
+    seq: i64,
+    has_same_content: bool,
+    is_finished: bool,
+    /// It ended without a reply, and the arrival is of a later round.
+    is_replayed: bool,
+    blob: i64,
 }
 
 pub fn account(sender: &str) -> String {
@@ -46,135 +39,7 @@ pub fn account(sender: &str) -> String {
 }
 
 impl Delivery {
-    /// Answers the batch in `body` from the proven `peer`.
-    pub async fn receive_from(
-        self: &Arc<Self>,
-        config: &Config,
-        peer: &Agent,
-        mut body: Body,
-    ) -> Result<Body> {
-        self.inbound.check_open(config)?;
-        // Each message is admitted on its own; this only keeps a stranger's batch from being held.
-        if !config.inbound.allow.iter().any(|rule| rule.from.covers(peer)) {
-            return Err(Code::Forbidden
-                .because(format!("{peer} may not call {}", config.agent))
-                .key("inbound.allow"));
-        }
-        let batch = Batch::decode(self.batches.hold_request(&mut body).await?).map_err(unreadable)?;
-        if batch.store != self.store.id.0 {
-            return Err(Code::Unreachable.because("another store is at this address now"));
-        }
-        if batch.items.len() > wire::MAX_ITEMS {
-            return Err(Code::TooLarge.because(format!("a batch has at most {} messages", wire::MAX_ITEMS)));
-        }
-        Ok(self.receive(config, Some(peer), batch).await)
-    }
-
-    /// Gives the stream of events. Without a `peer`, the batch is from this sidecar's own outbox.
-    pub(super) async fn receive(
-        self: &Arc<Self>,
-        config: &Config,
-        peer: Option<&Agent>,
-        batch: Batch,
-    ) -> Body {
-        // It holds at most two events for each message.
-        let (events, mut stream) = mpsc::unbounded_channel();
-        let (origin, max_event) = (InstanceId(batch.origin), batch.max_event as usize);
-        let mut arrivals = Vec::with_capacity(batch.items.len());
-        for (index, item) in (0..).zip(batch.items) {
-            match self.admit(config, peer, index, item).await {
-                Ok(arrival) => arrivals.push(arrival),
-                Err(error) => drop(events.send(Event::refused(index, &error))),
-            }
-        }
-        let (delivery, indexes, listener) =
-            (self.clone(), Vec::from_iter(arrivals.iter().map(|a| a.index)), events.clone());
-        let stored = self.store.run(move |tx| {
-            let mut loaded = 0;
-            arrivals.into_iter().try_for_each(|arrival| {
-                let listener = Listener { events: listener.clone(), index: arrival.index, max_event };
-                delivery.take_in(tx, arrival, origin, listener, &mut loaded)
-            })
-        });
-        if let Err(error) = stored.await {
-            indexes.into_iter().for_each(|index| drop(events.send(Event::refused(index, &error))));
-        }
-
-        let mut stop = Box::pin(self.stopped.clone().cancelled_owned());
-        let events = futures_util::stream::poll_fn(move |cx| match stream.poll_recv(cx) {
-            std::task::Poll::Pending => stop.as_mut().poll(cx).map(|()| None),
-            event => event,
-        });
-        Body::stream(events.ready_chunks(wire::MAX_ITEMS).map(|events| {
-            let mut chunk = Vec::new();
-            events.iter().for_each(|event| _ = event.encode_length_delimited(&mut chunk));
-            Ok(Bytes::from(chunk))
-        }))
-    }
-
-    async fn admit(
-        self: &Arc<Self>,
-        config: &Config,
-        peer: Option<&Agent>,
-        index: u32,
-        mut item: Item,
-    ) -> Result<Arrival> {
-        let message = Message::read(item.message.clone())?;
-        let (timeout_ms, max_id) =
-            (message.timeout_ms, if peer.is_some() { config.limits.id.0 } else { usize::MAX });
-        let mut call = message.into_call(peer, max_id)?;
-        let (key, mut outcome) = (Key::at_receiver(&call), None);
-        if peer.is_some() {
-            outcome = self.admit_call(config, &mut call).await.inspect_err(|error| {
-                let label = call.label();
-                Record::received(
-                    &self.telemetry,
-                    config.telemetry.access_log,
-                    Side::Inbound,
-                    &mut call.envelope,
-                    label,
-                )
-                .ended(Some(error));
-            })?;
-            item.message = Message::of(&call).encode_to_vec().into();
-        } else {
-            self.inbound.check_open(config)?;
-        }
-        let (terms, policy) = (&mut item.terms, &config.delivery);
-        terms.life_ms = terms.life_ms.min(millis(policy.max_age.0) as u64);
-        terms.max_attempts = terms.max_attempts.min(policy.max_attempts.get());
-        terms.timeout_ms = [terms.timeout_ms, timeout_ms]
-            .into_iter()
-            .filter(|&ms| ms > 0)
-            .min()
-            .unwrap_or(0)
-            .min(u32::MAX.into());
-        terms.failover_ms = terms.failover_ms.min(u32::MAX.into());
-        Ok(Arrival { index, key, item, call, outcome })
-    }
-
-    /// The same admission as a direct call's. Gives an outcome if the message is only a reply to one of ours.
-    async fn admit_call(self: &Arc<Self>, config: &Config, call: &mut Call) -> Result<Option<Outcome>> {
-        if let Recipient::Agent(to) = &mut call.envelope.recipient {
-            *to = config.agent.clone();
-        }
-        check_limits(&call.head.headers, &config.limits, 0)?;
-        // The head did not pass an HTTP parser here, so its framing is not to be trusted.
-        let body = self.holder.hold_request(&mut call.body).await?;
-        crate::transport::headers::remove_where(&mut call.head.headers, |name| {
-            name.as_str().starts_with("sidecar-")
-                || matches!(name.as_str(), "transfer-encoding" | "connection" | "upgrade" | "expect")
-        });
-        if !body.is_empty() || call.head.headers.contains_key(http::header::CONTENT_LENGTH) {
-            call.head.headers.insert(http::header::CONTENT_LENGTH, body.len().into());
-        }
-        if let Some(receipt) = self.take_as_reply(config, call).await? {
-            return Ok(Some(super::attempt::reply(&call.envelope, receipt, &self.holder, 0).await?));
-        }
-        self.inbound.admit(config, call, None).await.map(|_| None)
-    }
-
-    fn take_in(
+    pub(super) fn take_in(
         self: &Arc<Self>,
         tx: &mut Tx,
         arrival: Arrival,
@@ -188,11 +53,19 @@ impl Delivery {
         let known = tx.row(
             find,
             params![key.digest, item.round, key.id, key.sender, key.recipient, key.action],
-            |row| Ok((row.get::<_, i64>(0)?, row.get(1)?, row.get(2)?, row.get(3)?, row.get(4)?)),
+            |row| {
+                Ok(Known {
+                    seq: row.get(0)?,
+                    has_same_content: row.get(1)?,
+                    is_finished: row.get(2)?,
+                    is_replayed: row.get(3)?,
+                    blob: row.get(4)?,
+                })
+            },
         )?;
         let answer = match known {
-            Some((_, false, ..)) => Err(key.conflict()),
-            Some((seq, _, false, ..)) => {
+            Some(Known { has_same_content: false, .. }) => Err(key.conflict()),
+            Some(Known { seq, is_finished: false, .. }) => {
                 let (delivery, &Item { redelivered, cancel, terms, .. }) = (self.clone(), item);
                 if redelivered {
                     tx.execute("UPDATE inbox SET seen = 1 WHERE seq = ?", [seq])?;
@@ -200,16 +73,16 @@ impl Delivery {
                 tx.after(move || delivery.rejoin(seq, listener, terms, redelivered, cancel));
                 return Ok(());
             }
-            Some((_, _, true, false, _)) if *loaded > MAX_LOADED => Err(Code::Overloaded
+            Some(Known { is_replayed: false, .. }) if *loaded > MAX_LOADED => Err(Code::Overloaded
                 .because("many large replies wait")
                 .delivered(Delivered::Maybe)
                 .retry_in(Duration::ZERO)),
-            Some((_, _, true, false, outcome)) => {
-                Ok(tx.blob(outcome).inspect(|outcome| *loaded += outcome.len())?)
+            Some(Known { is_replayed: false, blob, .. }) => {
+                Ok(tx.blob(blob).inspect(|outcome| *loaded += outcome.len())?)
             }
             replayed => match self.check_room(tx, &arrival) {
                 Ok(()) => {
-                    replayed.into_iter().try_for_each(|(seq, ..)| delete(tx, seq))?;
+                    replayed.into_iter().try_for_each(|known| delete(tx, known.seq))?;
                     return self.insert_arrival(tx, arrival, origin, listener);
                 }
                 Err(full) => Err(full),
@@ -330,7 +203,14 @@ impl Delivery {
             })
         })?;
         let delivery = self.clone();
-        tx.after(move || all.into_iter().for_each(|pending| delivery.take_up(pending, None)));
+        tx.after(move || {
+            // If a failing disk has delayed this, some have arrived in this run and have their task.
+            for pending in all {
+                if !delivery.pending.lock().contains_key(&pending.seq) {
+                    delivery.take_up(pending, None);
+                }
+            }
+        });
         Ok(())
     }
 }

@@ -4,10 +4,13 @@
 //! which syncs it, sees it through to the agent (`pending`, `attempt`), and reports the outcome. A topic
 //! is one row for each subscriber, and a callback is a message too.
 
+mod arrival;
 mod attempt;
 mod batch;
 mod callback;
 mod dead_letters;
+mod dispatch;
+mod follow_up;
 mod inbox;
 mod lane;
 mod message;
@@ -15,6 +18,7 @@ mod outbox;
 mod pending;
 mod shared;
 mod status;
+mod ticket;
 mod topics;
 mod upkeep;
 mod wire;
@@ -80,6 +84,7 @@ pub struct Delivery {
     batches: Holder,
     /// For callbacks to `http` and to `https` URLs.
     web: [OnceCell<callback::WebClient>; 2],
+    recovered: CancellationToken,
     draining: CancellationToken,
     stopped: CancellationToken,
 }
@@ -120,6 +125,7 @@ impl Delivery {
             memory: Memory::new(config.limits.held_total.0),
             batches: Holder::new(&batch_limits),
             web: Default::default(),
+            recovered: CancellationToken::new(),
             draining: CancellationToken::new(),
             stopped: CancellationToken::new(),
         });

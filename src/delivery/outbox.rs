@@ -95,6 +95,37 @@ pub struct Submitted {
     pub shares_id: bool,
 }
 
+/// What closing a row needs of it.
+struct Row {
+    state: State,
+    id: String,
+    lane: String,
+    session: Option<String>,
+    size: i64,
+    message: Option<i64>,
+    outcome: Option<i64>,
+    callback: Option<String>,
+}
+
+impl Row {
+    fn read(tx: &Tx, seq: i64) -> Sql<Option<Self>> {
+        let read =
+            "SELECT state, id, lane, session, size, message, outcome, callback FROM outbox WHERE seq = ?";
+        tx.row(read, [seq], |row| {
+            Ok(Self {
+                state: State::read(row, 0)?,
+                id: row.get(1)?,
+                lane: row.get(2)?,
+                session: row.get(3)?,
+                size: row.get(4)?,
+                message: row.get(5)?,
+                outcome: row.get(6)?,
+                callback: row.get(7)?,
+            })
+        })
+    }
+}
+
 /// The session in a row's `session`.
 pub fn session_of(scope: &str) -> &str {
     scope.splitn(3, ' ').nth(2).unwrap_or_default()
@@ -163,25 +194,22 @@ impl Delivery {
             return Ok(());
         };
         let outcome = Outcome::read(encoded.clone());
-        match (outcome.is_reply(), early_reply) {
+        let state = match (outcome.is_reply(), outcome.is_promise) {
+            (true, true) => State::Accepted,
+            (true, false) => State::Completed,
+            (false, _) if outcome.error().is_some() => State::Dead,
+            (false, _) => State::Cancelled,
+        };
+        let Some(follow_up) = early_reply.map(|blob| tx.blob(blob)).transpose()? else {
+            return self.close(tx, seq, state, Some(encoded));
+        };
+        if state != State::Completed {
             // The later message overtook the answer that promised it, or the failure of that answer.
-            (is_reply, Some(reply)) if outcome.is_promise || !is_reply => {
-                let reply = tx.blob(reply)?;
-                self.close(tx, seq, State::Completed, Some(&reply))
-            }
-            (true, _) => self.close(
-                tx,
-                seq,
-                if outcome.is_promise { State::Accepted } else { State::Completed },
-                Some(encoded),
-            ),
-            (false, _) => self.close(
-                tx,
-                seq,
-                if outcome.error().is_some() { State::Dead } else { State::Cancelled },
-                Some(encoded),
-            ),
+            return self.close(tx, seq, State::Completed, Some(&follow_up));
         }
+        // It was not the reply after all, but it was acknowledged and kept back for the callback.
+        Row::read(tx, seq)?.map_or(Ok(()), |row| self.call_back(tx, &row, &follow_up))?;
+        self.close(tx, seq, state, Some(encoded))
     }
 
     /// Moves a row to a finished state, and does all that follows from that: its session moves on, and its
@@ -193,44 +221,11 @@ impl Delivery {
         state: State,
         outcome: Option<&Bytes>,
     ) -> Sql<()> {
-        let read =
-            "SELECT state, id, lane, session, size, message, outcome, callback FROM outbox WHERE seq = ?";
-        let row = tx.row(read, [seq], |row| {
-            Ok((
-                State::read(row, 0)?,
-                row.get(1)?,
-                row.get(2)?,
-                row.get(3)?,
-                row.get(4)?,
-                row.get(5)?,
-                row.get(6)?,
-                row.get(7)?,
-            ))
-        })?;
-        let Some((was, id, lane, session, old_size, message, old_outcome, callback)): Option<(
-            _,
-            String,
-            String,
-            Option<String>,
-            i64,
-            Option<i64>,
-            Option<i64>,
-            Option<String>,
-        )> = row
-        else {
-            return Ok(());
-        };
-        if let (Some(callback), Some(outcome), State::Completed | State::Dead) = (&callback, outcome, state) {
-            let request = message.map(|message| tx.blob(message)).transpose()?;
-            if let Some(new) = callback::message(
-                callback,
-                &self.config.load().agent,
-                &Outcome::read(outcome.clone()),
-                request,
-            ) {
-                self.insert(tx, &new)?;
-            }
+        let Some(row) = Row::read(tx, seq)? else { return Ok(()) };
+        if let (Some(outcome), State::Completed | State::Dead) = (outcome, state) {
+            self.call_back(tx, &row, outcome)?;
         }
+        let Row { state: was, id, lane, session, size: old_size, message, outcome: old_outcome, .. } = row;
         let (kept, mut size) = (
             message.filter(|_| state == State::Dead),
             old_size + outcome.map_or(0, |outcome| outcome.len() as i64),
@@ -265,6 +260,14 @@ impl Delivery {
         );
         tx.after(move || delivery.closed(&id, &lane, state, error));
         Ok(())
+    }
+
+    fn call_back(self: &Arc<Self>, tx: &mut Tx, row: &Row, outcome: &Bytes) -> Sql<()> {
+        let Some(callback) = &row.callback else { return Ok(()) };
+        let request = row.message.map(|message| tx.blob(message)).transpose()?;
+        let new =
+            callback::message(callback, &self.config.load().agent, &Outcome::read(outcome.clone()), request);
+        new.map_or(Ok(()), |new| self.insert(tx, &new).map(drop))
     }
 
     pub(super) fn wake_after(self: &Arc<Self>, tx: &mut Tx, lane: String) {

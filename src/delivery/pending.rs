@@ -45,6 +45,7 @@ pub struct Pending {
 /// A sender's open stream, and the message's place in its batch.
 pub struct Listener {
     pub events: mpsc::UnboundedSender<Event>,
+    pub token: u64,
     pub index: u32,
     pub max_event: usize,
 }
@@ -137,6 +138,18 @@ impl Delivery {
         }
     }
 
+    /// The sender of the batch `token` still listens, and gives its messages to no other store for `span`.
+    pub(super) fn renew(&self, token: u64, span: Duration) {
+        for word in self.pending.lock().values() {
+            word.send_if_modified(|word| {
+                if word.listeners.iter().any(|listener| listener.token == token) {
+                    word.exclusive_until = Some(Instant::now() + span);
+                }
+                false
+            });
+        }
+    }
+
     async fn see_through(self: Arc<Self>, mut pending: Pending, mut word: watch::Receiver<Word>) {
         if pending.origin.is_none() {
             let heard =
@@ -198,6 +211,8 @@ impl Delivery {
                 Verdict::Done(outcome) => return End::Outcome(outcome),
                 Verdict::Interrupted => continue,
                 Verdict::Busy(error, asked) => (error, asked),
+                // The agent is probably being stopped too, which is not the message's fault.
+                Verdict::Failed(error) if self.draining.is_cancelled() => (error, None),
                 Verdict::Failed(error) => {
                     pending.attempts += 1;
                     if pending.attempts >= pending.terms.max_attempts {

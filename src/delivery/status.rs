@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use http::{HeaderMap, Response, StatusCode};
 use prost::Message as _;
 use rusqlite::params;
 use serde::Serialize;
@@ -16,15 +15,13 @@ use tokio::time::Instant;
 use super::Delivery;
 use super::message::Outcome;
 use super::outbox::State;
-use crate::config::Config;
-use crate::envelope::names;
 use crate::error::{Code, Result, quoted};
-use crate::store::{Sql, Totals, Tx};
-use crate::transport::{self, Body, Call};
+use crate::store::{Sql, Tx};
 
-/// A message's rows: all copies of the newest one with the id ?1, or of the one whose row is ?2.
+/// A message's rows: all copies of the one whose row is ?2, or else of the oldest with the id ?1, which was
+/// given the `Location` without a row.
 const COPIES: &str = "FROM outbox JOIN (
-        SELECT sender, recipient, action FROM outbox WHERE id = ?1 AND (?2 IS NULL OR seq = ?2) ORDER BY seq DESC LIMIT 1
+        SELECT sender, recipient, action FROM outbox WHERE id = ?1 AND (?2 IS NULL OR seq = ?2) ORDER BY seq LIMIT 1
     ) USING (sender, recipient, action) WHERE id = ?1 ORDER BY seq";
 
 #[derive(Clone)]
@@ -75,6 +72,7 @@ struct Copy {
     state: State,
     acked: bool,
     resent: bool,
+    cancel: bool,
     outcome: Option<Bytes>,
 }
 
@@ -177,6 +175,7 @@ impl Delivery {
             let mut is_open = false;
             for copy in find(tx, &wanted, false)?.map(|found| found.copies).unwrap_or_default() {
                 match copy.state {
+                    State::Ready | State::Taken if copy.resent && copy.cancel => is_open = true,
                     State::Ready | State::Taken if copy.resent => {
                         tx.execute("UPDATE outbox SET state = 1, cancel = 1 WHERE seq = ?", [copy.seq])?;
                         delivery.wake_after(tx, copy.lane);
@@ -195,75 +194,6 @@ impl Delivery {
         };
         let is_open = self.store.run(cancel).await?;
         self.status(which, Duration::from_secs(if is_open { 2 } else { 0 })).await
-    }
-
-    /// Records `call` as the reply to a durable message of ours, if it correlates with one that awaits a reply
-    /// from its sender. Gives a receipt if the call is to go no further: when a callback carries it to the
-    /// agent, or there is no agent.
-    pub async fn take_as_reply(
-        self: &Arc<Self>,
-        config: &Config,
-        call: &mut Call,
-    ) -> Result<Option<Response<Body>>> {
-        let Some(id) = call.envelope.correlation_id.as_ref().map(|id| id.decode().into_owned()) else {
-            return Ok(None);
-        };
-        self.inbound.admit_sender(config, call)?;
-        let (name, reply_id) =
-            (call.envelope.sender.unversioned().to_string(), call.envelope.message_id.to_string());
-        let awaiting = move |tx: &mut Tx| {
-            let awaiting = "SELECT seq, state, callback IS NOT NULL, reply_id IS NOT NULL, lane FROM outbox
-                            WHERE id = ?1 AND (lane = ?2 OR lane GLOB ?2 || '/*')
-                            AND (reply_id = ?3 OR reply_id IS NULL AND (state = 4 OR state < 3 AND resent)) ORDER BY seq DESC";
-            let row = tx.row(awaiting, [&id, &name, &reply_id], |row| {
-                Ok((
-                    row.get::<_, i64>(0)?,
-                    State::read(row, 1)?,
-                    row.get::<_, bool>(2)?,
-                    row.get::<_, bool>(3)?,
-                    row.get::<_, String>(4)?,
-                ))
-            })?;
-            Ok(row.map(|row| (row, reply_id)))
-        };
-        // Looked up first, so that a body that is no reply is not held. A failing store must not fail the call.
-        let Ok(Some(_)) = self.store.run(awaiting.clone()).await else { return Ok(None) };
-
-        let body = self.holder.hold_request(&mut call.body).await?;
-        let mut headers = HeaderMap::from_iter(
-            call.head
-                .headers
-                .get(http::header::CONTENT_TYPE)
-                .map(|kind| (http::header::CONTENT_TYPE, kind.clone())),
-        );
-        call.envelope.write_for_agent(&mut headers);
-        headers.entry(names::ACTION).or_insert_with(|| call.label().into());
-        let (delivery, reply) =
-            (self.clone(), Bytes::from(Outcome::reply(StatusCode::OK, &headers, body, 0).encode_to_vec()));
-        let record = move |tx: &mut Tx| {
-            let Some(((seq, state, has_callback, is_repeat, lane), reply_id)) = awaiting(tx)? else {
-                return Ok(None);
-            };
-            tx.execute("UPDATE outbox SET reply_id = ? WHERE seq = ?", params![reply_id, seq])?;
-            match state {
-                _ if is_repeat => {}
-                State::Accepted => delivery.close(tx, seq, State::Completed, Some(&reply))?,
-                // The answer that promises this reply is still on its way.
-                _ => {
-                    let (blob, bytes) = (tx.put_blob(&reply)?, reply.len() as i64);
-                    tx.execute(
-                        "UPDATE outbox SET outcome = ?, size = size + ? WHERE seq = ?",
-                        [blob, bytes, seq],
-                    )?;
-                    tx.book(&lane, Totals { bytes, ..Totals::default() });
-                }
-            }
-            Ok(Some(has_callback))
-        };
-        let goes_no_further =
-            self.store.run(record).await?.is_some_and(|has_callback| has_callback || config.app.is_none());
-        Ok(goes_no_further
-            .then(|| transport::response(StatusCode::OK, "application/json", r#"{"status":"completed"}"#)))
     }
 }
 
@@ -285,7 +215,7 @@ impl Drop for Poll<'_> {
 
 fn find(tx: &Tx, which: &Which, with_outcomes: bool) -> Sql<Option<Found>> {
     let select = format!(
-        "SELECT recipient, action, created_unix, seq, round, lane, state, acked, resent, outcome {COPIES}"
+        "SELECT recipient, action, created_unix, seq, round, lane, state, acked, resent, outcome, cancel {COPIES}"
     );
     let mut found = None::<Found>;
     tx.rows(&select, params![which.id, which.seq], |row| {
@@ -299,6 +229,7 @@ fn find(tx: &Tx, which: &Which, with_outcomes: bool) -> Sql<Option<Found>> {
             state,
             acked: row.get(7)?,
             resent: row.get(8)?,
+            cancel: row.get(10)?,
             outcome,
         };
         let first = Found {

@@ -31,6 +31,7 @@ impl Delivery {
             if first_try.await.is_err() {
                 delivery.store.insist(recover).await;
             }
+            delivery.recovered.cancel();
             for (lane, _) in delivery.lane_totals().filter(|(_, totals)| totals.unfinished > 0) {
                 delivery.wake(&lane);
             }

@@ -17,7 +17,7 @@ pub const MAX_ITEMS: usize = 256;
 /// A batch is no larger than this, unless it is one message.
 pub const MAX_BYTES: usize = 1 << 20;
 
-#[derive(prost::Message)]
+#[derive(Clone, prost::Message)]
 pub struct Batch {
     /// The store that the batch is meant for.
     #[prost(fixed64, tag = 1)]
@@ -30,9 +30,15 @@ pub struct Batch {
     pub max_event: u64,
     #[prost(message, repeated, tag = 4)]
     pub items: Vec<Item>,
+    /// Names this batch in its renewals.
+    #[prost(fixed64, tag = 5)]
+    pub token: u64,
+    /// Set in a renewal, which has no items: `Terms::failover_ms` starts anew for the batch with this token.
+    #[prost(uint64, tag = 6)]
+    pub renew_ms: u64,
 }
 
-#[derive(prost::Message)]
+#[derive(Clone, prost::Message)]
 pub struct Item {
     /// A `Message`.
     #[prost(bytes = "bytes", tag = 1)]

@@ -8,6 +8,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode};
 
 use super::ledger::{self, Ledger};
+use super::reserve;
 use crate::context::{InstanceId, stable_hash};
 use crate::envelope::Agent;
 use crate::identity::Home;
@@ -90,6 +91,11 @@ pub fn open(folder: &Folder) -> Result<Opened, Unusable> {
         _ => damaged(&error),
     };
 
+    // SQLite would take this for a new store, and delete the log.
+    let length = |file: &Path| file.metadata().map_or(0, |file| file.len());
+    if length(&file) == 0 && length(&file.with_extension("db-wal")) > 0 {
+        return Err(damaged(&"it is empty or missing, but its log is not"));
+    }
     // Made here, so that it and its log are private: they hold payloads and callers' headers.
     let size =
         File::options().append(true).create(true).mode(0o600).open(&file).and_then(|file| file.metadata());
@@ -124,6 +130,9 @@ fn prepare(connection: Connection, folder: &Folder, is_new: bool) -> rusqlite::R
     connection.execute_batch(
         "PRAGMA journal_mode = wal; PRAGMA synchronous = full; PRAGMA journal_size_limit = 8388608",
     )?;
+    connection.pragma_update(None, "wal_autocheckpoint", reserve::log_pages(&folder.path))?;
+    // Or SQLite plans some statements anew each time that their parameters are bound.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     connection.set_prepared_statement_cache_capacity(64);
     if is_new {
         let schema = include_str!("schema.sql");
@@ -136,6 +145,8 @@ fn prepare(connection: Connection, folder: &Folder, is_new: bool) -> rusqlite::R
             "BEGIN; {schema} INSERT INTO meta VALUES ({id}, 0);
              PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {FORMAT}; COMMIT"
         ))?;
+        // So that the file itself says what it is, whatever becomes of its log.
+        connection.execute_batch("PRAGMA wal_checkpoint")?;
     }
     let (id, clock): (i64, i64) =
         connection.query_row("SELECT instance, clock FROM meta", [], |row| Ok((row.get(0)?, row.get(1)?)))?;

@@ -1,48 +1,91 @@
-//! Disk space set aside in a file. When the disk fills, the file is removed and new messages are refused,
-//! which leaves its room for the outcomes of those already acknowledged.
+//! Keeps room on the disk for the outcomes of messages that have been acknowledged.
+//!
+//! New messages are refused before they fill the disk. Against others who fill it, space is set aside in a
+//! file, which is removed when a write fails.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+/// What is set aside, unless that is more than an eighth of the disk.
 const SIZE: u64 = 8 << 20;
 const RETRY: Duration = Duration::from_secs(1);
+pub const PAGE: u64 = 4096;
+
+#[derive(Clone, Copy, Default)]
+struct Disk {
+    available: u64,
+    reserve: u64,
+}
+
+impl Disk {
+    fn of(folder: &Path) -> Self {
+        match rustix::fs::statvfs(folder) {
+            Ok(disk) if disk.f_blocks > 0 => Self {
+                available: disk.f_bavail.saturating_mul(disk.f_frsize),
+                reserve: SIZE.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 8),
+            },
+            // Some network and FUSE file systems do not say.
+            _ => Self { available: u64::MAX, reserve: SIZE },
+        }
+    }
+}
+
+/// How long SQLite's log may get. It is reused only once it has been copied into the store's file, so the
+/// reserve must cover that copy.
+pub fn log_pages(folder: &Path) -> i64 {
+    (Disk::of(folder).reserve / 2 / PAGE).max(1) as i64
+}
 
 pub struct Reserve {
-    path: PathBuf,
+    folder: PathBuf,
     is_held: bool,
     last_try: Option<Instant>,
+    /// The disk as this transaction found it, and the bytes that it has been granted since.
+    granted: Option<(Disk, u64)>,
 }
 
 impl Reserve {
     pub fn new(folder: &Path) -> Self {
-        let path = folder.join("reserve");
-        Self { is_held: path.exists(), path, last_try: None }
+        Self {
+            is_held: folder.join("reserve").exists(),
+            folder: folder.to_owned(),
+            last_try: None,
+            granted: None,
+        }
+    }
+
+    pub fn begin(&mut self) {
+        self.granted = None;
+    }
+
+    /// Whether `bytes` of new messages fit. `unused` gives the free bytes inside the store's file, which
+    /// never shrinks.
+    pub fn grant(&mut self, bytes: u64, unused: impl FnOnce() -> u64) -> bool {
+        let (disk, before) = self.granted.unwrap_or_else(|| (Disk::of(&self.folder), 0));
+        let wanted = before + bytes;
+        // Twice, for the log and for the file.
+        let fits = disk.available >= 2 * (wanted + disk.reserve) && self.hold(disk.reserve)
+            || disk.available >= wanted + disk.reserve / 2 && unused() >= wanted + disk.reserve;
+        self.granted = Some((disk, if fits { wanted } else { before }));
+        fits
     }
 
     /// Whether the room is set aside. It is first taken when a message is first stored.
-    pub fn hold(&mut self) -> bool {
+    fn hold(&mut self, size: u64) -> bool {
         if !self.is_held && self.last_try.is_none_or(|last| last.elapsed() > RETRY) {
-            self.last_try = Some(Instant::now());
-            self.is_held = self.take().inspect_err(|_| drop(fs::remove_file(&self.path))).is_ok();
+            let file = File::create(self.folder.join("reserve"));
+            match file.and_then(|mut file| io::copy(&mut io::repeat(0xff).take(size), &mut file)) {
+                Ok(_) => self.is_held = true,
+                Err(_) => self.release(),
+            }
         }
         self.is_held
     }
 
     pub fn release(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        let _ = fs::remove_file(self.folder.join("reserve"));
         (self.is_held, self.last_try) = (false, Some(Instant::now()));
-    }
-
-    fn take(&self) -> io::Result<()> {
-        let mut file = File::create(&self.path)?;
-        let disk = rustix::fs::fstatvfs(&file)?;
-        let size = SIZE.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 8);
-        // Or taking the room back would itself fill the disk.
-        if disk.f_bavail.saturating_mul(disk.f_frsize) < 2 * size {
-            return Err(io::ErrorKind::StorageFull.into());
-        }
-        io::copy(&mut io::repeat(0xff).take(size), &mut file).map(drop)
     }
 }

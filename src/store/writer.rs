@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, Params, Row};
 
 use super::ledger::{self, Ledger};
-use super::reserve::Reserve;
+use super::reserve::{PAGE, Reserve};
 use super::{Clock, Folder, Sql, Totals};
 use crate::config::Size;
 use crate::error::{Code, Result};
@@ -98,6 +98,7 @@ impl Tx {
     fn commit(&mut self, group: &mut impl Iterator<Item = Job>) -> Sql<bool> {
         let before = self.connection.total_changes();
         self.now = self.shared.clock.now();
+        self.reserve.begin();
         self.execute("BEGIN", [])?;
         group.try_for_each(|job| job(self))?;
         let has_written = self.connection.total_changes() > before;
@@ -195,7 +196,9 @@ impl Tx {
         if total > self.limit {
             return full(format!("the store has reached its {limit}"));
         }
-        if !self.reserve.hold() {
+        let free_pages =
+            || self.connection.pragma_query_value(None, "freelist_count", |row| row.get::<_, u32>(0));
+        if !self.reserve.grant((total - self.bytes) as u64, || u64::from(free_pages().unwrap_or(0)) * PAGE) {
             return Err(Code::StoreFull.because("the store's disk is full or failing").key("state_dir"));
         }
         Ok(())

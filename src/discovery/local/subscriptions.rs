@@ -14,11 +14,13 @@ use serde::{Deserialize, Serialize};
 use crate::envelope::{Agent, Topic};
 use crate::identity::write_new;
 
+const FORMAT: u32 = 1;
 /// File times are coarse, so a folder that changed this recently may change again under the same time.
 const UNSETTLED: Duration = Duration::from_millis(100);
 
 #[derive(Deserialize, Serialize)]
 struct Subscriber {
+    format: u32,
     agent: Agent,
     topics: Vec<Topic>,
 }
@@ -37,8 +39,11 @@ impl Subscriptions {
     /// Replaces what `agent` subscribes to.
     pub fn announce<'a>(&self, agent: &Agent, topics: impl Iterator<Item = &'a Topic>) -> Result<()> {
         let file = self.folder.join(format!("{}.{}.json", agent.name(), agent.version().unwrap_or_default()));
-        let json =
-            serde_json::to_vec(&Subscriber { agent: agent.clone(), topics: topics.cloned().collect() })?;
+        let json = serde_json::to_vec(&Subscriber {
+            format: FORMAT,
+            agent: agent.clone(),
+            topics: topics.cloned().collect(),
+        })?;
         if fs::read(&file).is_ok_and(|old| old == json) {
             return Ok(());
         }
@@ -62,6 +67,7 @@ impl Subscriptions {
         let files = files.filter(|file| file.extension().is_some_and(|extension| extension == "json"));
         let mut all: Vec<Subscriber> =
             files.filter_map(|file| serde_json::from_slice(&fs::read(file).ok()?).ok()).collect();
+        all.retain(|subscriber| subscriber.format == FORMAT);
         all.sort_by(|a, b| a.agent.cmp(&b.agent));
         let mut by_topic = BTreeMap::<Topic, Vec<Agent>>::new();
         for versions in all.chunk_by(|a, b| a.agent.name() == b.agent.name()) {
