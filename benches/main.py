@@ -33,6 +33,7 @@ PACKAGES = {
     "redis-server": "redis-server",
     "valgrind": "valgrind",
 }
+REGISTRY = ROOT / "benches/registry.py"
 PEERS = ["nginx", "haproxy", "openssl"]
 VERSION_FLAGS = {"nginx": "-v", "haproxy": "-v", "envoy": "--version", "redis-server": "--version"}
 
@@ -44,6 +45,10 @@ class Group:
     programs: list[str]
 
 
+def measure_registry(rig: Rig) -> None:
+    print(rig.run("taskset", "--cpu-list", ",".join(map(str, CPUS)), sys.executable, REGISTRY, rig.binary), flush=True)
+
+
 GROUPS = {
     "calls": Group("Calls", calls.measure, [*PEERS, "wrk", "h2load"]),
     "overheads": Group("Documents, traces, start and idling", overheads.measure, ["nginx", "wrk"]),
@@ -51,6 +56,7 @@ GROUPS = {
     "bodies": Group("Large bodies", bodies.measure, PEERS),
     "streams": Group("Streams", streams.measure, [*PEERS, "wrk"]),
     "durable": Group("Durable messages", durable.measure, ["nginx", "wrk", "redis-server"]),
+    "registry": Group("Registry", measure_registry, []),
     "backlog": Group("Backlog", backlog.measure, ["nginx"]),
 }
 
