@@ -7,7 +7,7 @@ from harness import ROOT, Mesh, free_port, listening, wait_for
 PATIENT = {"default": {"timeouts": {"connect": "30s"}}}
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def anyio_backend():
     return "asyncio"
 

@@ -30,6 +30,12 @@ pytestmark = pytest.mark.anyio
 ROUNDS = 10
 
 
+@pytest.fixture(scope="module", autouse=True)
+async def one_loop(anyio_backend):
+    """Keeps one event loop for all tests: grpc.aio fails if a late event of a channel finds its loop closed."""
+    yield
+
+
 @pytest.fixture(scope="module")
 def world(shared, start):
     replicas = start.replicas(shared, "a2a/agent.py", 2)
