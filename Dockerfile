@@ -11,7 +11,7 @@ RUN install -D --strip target/release/a2a-sidecar image/usr/local/bin/a2a-sideca
 FROM scratch
 COPY --from=build /source/image /
 COPY --from=build --chown=65532:65532 /source/home /var/lib
-ENV PATH=/usr/local/bin A2A_SIDECAR_HOME=/var/lib/a2a-sidecar
+ENV PATH=/usr/local/bin A2A_SIDECAR_HOME=/var/lib/a2a-sidecar SQLITE_TMPDIR=/var/lib/a2a-sidecar
 # A number, so that Kubernetes can tell that it is not root.
 USER 65532:65532
 ENTRYPOINT ["a2a-sidecar"]

@@ -159,7 +159,13 @@ impl Sidecar<'_> {
         ];
         let fields =
             fields.map(|(name, path)| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}));
-        fields.into_iter().chain(self.settings.env.iter().cloned().map(Value::Object)).collect()
+        // For a large sort or undo log, as the root file system is read-only.
+        let scratch = json!({"name": "SQLITE_TMPDIR", "value": format!("{FOLDER}/state")});
+        fields
+            .into_iter()
+            .chain([scratch])
+            .chain(self.settings.env.iter().cloned().map(Value::Object))
+            .collect()
     }
 
     fn security_context(&self) -> Value {

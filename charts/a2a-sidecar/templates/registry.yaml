@@ -60,10 +60,12 @@ spec:
       containers:
         - {{- include "a2a.server" (list . "registry") | nindent 10 }}
           args: [registry, --config=/run/a2a-sidecar/config/registry.yaml]
-          {{- if $redis }}
           env:
+          {{- if $redis }}
             - name: REDIS_URL
               valueFrom: {secretKeyRef: {name: {{ quote $redis }}, key: url}}
+          {{- else }}
+            - {name: SQLITE_TMPDIR, value: /run/a2a-sidecar/state}
           {{- end }}
           volumeMounts:
             - {name: config, mountPath: /run/a2a-sidecar/config, readOnly: true}
