@@ -65,6 +65,13 @@ def test_a_session_stays_at_one_instance_whoever_calls(versions):
     assert set.union(*places) == {"a", "b", "c"}
 
 
+def test_a_call_to_one_version_does_not_move_its_sessions_other_calls(versions):
+    caller = versions.sidecar("caller")
+    home = who(caller, "any", session="s")
+    assert who(caller, "v2", session="s") == "c"
+    assert who(caller, "any", session="s") == home != "c"
+
+
 def test_a_session_follows_a_canary_that_is_undone(versions):
     caller = splitting(versions, v1=0, v2=1)
     assert who(caller, "any", session="s") == "c"

@@ -67,6 +67,13 @@ def test_the_reply_timeout_ends_a_call_and_does_not_ask_the_slow_instance_again(
     assert caller.metric("retries_total") == 0 and len(stock.requests) <= 1
 
 
+def test_a_sessions_instance_that_timed_out_is_not_asked_again(mesh, stall):
+    agents = [mesh.serve("stock", stall) for _ in range(2)]
+    caller = caller_with(mesh, timeouts={"reply": "500ms"})
+    assert call(caller, "GET", "/slow", headers={"envelope-session-id": "s"}).error == "timeout"
+    assert max(len(agent.requests) for agent in agents) <= 1
+
+
 def test_an_action_has_timeouts_of_its_own(mesh, stall, background):
     stock = mesh.serve("stock", stall)
     caller = caller_with(mesh, actions={"slow_a": {"timeouts": {"reply": "300ms"}}})
@@ -137,6 +144,12 @@ def test_an_envelope_for_an_idempotent_method_is_retried(mesh):
     assert stock.sidecar.send("agent://stock", "count").status == 200
 
 
+def test_a_put_that_reaches_its_agent_as_a_posted_document_is_not_repeated(mesh):
+    stock = mesh.serve("stock", drops(1), app={"speaks": "envelope"})
+    refusal(call(stock.sidecar, "PUT"), "app_unreachable", delivered="maybe")
+    assert len(stock.requests) == 1
+
+
 def test_attempts_count_the_first_and_back_off(mesh):
     times = []
     mesh.serve("stock", lambda request: times.append(time.monotonic()))
@@ -202,7 +215,7 @@ def test_one_probe_closes_the_breaker(mesh):
     mesh.serve("stock", drops(2))
     caller = caller_with(mesh, breaker={"failures": 1, "open": "200ms"}, **NO_RETRY)
     wait_for(lambda: call(caller).status == 200)
-    assert (caller.metric("breaker_state"), len(caller.logs("breaker opened"))) == (0, 1)
+    assert (caller.metric("breaker_state"), len(wait_for(lambda: caller.logs("breaker opened")))) == (0, 1)
     assert {call(caller).status for _ in range(5)} == {200}
 
 

@@ -131,17 +131,18 @@ def test_the_authority_may_be_a_bundle_and_the_key_rsa(mesh):
 def test_no_call_uses_an_expired_certificate_on_a_pooled_connection(mesh, expiring):
     # A busy machine may need a longer life to make the first call within it.
     for seconds in [3, 12, 48]:
-        end = time.time() + seconds
         identities = {
             name: issue(mesh, name, seconds=seconds if name == expiring else 3600) for name in ["stock", "caller"]
         }
+        certificate = x509.load_pem_x509_certificate(Path(identities[expiring]["cert"]).read_bytes())
+        end = certificate.not_valid_after_utc.timestamp()
         try:
             stock = stock_at(mesh, identities["stock"])
             caller = caller_of(mesh, stock, identities["caller"])
             assert call(caller).status == 200
             break
         except AssertionError:
-            if time.time() < end - 1:
+            if time.time() < end:
                 raise
     wait_for(lambda: time.time() > end + 1, seconds=60)
     response = call(caller)

@@ -166,7 +166,7 @@ def test_a_dead_collector_fails_no_call_and_is_used_once_it_is_back(mesh, protoc
     sidecar = mesh.serve("stock", lambda request: Reply(200, []), telemetry=telemetry).sidecar
     assert [seen(sidecar) for _ in range(10)] == [[]] * 10
     wait_for(lambda: sidecar.metric("dropped_spans_total") == 20)
-    assert len(sidecar.logs("spans are dropped until the collector answers")) == 1
+    assert len(wait_for(lambda: sidecar.logs("spans are dropped until the collector answers"))) == 1
     collector.start()
     wait_for(lambda: sidecar.send("agent://stock", "again") and "again" in collector.process.log.read_text())
 
