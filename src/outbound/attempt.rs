@@ -115,7 +115,21 @@ pub async fn check(response: &mut Response<Body>, holder: &Holder) -> Result<()>
     }))
 }
 
-pub fn past_deadline() -> Error {
+/// Ends `work` at the deadline. It comes pinned, so that this future need not have room for it.
+pub async fn within<T>(
+    deadline: Option<Instant>,
+    work: Pin<&mut impl Future<Output = Result<T>>>,
+) -> Result<T> {
+    match deadline {
+        None => work.await,
+        Some(deadline) if deadline <= Instant::now() => Err(past_deadline()),
+        Some(deadline) => {
+            tokio::time::timeout_at(deadline, work).await.unwrap_or_else(|_| Err(past_deadline()))
+        }
+    }
+}
+
+fn past_deadline() -> Error {
     timed_out("the call ran out of time, which its `timeout_ms` may also have limited", "timeouts.total")
 }
 

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use crate::config;
 use crate::context::InstanceId;
 use crate::discovery::Endpoint;
+use crate::envelope::Agent;
 use crate::error::{Code, Error, Result};
 use crate::identity::Identity;
 use crate::policy::{Breaker, BreakerState};
@@ -62,6 +63,13 @@ pub enum Standing {
 pub struct Link {
     pub instance: Arc<Instance>,
     pub connection: Lease,
+}
+
+impl Link {
+    /// The agent that the peer's certificate names.
+    pub fn agent(&self) -> &Agent {
+        self.connection.tls.as_ref().map_or(&self.instance.endpoint.agent, |session| &session.peer.agent)
+    }
 }
 
 impl Drop for Link {
@@ -117,7 +125,13 @@ impl Instance {
             None => Box::pin(self.connect(timeout)).await?,
         };
         self.in_flight.fetch_add(1, Relaxed);
-        Ok(Link { instance: self.clone(), connection })
+        let link = Link { instance: self.clone(), connection };
+        // A static list or DNS may still name an agent that the registry has barred.
+        self.dialer
+            .identity
+            .check_not_barred(link.agent())
+            .map_err(|error| error.recode(Code::IdentityMismatch))?;
+        Ok(link)
     }
 
     async fn connect(self: &Arc<Self>, timeout: Option<Duration>) -> Result<Lease> {

@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderValue};
 use tokio::time::Instant;
 
 use super::instance::Instance;
-use super::place::{Search, Ties};
+use super::search::{Search, Ties};
 use super::{Outbound, attempt};
 use crate::config::{Breaker, Config, Timeouts};
 use crate::context::InstanceId;
@@ -34,18 +34,12 @@ pub enum Sought {
 }
 
 /// The instances of one recipient.
-pub struct Places<'a> {
-    outbound: &'a Outbound,
-    search: Search<'a>,
-}
+pub struct Places<'a>(Search<'a>);
 
 impl Outbound {
     pub async fn places<'a>(&'a self, config: &'a Config, to: &'a Agent) -> Places<'a> {
-        let (route, view) = (config.outbound.get(to), self.directory.view(to, Instant::now(), false).await);
-        Places {
-            outbound: self,
-            search: Search { config, route, to, ties: Ties::default(), view, tried: Vec::new() },
-        }
+        let view = self.directory.view(to, Instant::now(), false).await;
+        Places(Search::new(self, config, config.outbound.get(to), to, view))
     }
 
     /// Posts `body` to the sidecar at `place` itself, and gives the response's body.
@@ -54,12 +48,8 @@ impl Outbound {
         let headers = HeaderMap::from_iter([(names::CONTROL, HeaderValue::from_static(control))]);
         let head = Head::for_message(Authority::from_static("sidecar"), HeaderMap::new());
         let answer = async {
-            let (mut response, _) = attempt::exchange(
-                &link,
-                attempt::request(&head, headers, body.into())?,
-                &Timeouts::default(),
-            )
-            .await?;
+            let request = attempt::request(&head, headers, body.into())?;
+            let (mut response, _) = attempt::exchange(&link, request, &Timeouts::default()).await?;
             attempt::check(&mut response, &self.holder).await.map(|()| response)
         };
         match answer.await {
@@ -80,21 +70,20 @@ impl Outbound {
 impl Places<'_> {
     /// The instance that a direct call of this session would go to.
     pub async fn choose(&self, session: Option<&str>) -> Result<Place> {
-        let Search { config, route, to, .. } = self.search;
         let ties = Ties { session: session.map(str::as_bytes), ..Ties::default() };
-        let link = self
-            .outbound
-            .place(&mut Search { config, route, to, ties, view: self.search.view.clone(), tried: Vec::new() })
-            .await?;
+        let mut search = Search { ties, ..self.0.clone() };
+        let link = search.link().await.inspect_err(|_| {
+            search.awaited.iter().for_each(|instance| instance.failed(&search.route.breaker))
+        })?;
         self.place(&link.instance).ok_or_else(|| Code::Unreachable.because("it sent no greeting"))
     }
 
     /// The instance with this id, whatever its agent's health and its breaker say.
     pub async fn seek(&self, id: InstanceId) -> Sought {
-        let (view, connect) = (&self.search.view, self.search.route.timeouts.connect.0);
+        let (view, connect) = (&self.0.view, self.0.route.timeouts.connect.0);
         // Starts the rechecks of those that are down, any of which may have come back as another.
         view.instances.iter().for_each(|instance| _ = instance.standing(Instant::now()));
-        if let Some(instance) = self.outbound.find(view, id, connect).await
+        if let Some(instance) = self.0.find(id).await
             && instance.link(connect).await.is_ok()
             && let Some(place) = self.place(&instance).filter(|place| place.id == id)
         {
@@ -108,7 +97,7 @@ impl Places<'_> {
     }
 
     fn place(&self, instance: &Arc<Instance>) -> Option<Place> {
-        let route = self.search.route;
+        let route = self.0.route;
         Some(Place {
             id: instance.id()?,
             instance: instance.clone(),
