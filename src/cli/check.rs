@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use serde_json::json;
 
 use super::print;
 use crate::config::{Config, DEFAULT_OUTBOUND, Share, Source};
@@ -28,7 +27,7 @@ impl Check {
         let Some(file) = self.file else {
             return print(&serde_json::to_string_pretty(&schemars::schema_for!(Config))?);
         };
-        let mut config = Source { file: Some(file.clone()), overrides: json!({}) }.load()?;
+        let mut config = Source { files: vec![file.clone()], ..Source::default() }.load()?;
         // A config is often checked away from the machine that has its secrets.
         match (&config.identity, config.files().iter().find(|file| !file.exists())) {
             (_, Some(missing)) => {

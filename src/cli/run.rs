@@ -12,11 +12,14 @@ use crate::envelope::Agent;
 
 #[derive(clap::Args)]
 pub struct Run {
-    /// A YAML config. Flags override it
+    /// A YAML config. May be repeated: each is merged over those before it, and flags override all
     #[arg(long, short, value_name = "FILE")]
-    config: Option<PathBuf>,
+    config: Vec<PathBuf>,
+    /// Keys to merge over the files, as in '{drain: 5s}'. May be repeated
+    #[arg(long, value_name = "YAML")]
+    set: Vec<String>,
     /// This sidecar's agent. A bare NAME is version v1
-    #[arg(long, value_name = "URI|NAME", value_parser = Agent::typed, required_unless_present = "config")]
+    #[arg(long, value_name = "URI|NAME", value_parser = Agent::typed, required_unless_present_any = ["config", "set"])]
     agent: Option<Agent>,
     /// Where the agent listens. Omit it for an agent that only calls
     #[arg(long, value_name = "URL|PORT")]
@@ -43,7 +46,7 @@ pub struct Run {
 
 impl Run {
     pub fn run(self) -> Result<ExitCode> {
-        let has_app = self.app.is_some() || self.config.is_some();
+        let has_app = self.app.is_some() || !self.config.is_empty() || !self.set.is_empty();
         anyhow::ensure!(
             has_app || self.speaks.is_none(),
             "--speaks is about the agent's server; give its port with --app"
@@ -70,7 +73,7 @@ impl Run {
         for (port, agent) in self.port {
             overrides["listen"]["ports"][port.to_string()] = json!(agent);
         }
-        crate::sidecar::run(Source { file: self.config, overrides }, &self.command)
+        crate::sidecar::run(Source { files: self.config, inline: self.set, overrides }, &self.command)
     }
 }
 

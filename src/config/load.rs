@@ -1,34 +1,54 @@
-//! From a file and flags to a checked `Config`.
+//! From files and flags to a checked `Config`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::yaml::{self, Invalid, Origin};
+use super::yaml::{self, Invalid, Origins};
 use super::{Config, outbound};
 use crate::envelope::Agent;
 
-/// What a config is made from. It is kept, so that a reload applies the same flags.
-#[derive(Clone)]
+/// Keys that hold a path, which is relative to the file that gives it.
+const PATHS: [&str; 5] =
+    ["/identity/ca", "/identity/cert", "/identity/key", "/identity/token_file", "/state_dir"];
+
+/// What a config is made from, each part merged over those before it. It is kept, so that a reload applies
+/// the same flags.
+#[derive(Clone, Default)]
 pub struct Source {
-    pub file: Option<PathBuf>,
-    /// Keys from the command line, which win over the file's.
+    pub files: Vec<PathBuf>,
+    /// YAML from `--set`.
+    pub inline: Vec<String>,
+    /// Keys from other flags.
     pub overrides: Value,
 }
 
 impl Source {
     pub fn load(&self) -> anyhow::Result<Config> {
-        let (mut tree, origin) = match &self.file {
-            Some(file) => yaml::read(file)?,
-            None => (json!({}), Origin::default()),
-        };
-        yaml::merge(&mut tree, self.overrides.clone());
-        compile(tree, &origin).map_err(|invalid| origin.explain(invalid))
+        let files = self.files.iter().map(|file| yaml::read(file));
+        let inline = self.inline.iter().map(|text| yaml::parse(text.as_bytes(), Path::new("--set")));
+        let (mut tree, mut origins) = (json!({}), Origins::default());
+        for layer in files.chain(inline) {
+            let (mut layer, origin) = layer?;
+            drop_empty_sections(&mut layer);
+            for key in PATHS {
+                if let Some(Value::String(path)) = layer.pointer_mut(key) {
+                    *path = origin.folder().join(&path).to_string_lossy().into_owned();
+                }
+            }
+            yaml::merge(&mut tree, layer);
+            origins.0.push(origin);
+        }
+        if !self.overrides.is_null() {
+            let mut flags = self.overrides.clone();
+            drop_empty_sections(&mut flags);
+            yaml::merge(&mut tree, flags);
+        }
+        compile(tree, &origins).map_err(|invalid| origins.explain(invalid))
     }
 }
 
-fn compile(mut tree: Value, origin: &Origin) -> Result<Config, Invalid> {
-    drop_empty_sections(&mut tree);
+fn compile(mut tree: Value, origins: &Origins) -> Result<Config, Invalid> {
     if let Some(Value::String(agent)) = tree.get_mut("agent") {
         *agent = Agent::typed(agent.trim()).map_err(|cause| Invalid::at(&["agent"], cause))?.to_string();
     }
@@ -42,13 +62,18 @@ fn compile(mut tree: Value, origin: &Origin) -> Result<Config, Invalid> {
         app.complete()?;
     }
     if let Some(identity) = &mut config.identity {
-        identity.complete(origin.folder())?;
+        identity.complete(Path::new(""))?;
+    }
+    if config.workers.get() > 1024 {
+        return Err(Invalid::at(
+            &["workers"],
+            "must be 1 to 1024, and gains nothing past the number of cores",
+        ));
     }
     config.discovery.check(config.identity.as_ref())?;
     config.outbound.check()?;
-    config.inbound.complete(origin.folder())?;
+    config.inbound.complete(origins.folder_of(&["inbound", "jwt"]))?;
     config.actions.complete()?;
-    config.state_dir = config.state_dir.map(|folder| origin.folder().join(folder));
     config.delivery.check()?;
     super::check_subscriptions(&config.subscribe, config.app.is_some())?;
     config.limits.check()?;

@@ -122,6 +122,6 @@ impl Config {
     pub fn from_yaml(text: &str) -> anyhow::Result<Self> {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, text)?;
-        Source { file: Some(file.path().to_owned()), overrides: serde_json::json!({}) }.load()
+        Source { files: vec![file.path().to_owned()], ..Source::default() }.load()
     }
 }

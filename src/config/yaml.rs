@@ -51,12 +51,39 @@ impl Origin {
     }
 }
 
+/// Where the layers of a merged tree came from, the lowest first.
+#[derive(Default)]
+pub struct Origins(pub Vec<Origin>);
+
+impl Origins {
+    /// The last layer that gave the key at `path`, or else the most of the way to it.
+    fn of(&self, path: &[String]) -> Option<&Origin> {
+        let depth =
+            |origin: &&Origin| (1..=path.len()).rfind(|&length| origin.lines.contains_key(&path[..length]));
+        self.0.iter().max_by_key(depth)
+    }
+
+    pub fn folder_of(&self, path: &[&str]) -> &Path {
+        let path: Vec<_> = path.iter().map(|&key| key.to_owned()).collect();
+        self.of(&path).map_or(Path::new(""), Origin::folder)
+    }
+
+    pub fn explain(&self, invalid: Invalid) -> anyhow::Error {
+        self.of(&invalid.path).unwrap_or(&Origin::default()).explain(invalid)
+    }
+}
+
 /// Reads `file`, with each `${VAR}` in its keys and values replaced from the environment.
 pub fn read(file: &Path) -> anyhow::Result<(Value, Origin)> {
     let bytes = std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+    parse(&bytes, file)
+}
+
+/// Like `read`, for text that errors are to call `file`.
+pub fn parse(bytes: &[u8], file: &Path) -> anyhow::Result<(Value, Origin)> {
     // No snippets, since a neighbouring line may hold a secret. Strict booleans keep `off` a word.
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
-    let node: Node = serde_saphyr::from_reader_with_options(&bytes[..], options).map_err(|error| {
+    let node: Node = serde_saphyr::from_reader_with_options(bytes, options).map_err(|error| {
         let line = error.location().map(|at| format!(":{}", at.line())).unwrap_or_default();
         anyhow!("{}{line}: not valid YAML: {error}", file.display())
     })?;

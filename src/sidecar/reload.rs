@@ -41,19 +41,19 @@ type Stamp = Option<(u64, u64, i64, i64)>;
 
 pub struct Reloader {
     pub source: Source,
-    /// The config file's, from before it was first read.
-    first: Stamp,
+    /// The config files', from before they were first read.
+    first: Vec<Stamp>,
 }
 
 impl Reloader {
     pub fn new(source: Source) -> Self {
-        Self { first: source.file.as_deref().and_then(stamp), source }
+        Self { first: source.files.iter().map(|file| stamp(file)).collect(), source }
     }
 
     pub async fn watch(mut self, node: Arc<Node>, discovery: Arc<Discovery>, mut hangup: Signal) {
         let started = node.config.load_full();
         let mut loaded = self.stamps(&started);
-        loaded[0] = self.first;
+        loaded[..self.first.len()].copy_from_slice(&self.first);
         let mut announced = discovery.announced_app.subscribe();
         announced.mark_changed();
         loop {
@@ -100,9 +100,7 @@ impl Reloader {
     }
 
     fn stamps(&self, config: &Config) -> Vec<Stamp> {
-        std::iter::once(self.source.file.as_deref().and_then(stamp))
-            .chain(config.files().iter().map(|file| stamp(file)))
-            .collect()
+        self.source.files.iter().chain(&config.files()).map(|file| stamp(file)).collect()
     }
 
     fn reload_config(&self, node: &Node, discovery: &Discovery, started: &Config) -> Result<()> {

@@ -2,6 +2,7 @@
 
 import pytest
 import yaml
+from harness import ROOT
 
 
 def check(mesh, text, *flags, env=None):
@@ -48,6 +49,11 @@ outbound:
     assert (route["retry"]["attempts"], route["retry"]["backoff"]) == (5, "1s")
     assert (route["timeouts"]["reply"], route["timeouts"]["idle"]) == ("9s", "2s")
     assert route["actions"]["pay"]["retry"] == route["retry"] | {"attempts": 1}
+
+
+def test_what_is_printed_is_a_config_with_the_same_meaning(mesh):
+    first = mesh.cli("check", ROOT / "proxy-config/caller.yaml", "--print").stdout
+    assert check(mesh, first, "--print").stdout == first != ""
 
 
 def test_variables_are_text_and_never_structure(mesh):
@@ -107,6 +113,7 @@ def test_files_are_read_as_editors_save_them(mesh, text):
         ("telemetry: {otlp: 'localhost:4317'}", ["http://"]),
         ("app: {speaks: http}", ["app", "`url`"]),
         ("limits: {held_body: 2GiB}", ["limits.held_body"]),
+        ("workers: 100000", ["workers"]),
         ("agent: b", ["agent"]),
         ("\tdrain: 1s", ["YAML"]),
     ],
