@@ -1,5 +1,7 @@
 //! gRPC: the action is the method, declared as `package.Service/Method` or as `Method` alone.
 
+use http::Method;
+
 use super::{Dialect, Meaning, paths, plain};
 use crate::config::{Action, Actions};
 use crate::error::Result;
@@ -27,10 +29,12 @@ impl Dialect for Grpc {
             let is_method = |action: &&Action| {
                 readings.iter().any(|reading| reading.segments.last() == Some(&paths::fold(&action.name)))
             };
-            let by_method: Vec<_> = actions.iter().filter(is_method).map(Some).collect();
-            if !by_method.is_empty() {
-                matches = by_method;
+            // Only `POST /Service/Method` as written is surely that method, and no other route.
+            let written = head.path_action().split_once('/').and_then(|(_, method)| actions.get(method));
+            if head.method == Method::POST && written.is_some_and(|action| !action.name.contains('/')) {
+                matches.clear();
             }
+            matches.extend(actions.iter().filter(is_method).map(Some));
         }
         Ok(matches)
     }

@@ -24,15 +24,32 @@ impl Dialect for Plain {
         }
         let mut matches = Vec::new();
         for method in methods.iter().take(MAX_METHODS) {
-            let before = matches.len();
             for reading in &readings {
                 matches.extend(best_fits(actions, method, reading).map(Some));
             }
-            if matches.len() == before {
+            // A lenient reading adds rules but grants nothing: a strict router may have another handler there.
+            if !readings.first().is_some_and(|exact| is_declared(actions, method, exact)) {
                 matches.push(None);
             }
         }
         Ok(matches)
+    }
+}
+
+/// Whether any action fits the path as written, give or take one trailing slash.
+fn is_declared(actions: &Actions, method: &Method, exact: &Reading) -> bool {
+    let fits = |reading: &Reading| {
+        actions
+            .iter()
+            .filter_map(|action| action.http.as_ref())
+            .any(|http| fit(http, method, reading).is_some())
+    };
+    fits(exact) || {
+        let mut segments = exact.segments.clone();
+        if segments.pop_if(|last| last.is_empty()).is_none() {
+            segments.push(String::new());
+        }
+        fits(&Reading { segments, is_loose: false })
     }
 }
 
