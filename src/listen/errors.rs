@@ -47,7 +47,8 @@ impl Form {
 
 /// `envelope` is the request's, if it got as far as having one.
 pub fn render(error: &Error, form: &Form, envelope: Option<&Envelope>) -> Response<Body> {
-    let (status, members) = (error.code.status(), members(error, envelope));
+    let id = envelope.map(|envelope| envelope.message_id.decode());
+    let (status, members) = (error.code.status(), error.members(id.as_deref()));
     let mut response = match form {
         Form::Problem => transport::response(status, "application/problem+json", format!("{members}\n")),
         Form::Document => in_document(status, &members, envelope),
@@ -68,20 +69,6 @@ pub fn render(error: &Error, form: &Form, envelope: Option<&Envelope>) -> Respon
 
 pub fn problem(error: &Error) -> Response<Body> {
     render(error, &Form::Problem, None)
-}
-
-/// What every form says of an error.
-pub fn members(error: &Error, envelope: Option<&Envelope>) -> Value {
-    let status = error.code.status();
-    let mut members =
-        json!({"title": status.canonical_reason(), "status": status.as_u16(), "class": error.code.class()});
-    if let (Some(members), Ok(Value::Object(details))) =
-        (members.as_object_mut(), serde_json::to_value(error))
-    {
-        members.extend(details);
-        members.extend(envelope.map(|envelope| ("message_id".into(), envelope.message_id.decode().into())));
-    }
-    members
 }
 
 fn in_document(status: StatusCode, members: &Value, envelope: Option<&Envelope>) -> Response<Body> {
