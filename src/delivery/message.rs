@@ -46,7 +46,10 @@ impl Message {
             method: head.method.to_string(),
             host: head.host.to_string(),
             target: head.target.to_string(),
-            headers: lines(head.headers.iter().chain(&fields)),
+            // Admission may have put a field of the envelope among the headers.
+            headers: lines(
+                head.headers.iter().filter(|(name, _)| !fields.contains_key(*name)).chain(&fields),
+            ),
             body: body.whole().cloned().unwrap_or_default(),
             sender: envelope.sender.to_string(),
             recipient: envelope.recipient.to_string(),

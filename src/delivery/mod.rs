@@ -16,6 +16,8 @@ mod lane;
 mod message;
 mod outbox;
 mod pending;
+#[cfg(test)]
+mod plans;
 mod shared;
 mod status;
 mod ticket;

@@ -18,12 +18,6 @@ use super::outbox::State;
 use crate::error::{Code, Result, quoted};
 use crate::store::{Sql, Tx};
 
-/// A message's rows: all copies of the one whose row is ?2, or else of the oldest with the id ?1, which was
-/// given the `Location` without a row.
-const COPIES: &str = "FROM outbox JOIN (
-        SELECT sender, recipient, action FROM outbox WHERE id = ?1 AND (?2 IS NULL OR seq = ?2) ORDER BY seq LIMIT 1
-    ) USING (sender, recipient, action) WHERE id = ?1 ORDER BY seq";
-
 #[derive(Clone)]
 pub struct Which {
     pub id: String,
@@ -213,12 +207,16 @@ impl Drop for Poll<'_> {
     }
 }
 
+/// Without a `seq` it is the oldest with the id, as that one was given the `Location` without it.
 fn find(tx: &Tx, which: &Which, with_outcomes: bool) -> Sql<Option<Found>> {
-    let select = format!(
-        "SELECT recipient, action, created_unix, seq, round, lane, state, acked, resent, outcome, cancel {COPIES}"
-    );
+    let select =
+        "SELECT recipient, action, created_unix, seq, round, lane, state, acked, resent, outcome, cancel
+                  FROM outbox JOIN (
+                      SELECT sender, recipient, action FROM outbox
+                      WHERE id = ?1 AND (?2 IS NULL OR seq = ?2) ORDER BY seq LIMIT 1
+                  ) USING (sender, recipient, action) WHERE id = ?1 ORDER BY seq";
     let mut found = None::<Found>;
-    tx.rows(&select, params![which.id, which.seq], |row| {
+    tx.rows(select, params![which.id, which.seq], |row| {
         let state = State::read(row, 6)?;
         let outcome = row.get::<_, Option<i64>>(9)?.filter(|_| with_outcomes && state.is_finished());
         let outcome = outcome.map(|blob| tx.blob(blob)).transpose()?;

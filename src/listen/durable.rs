@@ -1,6 +1,7 @@
 //! The outbound listener's routes for durable messages, and for arrays of envelopes.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -20,6 +21,8 @@ use crate::transport::{self, Body, Call, Head, json_response};
 
 pub const MESSAGES_PATH: &str = "/api/v1/messages";
 const MAX_WAIT: Duration = Duration::from_secs(3600);
+/// A reply this short, as an acknowledgement is, takes little more than the error that would replace it.
+const SHORT_REPLY: usize = 2048;
 
 /// Whether a call goes through the outbox. If so it takes its id from `Idempotency-Key`, unless it had one.
 pub fn settle(config: &Config, call: &mut Call) -> Result<()> {
@@ -129,25 +132,28 @@ impl Node {
         transport::headers::remove_where(&mut head.headers, |name| {
             [CONTENT_LENGTH, IDEMPOTENCY_KEY, names::MESSAGE_ID].contains(name)
         });
-        let responses = join_all(
-            documents.into_iter().map(|document| self.document_call(config, head.clone(), document)),
-        )
-        .await;
-
-        let are_all_stored = responses.iter().all(|response| response.status() == StatusCode::ACCEPTED);
-        let mut replies = vec![b'['];
-        for response in responses {
+        // Counted as each reply comes, or all would be held at once.
+        let held = AtomicUsize::new(0);
+        let send = async |document| {
+            let response = self.document_call(config, head.clone(), document).await;
+            let is_stored = response.status() == StatusCode::ACCEPTED;
             let mut reply = response.into_body();
-            if replies.len() > config.limits.held_body.0 {
+            let length = reply.whole().map_or(0, Bytes::len);
+            if held.fetch_add(length, Relaxed) + length > config.limits.held_body.0 && length > SHORT_REPLY {
+                held.fetch_sub(length, Relaxed);
                 let error = Code::TooLarge
                     .because("the replies to this array are too large together")
                     .key("limits.held_body");
                 reply = errors::render(&error.delivered(Delivered::Maybe), &Form::Document, None).into_body();
             }
-            replies.extend_from_slice(if replies.len() > 1 { b"," } else { b"" });
-            replies.extend_from_slice(reply.whole().map_or(&b"null"[..], |reply| reply));
-        }
-        replies.push(b']');
+            (is_stored, reply)
+        };
+        let replies = join_all(documents.into_iter().map(send)).await;
+
+        let are_all_stored = replies.iter().all(|(is_stored, _)| *is_stored);
+        let members: Vec<_> =
+            replies.iter().map(|(_, reply)| reply.whole().map_or(&b"null"[..], |reply| reply)).collect();
+        let replies = [&b"["[..], &members.join(&b','), b"]"].concat();
         Ok(transport::response(
             if are_all_stored { StatusCode::ACCEPTED } else { StatusCode::OK },
             "application/json",

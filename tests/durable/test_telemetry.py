@@ -1,0 +1,47 @@
+"""Metrics and traces of durable messages."""
+
+import re
+
+from core.test_traces import PARENT, SPAN_ID, TRACE_ID, Collector
+from durable.support import STOCK, absent_agent, emptied, post_all, reaches
+from harness import Reply, wait_for
+
+
+def test_metrics_show_the_backlog_its_age_and_dead_letters(mesh, orders):
+    stock = absent_agent(mesh, answer=lambda request: Reply(request.json), delivery={"max_attempts": 1})
+    post_all(orders, [200, 200, 500])
+    wait_for(lambda: stock.sidecar.metric("inbox_backlog") == 3, "the inbox")
+    wait_for(lambda: orders.metric("outbox_oldest_age_seconds", peer=STOCK) > 0.2, "the age")
+    assert orders.metric("outbox_backlog", peer=STOCK) == 3
+    stock.start()
+    emptied(orders)
+    wait_for(lambda: orders.metric("messages_total") == 3, "the counts")
+    assert [orders.metric("messages_total", outcome=outcome) for outcome in ["completed", "dead"]] == [2, 1]
+    assert orders.logs("dead letter")[0]["error"] == "agent_failed"
+    assert (orders.metric("outbox_oldest_age_seconds"), stock.sidecar.metric("inbox_backlog")) == (0, 0)
+    size = orders.metric("store_bytes")
+    orders.kill()
+    assert (orders.start().metric("dead_letters", peer=STOCK), orders.metric("store_bytes")) == (1, size)
+
+
+def test_one_trace_spans_send_wait_and_delivery(mesh):
+    collector = Collector(mesh).start()
+    telemetry = {"otlp": collector.url()}
+    orders = mesh.sidecar("orders", telemetry=telemetry)
+    headers = {"envelope-requires-ack": "true", "traceparent": PARENT}
+    location = orders.call("POST", "/agent/stock/v1/work", headers=headers).headers["location"]
+    stock = mesh.serve("stock", telemetry=telemetry)
+    reaches(orders, location)
+
+    def spans():
+        fields = r"Trace ID *: (\w+)\s+Parent ID *: (\w+)\s+ID *: (\w+)\s+Name *: (.*)\n"
+        found = re.findall(fields, collector.process.log.read_text())
+        return len(found) >= 3 and {parent: (trace, span, name) for trace, parent, span, name in found}
+
+    children, parent, names = wait_for(spans, "three spans"), SPAN_ID, []
+    while parent in children:
+        trace, parent, name = children[parent]
+        assert trace == TRACE_ID
+        names.append(name)
+    assert names == ["send work", "wait work", "receive work"]
+    assert stock.requests[0].headers["traceparent"] == f"00-{TRACE_ID}-{parent}-01"
