@@ -2,7 +2,7 @@
 
     python benches/registry.py PATH_TO_BINARY
 
-Each name has ten instances. Each instance registers over a TLS connection of its own, and then watches the next
+Each name has ten instances. Each instance registers over a TLS connection of its own, and then watches its
 name on it. They speak HTTP/1.1, where sidecars speak HTTP/2. A cost is the registry's CPU time for one request.
 """
 
@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SIZES = (1_000, 10_000)
@@ -71,15 +72,18 @@ class Fleet:
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * resource.getpagesize() // 1024
 
     def populate(self) -> None:
-        for name, context in enumerate(self.contexts):
-            connections = [Connection(self.port, context) for _ in range(PER_NAME)]
+        def start(name: int) -> list[Connection]:
+            connections = [Connection(self.port, self.contexts[name]) for _ in range(PER_NAME)]
             for number, connection in enumerate(connections):
                 connection.request("/register", instance(name, number))
-            # The name before this one is complete, so its watchers hear of no further change.
-            self.watchers[name - 1] = connections
+            # Only now, so that no watcher has a notice waiting.
             for connection in connections:
-                connection.request(f"/watch/agent://n{name - 1}")
+                connection.request(f"/watch/agent://n{name}")
                 connection.notice()
+            return connections
+
+        with ThreadPoolExecutor(4) as pool:
+            self.watchers = dict(enumerate(pool.map(start, range(len(self.contexts)))))
 
     def cost(self, request: Callable[[], object]) -> float:
         start = self.cpu_seconds()
@@ -99,7 +103,7 @@ class Fleet:
 
     def updates(self, up: bool) -> dict[str, float]:
         """One instance of each of a few names changes its health, and all its watchers hear of it."""
-        step = (len(self.contexts) - 1) // UPDATES
+        step = len(self.contexts) // UPDATES
         clients = {name: Connection(self.port, self.contexts[name]) for name in range(0, step * UPDATES, step)}
         time.sleep(PUSH_SPACING)
         delays, start = [], self.cpu_seconds()
@@ -122,13 +126,17 @@ def instance(name: int, number: int) -> dict[str, object]:
 
 def certificates(binary: str, folder: Path, names: int) -> list[ssl.SSLContext]:
     subprocess.run([binary, "cert", "init", folder], check=True, capture_output=True)
-    contexts = []
-    for name in range(names):
+
+    def issue(name: int) -> ssl.SSLContext:
         subprocess.run([binary, "cert", "issue", folder, f"n{name}"], check=True, capture_output=True)
-        context = ssl.create_default_context(cafile=folder / "ca.crt")
+        # The registry is this script's own, and checking its certificate would only slow the setup.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         context.load_cert_chain(folder / f"n{name}-v1.crt", folder / f"n{name}-v1.key")
-        contexts.append(context)
-    return contexts
+        return context
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(issue, range(names)))
 
 
 @contextlib.contextmanager

@@ -112,7 +112,7 @@ impl FromStr for Template {
             method.to_ascii_uppercase().parse().map_err(|_| invalid("has no valid method"))?;
         let target = target.trim();
         let braces: String = target.chars().filter(|c| "{}".contains(*c)).collect();
-        if braces.replace("{}", "") != "" || braces.contains("{{") || target.contains("{}") {
+        if !braces.replace("{}", "").is_empty() || braces.contains("{{") || target.contains("{}") {
             return Err(invalid("has unpaired or empty braces"));
         }
         if !target.starts_with('/')

@@ -7,10 +7,15 @@ use crate::error::{Code, Error, Result};
 use crate::transport::{Call, Holder};
 
 /// The part of `inbound.allow` that needs nothing read, so that a stranger's body is never held.
-pub fn check_sender(config: &Config, call: &Call) -> Result<()> {
-    let sender = &call.envelope.sender;
+/// `call` is only for the log.
+pub fn check_sender(config: &Config, sender: &Agent, call: Option<&Call>) -> Result<()> {
     if !config.inbound.allow.iter().any(|rule| rule.from.covers(sender)) {
-        return Err(refuse(call, "inbound.allow", format!("{sender} may not call {}", config.agent)));
+        return Err(refuse_sender(
+            sender,
+            call,
+            "inbound.allow",
+            format!("{sender} may not call {}", config.agent),
+        ));
     }
     Ok(())
 }
@@ -85,9 +90,14 @@ async fn check_conditions(
     ))
 }
 
-/// Logged here, so that a refusal is on record whatever `telemetry.access_log` says.
 fn refuse(call: &Call, rule: &str, cause: String) -> Error {
-    let (peer, message_id) = (&call.envelope.sender, call.envelope.message_id.decode());
-    tracing::warn!(%peer, action = &*call.label().decode(), message_id = &*message_id, rule, cause, "refused");
+    refuse_sender(&call.envelope.sender, Some(call), rule, cause)
+}
+
+/// Logged here, so that a refusal is on record whatever `telemetry.access_log` says.
+fn refuse_sender(peer: &Agent, call: Option<&Call>, rule: &str, cause: String) -> Error {
+    let action = call.map(|call| call.label().decode().into_owned());
+    let message_id = call.map(|call| call.envelope.message_id.decode());
+    tracing::warn!(%peer, action, message_id = message_id.as_deref(), rule, cause, "refused");
     Code::Forbidden.because(cause).key(rule)
 }

@@ -18,6 +18,7 @@ use http::Response;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+pub use self::access::check_sender;
 use self::app::AppClient;
 pub use self::gate::Gate;
 use self::rate_limit::RateLimits;
@@ -97,7 +98,7 @@ impl Inbound {
     /// The checks that need nothing of a call but its proven sender.
     pub fn admit_sender(&self, config: &Config, call: &Call) -> Result<()> {
         self.check_open(config)?;
-        access::check_sender(config, call)
+        check_sender(config, &call.envelope.sender, Some(call))
     }
 
     pub fn check_open(&self, config: &Config) -> Result<()> {

@@ -16,7 +16,7 @@ use crate::context::InstanceId;
 use crate::envelope::{Agent, Envelope, MESSAGE_PATH, Recipient, names};
 use crate::error::{Code, Error, Result};
 use crate::identity::Subject;
-use crate::inbound::{Admitted, bearer};
+use crate::inbound::{Admitted, bearer, check_sender};
 use crate::telemetry::Side;
 use crate::transport::headers::{check_limits, strip_marks};
 use crate::transport::tls::{self, Session};
@@ -189,6 +189,7 @@ impl Node {
         head: Head,
         mut body: Body,
     ) -> Result<Response<Body>> {
+        check_sender(config, sender, None)?;
         let document = self.holder.hold_request(&mut body).await?;
         let mut call = self.read_document(config, sender, head, &document)?;
         if !matches!(&call.envelope.recipient, Recipient::Agent(to) if to.covers(&config.agent)) {

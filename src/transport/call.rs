@@ -59,6 +59,8 @@ impl Call {
         self.envelope
             .action
             .clone()
+            // Admission makes the whole path the action of a call that has no other.
+            .filter(|action| action.spelling() != path.as_bytes())
             .unwrap_or_else(|| if self.head.is_grpc() { Text::spelled(path) } else { first() })
     }
 }

@@ -144,6 +144,15 @@ def test_a_grpc_method_is_declared_with_or_without_its_service(pair):
         response = caller.call("POST", f"/agent/a/v1/shop.Stock/{method}", headers={"Content-Type": "application/grpc"})
         assert response.headers["grpc-status"] == "7" and refused_by in response.headers["grpc-message"]
     assert caller.call("POST", "/agent/a/v1/shop.Stock/Get").status == 200
+    for method, path in [("POST", "/admin/users/Get"), ("POST", "/shop.Stock/get;x"), ("DELETE", "/users/Get")]:
+        assert caller.call(method, f"/agent/a/v1{path}").error == "forbidden"
+
+
+def test_a_lenient_reading_of_a_path_grants_nothing(pair):
+    agent, caller = pair("http", actions={"list": {"http": "GET /files", "allow": ["*"]}})
+    for path in ["/files", "/files/", "/files/;x", "/files/%00x", "/;x/files", "/FILES", "/files//"]:
+        caller.call("GET", f"/agent/a/v1{path}")
+    assert [request.target for request in agent.requests] == ["/files", "/files/"]
 
 
 def test_beside_the_rpc_path_a_request_is_plain_http(world):
@@ -180,3 +189,13 @@ def test_a_key_that_would_do_nothing_is_refused(mesh, app, key):
     (mesh.folder / "a.yaml").write_text(f"agent: a\napp: {{url: 8080, {app}}}")
     outcome = mesh.cli("check", "a.yaml")
     assert outcome.returncode != 0 and f"app.{key}" in outcome.stderr
+
+
+@pytest.mark.parametrize("tools, tries", [(["look"], 2), (["look", "wipe"], 1)])
+def test_a_batch_is_repeated_only_if_the_caller_marked_every_member(mesh, tools, tries):
+    agent = mesh.agent(lambda _: {} if len(agent.requests) > 1 else None)
+    mesh.sidecar("a", agent, app={"speaks": "mcp"})
+    marked = {"actions": {"tools/call:look": {"idempotent": True}}}
+    caller = mesh.sidecar("caller", outbound={"default": {"timeouts": {"connect": "30s"}}, "agent://a": marked})
+    caller.call("POST", "/agent/a/v1/mcp", json=[call(tool) for tool in tools])
+    assert len(agent.requests) == tries

@@ -156,6 +156,13 @@ def test_a_peer_without_a_certificate_may_only_post_documents(stock, agent):
     assert not agent.requests
 
 
+def test_a_sender_that_is_not_allowed_is_refused_before_its_body_is_read(stock):
+    stock.reload(inbound=stock.config["inbound"] | {"allow": ["agent://partner"]})
+    announced = {"X-API-Key": "other-key", "Content-Length": str(1 << 20)}
+    context = tls(stock.config["identity"]["ca"])
+    assert fetch(stock.inbound, "POST", "/api/v1/message", b"{", announced, tls=context).error == "forbidden"
+
+
 def test_between_sidecars_authorization_is_the_agents_own(mesh, stock, agent):
     discovery = {"static": {"agent://stock/v1": [stock.inbound]}}
     outbound = {"default": {"timeouts": {"connect": "10s"}}}

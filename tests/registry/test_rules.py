@@ -73,7 +73,7 @@ def test_a_refusal_is_logged_with_who_what_and_which_rule_but_no_payload(mesh):
     for name in ["other", "billing", "orders"]:
         caller = mesh.sidecar(name)
         caller.send("agent://stock", "wipe", {"key": "confidential"})
-    caller.call("GET", "/agent/stock/v1/undeclared")
+    caller.call("GET", "/agent/stock/v1/undeclared/confidential")
     wait_for(lambda: len(stock.logs("refused")) == 4)
     assert [(line["peer"], line["action"], line["rule"]) for line in stock.logs("refused")] == [
         ("agent://other/v1", "wipe", "inbound.allow"),
