@@ -220,6 +220,10 @@ impl Inbound {
             "Calls that wait for the agent's concurrency limit",
             self.gate.waiting() as f64,
         );
-        gauges.one("agent_up", "1 while the agent is well and the sidecar takes calls", self.is_up().into());
+        // A sidecar that only calls has no agent that could be down.
+        if self.app.load().is_some() {
+            let help = "1 while the agent is well and the sidecar takes calls";
+            gauges.one("agent_up", help, self.is_up().into());
+        }
     }
 }
