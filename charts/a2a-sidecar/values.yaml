@@ -71,3 +71,13 @@ networkPolicy:
 podMonitor:
   enabled: false            # needs the Prometheus operator
   labels: {}
+
+alerts:
+  enabled: false            # a PrometheusRule with files/alerts.yaml; needs the Prometheus operator
+  labels: {}
+  rules: {}                 # changes by name, such as {A2ADeadLetters: {for: 1h}, A2ASpansDropped: {enabled: false}}
+
+dashboard:
+  enabled: false            # a ConfigMap with files/dashboard.json, for Grafana's dashboard sidecar
+  namespace: ""             # the release's
+  labels: {grafana_dashboard: "1"}

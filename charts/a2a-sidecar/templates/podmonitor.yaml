@@ -11,4 +11,6 @@ spec:
     matchExpressions: [{key: a2a-sidecar/name, operator: Exists}]
   podMetricsEndpoints:
     - port: a2a-metrics
+      relabelings:
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_a2a_sidecar_name], targetLabel: agent}
 {{- end }}
