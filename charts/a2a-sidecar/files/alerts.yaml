@@ -31,10 +31,14 @@ groups:
           description: Run `a2a-sidecar status` with the peer's URI beside the caller, to see where a call fails.
 
       - alert: A2ABreakerOpen
-        # Half open counts too, or each probe would start the wait anew. Only a call closes a breaker.
+        # Half open counts too, or each probe would start the wait anew. Only a call closes a breaker, so a
+        # peer that is no longer called, under any version, does not count.
         expr: |
-          max by (agent, peer, address) (a2a_sidecar_breaker_state) > 0
-            and on (agent) sum by (agent) (rate(a2a_sidecar_calls_total{side="outbound"}[5m])) > 0
+          max by (agent, peer, address) (
+            label_replace(a2a_sidecar_breaker_state > 0, "name", "$1", "peer", "agent://([^/]+).*")
+              and on (job, instance, name)
+            label_replace(rate(a2a_sidecar_calls_total{side="outbound"}[5m]) > 0, "name", "$1", "peer", "agent://([^/]+).*")
+          )
         for: 10m
         labels: {severity: warning}
         annotations:
