@@ -189,8 +189,7 @@ fn is_idempotent(route: &Route, call: &Call, speaks: Speaks, meaning: &Meaning) 
         // A batch is only as safe as its least safe member.
         methods => methods.iter().all(|method| for_action(route, call, Some(method)).idempotent),
     };
-    // An agent that speaks envelopes never sees the caller's method, so that promises nothing.
-    is_marked || meaning.idempotent || speaks != Speaks::Envelope && call.head.is_idempotent()
+    is_marked || meaning.idempotent || protocol::has_idempotent_method(speaks, &call.head)
 }
 
 fn ties<'a>(call: &'a Call, meaning: &'a Meaning) -> Ties<'a> {

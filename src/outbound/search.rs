@@ -105,7 +105,10 @@ impl<'a> Search<'a> {
             Some(id) => self.find(id).await?,
             // A session follows its split, so that a canary can be undone at once.
             None => {
-                self.view.instances.find(context.conversations.find(to, &self.session_key()?)?, true)?.clone()
+                let placed = context.conversations.find(to, &self.session_key()?);
+                // A session that the agent began is known from the response that named it.
+                let id = placed.or_else(|| context.conversations.find(to, self.ties.session?))?;
+                self.view.instances.find(id, true)?.clone()
             }
         };
         (instance.standing(Instant::now()) == Standing::Up).then_some(instance)

@@ -152,7 +152,14 @@ pub async fn name<'a>(config: &'a Config, holder: &Holder, call: &mut Call) -> R
     call.envelope.action = name.clone().or_else(|| by_path().map(Text::spelled));
     let all_marked = are_marked(matches.iter().copied())
         || are_marked(meaning.actions.iter().map(|method| actions.get(method)));
-    Ok(Naming { name, idempotent: meaning.idempotent || all_marked || call.head.is_idempotent(), matches })
+    let idempotent = meaning.idempotent || all_marked || has_idempotent_method(speaks, &call.head);
+    Ok(Naming { name, idempotent, matches })
+}
+
+/// Whether HTTP says that the request can be repeated. An agent that speaks envelopes never sees the
+/// caller's method, so there it promises nothing.
+pub fn has_idempotent_method(speaks: Speaks, head: &Head) -> bool {
+    speaks != Speaks::Envelope && head.is_idempotent()
 }
 
 /// Whether there are any actions, and all are declared as idempotent.

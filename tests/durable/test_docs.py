@@ -32,7 +32,7 @@ def test_the_examples_do_what_the_page_says(mesh):
     run(0)
     status, shown = json.loads(run(1)), json.loads(blocks(PAGE, "json")[0])
     assert shown["reply"]["header"].items() <= status["reply"]["header"].items()
-    status["reply"]["header"] = shown["reply"]["header"]
+    status["reply"] = {"header": shown["reply"]["header"], "payload": status["reply"]["payload"]}
     assert status == shown | {"created": status["created"]}
     assert sender.call("POST", "/agent/billing/v1/charge").status == 202
 

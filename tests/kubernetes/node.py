@@ -34,6 +34,7 @@ class Node:
     def __init__(self, cluster, mesh):
         self.cluster, self.mesh = cluster, mesh
         self.hosts = {"localhost": "127.0.0.1"}
+        self.claims = {}
         self._relays = []
 
     def close(self):
@@ -69,6 +70,7 @@ class Container:
         (self.root / "run/bin/a2a-sidecar").touch()
         (self.root / "hosts").write_text("".join(f"{address} {name}\n" for name, address in node.hosts.items()))
         self.sync()
+        self._take_over(node.claims)
 
         self.env = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(self.cluster.port)}
         self.env["PATH"] = f"/run/bin:{Path(sys.executable).parent}"
@@ -109,13 +111,23 @@ class Container:
     def sync(self):
         """Brings the volumes up to date with the cluster."""
         for mount in self.spec.get("volumeMounts", []):
-            folder = self.root / mount["mountPath"].removeprefix("/var").lstrip("/")
+            folder = self._folder(mount)
             folder.mkdir(parents=True, exist_ok=True)
             if not mount.get("readOnly"):
                 os.chown(folder, IMAGE_USER, IMAGE_USER)
             for name, text in self._files(named(self.pod["spec"]["volumes"], mount["name"])).items():
                 (folder / ".new").write_text(text)
                 (folder / ".new").replace(folder / name)
+
+    def _folder(self, mount):
+        return self.root / mount["mountPath"].removeprefix("/var").lstrip("/")
+
+    def _take_over(self, claims):
+        """Moves each claimed volume here from the container that had it last."""
+        for mount in self.spec.get("volumeMounts", []):
+            if claim := named(self.pod["spec"]["volumes"], mount["name"]).get("persistentVolumeClaim"):
+                key, folder = (self.namespace, claim["claimName"]), self._folder(mount)
+                claims[key] = claims.get(key, folder).replace(folder)
 
     def _files(self, volume):
         match volume:

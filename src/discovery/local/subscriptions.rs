@@ -25,10 +25,12 @@ struct Subscriber {
     topics: Vec<Topic>,
 }
 
+type Subscribers = BTreeMap<Topic, Vec<Agent>>;
+
 pub struct Subscriptions {
     folder: PathBuf,
     /// Each topic's subscribers, and the folder's time when they were read.
-    known: Mutex<(Option<SystemTime>, BTreeMap<Topic, Vec<Agent>>)>,
+    known: Mutex<(Option<SystemTime>, Subscribers)>,
 }
 
 impl Subscriptions {
@@ -62,7 +64,7 @@ impl Subscriptions {
         known.1.get(topic).cloned().unwrap_or_default()
     }
 
-    fn read(&self) -> BTreeMap<Topic, Vec<Agent>> {
+    fn read(&self) -> Subscribers {
         let files = fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|file| file.path());
         let files = files.filter(|file| file.extension().is_some_and(|extension| extension == "json"));
         let mut all: Vec<Subscriber> =
