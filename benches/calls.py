@@ -1,12 +1,29 @@
 """Plain calls of 1 KiB: CPU, latency and memory beside the peers."""
 
+import itertools
+import statistics
+
 from figures import Figure, at_most, print_figures, print_targets, take_turns
 from load import Load, latency_us, start_agent
+from open_loop import OpenLoop
 from peers import ENVOY, HAPROXY_2, NGINX, PEERS, UNWRAP, WRAP, haproxy_pair, start_peers
-from rig import Rig
+from rig import Pair, Rig
 from sidecars import OURS, SidecarPair
 
 SAME_HEADERS = "HAProxy, HTTP/2, adding the same headers"
+
+
+def tail_latency(pairs: dict[str, Pair], rate: float) -> Figure:
+    turns = itertools.count()
+
+    def p99(load: OpenLoop) -> float:
+        # All pairs of a round get the same arrivals.
+        seed = next(turns) // len(pairs)
+        load.latencies_us(rate, 0.05, seed)
+        return statistics.quantiles(load.latencies_us(rate, 0.5, seed), n=100)[-1]
+
+    loads = {name: OpenLoop(pair) for name, pair in pairs.items()}
+    return Figure(f"P99 at {rate:,.0f}/s", "µs", take_turns(15, loads, p99))
 
 
 def measure(rig: Rig) -> None:
@@ -23,7 +40,9 @@ def measure(rig: Rig) -> None:
 
     cpu = Figure.of("CPU per call", "µs", slices, lambda taken: taken.cpu_us)
     memory = Figure("memory", "MiB", sizes)
-    print_figures("pair", cpu, Figure.of("calls", "/s", slices, lambda taken: taken.rate), latency, memory)
+    rate = Figure.of("calls", "/s", slices, lambda taken: taken.rate)
+    tail = tail_latency(pairs, rate.median(rate.lowest(PEERS)) / 2)
+    print_figures("pair", cpu, rate, latency, tail, memory)
     print_targets(
         cpu.ratio(OURS, NGINX, at_most(0.8)),
         cpu.ratio(OURS, ENVOY, at_most(0.3)),
@@ -31,6 +50,7 @@ def measure(rig: Rig) -> None:
         cpu.ratio(OURS, HAPROXY_2),
         latency.ratio(OURS, ENVOY, at_most(0.45)),
         latency.ratio(OURS, latency.lowest(PEERS), at_most(1)),
+        tail.ratio(OURS, tail.lowest(PEERS), at_most(1)),
         memory.ratio(OURS, ENVOY, at_most(0.3)),
         memory.ratio(OURS, memory.lowest(PEERS), at_most(1)),
     )

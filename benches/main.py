@@ -20,6 +20,7 @@ import calls
 import durable
 import instructions
 import overheads
+import scale
 import streams
 from rig import CPUS, LOAD_CPU, ROOT, Failed, Rig
 
@@ -52,6 +53,7 @@ def measure_registry(rig: Rig) -> None:
 GROUPS = {
     "calls": Group("Calls", calls.measure, [*PEERS, "wrk", "h2load"]),
     "overheads": Group("Documents, traces, start and idling", overheads.measure, ["nginx", "wrk"]),
+    "scale": Group("Large configs and more workers", scale.measure, ["nginx", "wrk"]),
     "instructions": Group("Instructions", instructions.measure, ["nginx", "h2load", "valgrind"]),
     "bodies": Group("Large bodies", bodies.measure, PEERS),
     "streams": Group("Streams", streams.measure, [*PEERS, "wrk"]),

@@ -1,0 +1,56 @@
+"""Whether a call costs more in a large config, and whether a second worker adds throughput."""
+
+import os
+
+from figures import Figure, at_least, at_most, print_figures, print_targets, take_turns
+from load import PATH, Load, start_agent
+from rig import CPUS, Pair, Rig
+from sidecars import Sidecar, SidecarPair
+
+MANY = 1000
+
+
+def sections(size: int) -> dict[str, object]:
+    """Routes, peers, hosts and actions, of which the load uses one."""
+    others = [f"agent://peer-{number}/v1" for number in range(size)]
+    actions = {f"get-{number}": {"http": f"GET /kind-{number}/{{id}}"} for number in range(size)}
+    return {
+        "outbound": {peer: {"timeouts": {"reply": "1m"}} for peer in [*others, f"agent://among-{size}/v1"]},
+        "discovery": {"static": {peer: ["127.0.0.1:1"] for peer in others}},
+        "hosts": {f"peer-{number}.internal": peer for number, peer in enumerate(others)},
+        "actions": actions | {PATH[1:]: {}},
+    }
+
+
+def cpu_by_size(rig: Rig, agent: int) -> Figure:
+    pairs = {f"{size:,} of each": SidecarPair(rig, agent, f"among-{size}", **sections(size)) for size in [1, MANY]}
+    loads = {name: Load(rig, pair) for name, pair in pairs.items()}
+    slices = take_turns(40, loads, Load.slice)
+    for load in loads.values():
+        load.finish()
+    return Figure.of("CPU per call", "µs", slices, lambda taken: taken.cpu_us)
+
+
+def calling_itself(rig: Rig, agent: int, workers: int) -> Pair:
+    """One sidecar does the work of both ends, on any core, so that it and not the load is the bottleneck."""
+    sidecar = Sidecar(rig, f"workers-{workers}", app={"url": agent}, workers=workers)
+    for thread in os.listdir(f"/proc/{sidecar.process.popen.pid}/task"):
+        os.sched_setaffinity(int(thread), CPUS)
+    return Pair(sidecar.outbound, [sidecar.process], f"/agent/{sidecar.name}/v1")
+
+
+def rate_by_workers(rig: Rig, agent: int) -> Figure:
+    loads = {f"`workers: {count}`": Load(rig, calling_itself(rig, agent, count)) for count in [1, 2]}
+    slices = take_turns(15, loads, lambda load: load.slice(0.3))
+    for load in loads.values():
+        load.finish()
+    return Figure.of("calls", "/s", slices, lambda taken: taken.rate)
+
+
+def measure(rig: Rig) -> None:
+    agent = start_agent(rig)
+    cpu, rate = cpu_by_size(rig, agent), rate_by_workers(rig, agent)
+    (few, many), (one, two) = cpu.samples, rate.samples
+    print_figures("routes, peers, hosts and actions", cpu)
+    print_figures("one sidecar at both ends", rate)
+    print_targets(cpu.ratio(many, few, at_most(1.05)), rate.ratio(two, one, at_least(1)))
