@@ -23,6 +23,7 @@ keywords! {
         NotFound = "not_found",
         TooLarge = "too_large",
         IdConflict = "id_conflict",
+        Cycle = "cycle",
         RateLimited = "rate_limited",
         Overloaded = "overloaded",
         StoreFull = "store_full",
@@ -76,6 +77,7 @@ impl Code {
             Self::NotFound => (Business, StatusCode::NOT_FOUND),
             Self::TooLarge => (Business, StatusCode::PAYLOAD_TOO_LARGE),
             Self::IdConflict => (Business, StatusCode::UNPROCESSABLE_ENTITY),
+            Self::Cycle => (Business, StatusCode::LOOP_DETECTED),
             Self::RateLimited => (Retryable, StatusCode::TOO_MANY_REQUESTS),
             Self::Overloaded | Self::StoreFull => (Retryable, StatusCode::SERVICE_UNAVAILABLE),
             Self::UnknownAgent | Self::Unreachable | Self::IdentityMismatch | Self::AppUnreachable => {

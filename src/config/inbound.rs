@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::yaml::Invalid;
-use super::{Jwt, KeyHashes, Rule, Senders, Span};
+use super::{Concurrency, Jwt, KeyHashes, Rule, Senders, Span};
 use crate::envelope::Agent;
 use crate::scalar::keywords;
 
@@ -19,11 +19,15 @@ pub struct Inbound {
     pub allow: Vec<Rule>,
     /// What becomes of a call that matches no action, once any action has an `allow`.
     pub unmatched: Unmatched,
-    /// Calls that may await the start of the agent's response at once.
-    pub concurrency: NonZeroUsize,
+    /// Calls that may await the start of the agent's response at once, or `adaptive` to find that out.
+    pub concurrency: Concurrency,
     /// Calls that may wait beyond that, by priority and fairly among senders.
     pub queue: usize,
     pub queue_timeout: Span,
+    /// Calls in one chain, in which each waits on the next.
+    pub max_hops: NonZeroU32,
+    /// How often one chain may have this agent in it. With 1, it may not come back here.
+    pub max_visits: Option<NonZeroU32>,
     /// A limit for each sender.
     pub rate_limit: Option<RateLimit>,
     /// Issuers whose tokens name a peer that has no certificate.
@@ -39,9 +43,11 @@ impl Default for Inbound {
         Self {
             allow: vec![Senders::All.into()],
             unmatched: Unmatched::Deny,
-            concurrency: NonZeroUsize::MIN.saturating_add(255),
+            concurrency: Concurrency::Fixed(NonZeroUsize::MIN.saturating_add(255)),
             queue: 1024,
             queue_timeout: Span::secs(60),
+            max_hops: NonZeroU32::MIN.saturating_add(31),
+            max_visits: None,
             rate_limit: None,
             jwt: Vec::new(),
             api_keys: BTreeMap::new(),

@@ -1,9 +1,11 @@
 //! The config as checked types. One `Config` is immutable; a reload swaps in another.
 
 mod actions;
+mod adaptive;
 mod app;
 mod delivery;
 mod discovery;
+mod fault;
 mod identity;
 mod inbound;
 mod limits;
@@ -27,9 +29,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::actions::*;
+pub use self::adaptive::*;
 pub use self::app::*;
 pub use self::delivery::*;
 pub use self::discovery::*;
+pub use self::fault::*;
 pub use self::identity::*;
 pub use self::inbound::*;
 pub use self::limits::*;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value, json};
 
 use super::yaml::{self, Invalid};
-use super::{Share, Span, Timeout};
+use super::{Fault, ReplyTimeout, Share, Span, Timeout};
 use crate::envelope::Agent;
 use crate::scalar::{keywords, scalar};
 
@@ -36,6 +36,9 @@ pub struct Route {
     /// Where a call goes after a system error: another agent, or a fixed `{status, body}`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fallback: Option<Fallback>,
+    /// Failures on purpose, to rehearse real ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fault: Option<Fault>,
     /// The weight of each version.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub split: BTreeMap<String, u32>,
@@ -49,8 +52,11 @@ pub struct Route {
 pub struct Timeouts {
     /// For TCP, TLS and the peer's greeting.
     pub connect: Timeout,
-    /// From the last byte of the request until the response starts.
-    pub reply: Timeout,
+    /// From the last byte of the request until the response starts. `adaptive` follows each action's P99.
+    pub reply: ReplyTimeout,
+    /// The floor and the ceiling of an adaptive `reply`.
+    pub min_reply: Span,
+    pub max_reply: Span,
     /// For a started response while no byte moves in either direction.
     pub idle: Timeout,
     /// For the whole call, with its retries and its response's body.
@@ -60,8 +66,16 @@ pub struct Timeouts {
 impl Default for Timeouts {
     fn default() -> Self {
         // An agent may think for a long time, and what worked directly must still work.
-        let hour = Timeout(Some(Duration::from_secs(3600)));
-        Self { connect: Timeout(Some(Duration::from_secs(1))), reply: hour, idle: hour, total: Timeout(None) }
+        let hour = Duration::from_secs(3600);
+        Self {
+            connect: Timeout(Some(Duration::from_secs(1))),
+            reply: ReplyTimeout::Fixed(Timeout(Some(hour))),
+            // Above the pauses of a garbage collector or a busy machine.
+            min_reply: Span::secs(1),
+            max_reply: Span(hour),
+            idle: Timeout(Some(hour)),
+            total: Timeout(None),
+        }
     }
 }
 
@@ -169,6 +183,11 @@ impl Routes {
         self.exact(to).map(|route| &route.split).filter(|split| !split.is_empty())
     }
 
+    /// Each route, with its key.
+    pub fn iter(&self) -> impl Iterator<Item = (String, &Route)> {
+        self.by_key.iter().map(|(key, route)| (key.to_string(), route))
+    }
+
     fn exact(&self, to: &Agent) -> Option<&Route> {
         self.by_key.get(&RouteKey::To(to.clone()))
     }
@@ -186,6 +205,14 @@ impl Routes {
                 |at: &str, cause: &str| Err(Invalid::at(&["outbound", &key.to_string(), at], cause));
             if route.actions.values().any(|action| !action.split.is_empty() || !action.actions.is_empty()) {
                 return invalid("actions", "`split` and `actions` belong to the route, not to one action");
+            }
+            let actions = route.actions.iter().map(|(name, action)| (vec!["actions", name.as_str()], action));
+            for (path, route) in [(Vec::new(), route)].into_iter().chain(actions) {
+                let invalid = |at, cause| {
+                    Invalid::at(&[&["outbound", &key.to_string()], &path[..], &[at]].concat(), cause)
+                };
+                route.timeouts.check().map_err(|cause| invalid("timeouts", cause))?;
+                route.fault.iter().try_for_each(Fault::check).map_err(|cause| invalid("fault", cause))?;
             }
             if route.split.is_empty() {
                 continue;
@@ -237,7 +264,8 @@ pub(super) fn inherit(routes: &mut Map<String, Value>) -> Result<(), Invalid> {
 fn laid_over(wider: Option<&Value>, not_inherited: &[&str], own: Value) -> Value {
     let mut merged = wider.and_then(Value::as_object).cloned().unwrap_or_default();
     merged.retain(|key, _| {
-        !not_inherited.contains(&key.as_str()) && (key != "fallback" || own.get(key).is_none())
+        !not_inherited.contains(&key.as_str())
+            && (!["fallback", "fault"].contains(&key.as_str()) || own.get(key).is_none())
     });
     let mut merged = Value::Object(merged);
     yaml::merge(&mut merged, own);

@@ -1,11 +1,14 @@
 //! What one call leaves behind for others: that it is open, and where its conversation lives.
 
 mod affinity;
+mod chains;
+mod tracestate;
 
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 pub use self::affinity::{Affinity, InstanceId, stable_hash};
+pub use self::chains::{Chain, Chains};
 use crate::error::{Code, Result};
 
 #[derive(Default)]

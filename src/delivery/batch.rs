@@ -8,11 +8,11 @@ use prost::Message as _;
 use tokio::time::Instant;
 
 use super::lane::Held;
-use super::message::Outcome;
+use super::message::{Message, Outcome};
 use super::ticket::{Release, Ticket, release, take};
 use super::wire::{self, Batch, Event, Events, Item, Terms};
 use super::{Delivery, millis};
-use crate::config::Config;
+use crate::config::{Config, Fault};
 use crate::context::InstanceId;
 use crate::error::{Class, Delivered, Error, Result};
 use crate::outbound::Place;
@@ -40,6 +40,7 @@ impl Delivery {
         store: InstanceId,
         place: Option<Place>,
         tickets: Vec<Ticket>,
+        fault: Option<Fault>,
     ) {
         let memory = self.memory.take(tickets.iter().map(|ticket| ticket.size).sum()).await;
         let taken = self.store.run(move |tx| {
@@ -54,6 +55,9 @@ impl Delivery {
                 Ok(taken) => (delivery.config.load_full(), taken),
                 Err(error) => return held.lane.stumble(error),
             };
+            if let Some(fault) = &fault {
+                taken.iter().for_each(|(_, message)| delivery.note_fault(fault, message));
+            }
             let items = taken
                 .iter()
                 .map(|(ticket, message)| delivery.item(&config, &held, ticket, message))
@@ -68,7 +72,7 @@ impl Delivery {
                 ..Batch::default()
             };
             let tickets = taken.into_iter().map(|(ticket, _)| Some(ticket)).collect();
-            let response = delivery.post(place.as_ref(), Batch { items, ..head.clone() }).await;
+            let response = delivery.post(place.as_ref(), Batch { items, ..head.clone() }, fault).await;
             drop((memory, config));
             tokio::select! {
                 biased;
@@ -78,9 +82,24 @@ impl Delivery {
         });
     }
 
-    async fn post(self: &Arc<Self>, place: Option<&Place>, batch: Batch) -> Result<Body> {
+    fn note_fault(&self, fault: &Fault, message: &Bytes) {
+        if let Ok(call) =
+            Message::read(message.clone()).and_then(|message| message.into_call(None, usize::MAX))
+        {
+            self.outbound.note_fault(fault, &call);
+        }
+    }
+
+    async fn post(
+        self: &Arc<Self>,
+        place: Option<&Place>,
+        batch: Batch,
+        fault: Option<Fault>,
+    ) -> Result<Body> {
         match place {
-            Some(place) => self.outbound.control(place, wire::CONTROL, batch.encode_to_vec().into()).await,
+            Some(place) => {
+                self.outbound.control(place, wire::CONTROL, batch.encode_to_vec().into(), fault).await
+            }
             None => Ok(self.receive(&self.config.load_full(), None, batch).await),
         }
     }
@@ -91,7 +110,7 @@ impl Delivery {
         loop {
             tokio::time::sleep((failover / 4).max(MIN_RENEWAL)).await;
             let renewal = Batch { renew_ms: millis(failover) as u64, ..head.clone() };
-            let _ = Box::pin(self.post(place, renewal)).await;
+            let _ = Box::pin(self.post(place, renewal, None)).await;
         }
     }
 
@@ -102,8 +121,7 @@ impl Delivery {
         let terms = Terms {
             life_ms: (millis(policy.max_age.0) - age).max(0) as u64,
             timeout_ms: timeouts
-                .reply
-                .0
+                .longest_reply()
                 .into_iter()
                 .chain(timeouts.total.0)
                 .min()

@@ -12,10 +12,10 @@ use super::outbox::session_of;
 use super::ticket::{Release, Ticket, park, release};
 use super::wire::MAX_BYTES;
 use super::{Delivery, millis};
-use crate::config::Config;
+use crate::config::{Config, Fault};
 use crate::context::InstanceId;
 use crate::error::{Code, Delivered, Error};
-use crate::outbound::{Place, Sought};
+use crate::outbound::{Place, Sought, fault};
 use crate::policy::backoff;
 
 /// What is to become of the messages of one pass.
@@ -33,7 +33,8 @@ impl Delivery {
         lane: &Arc<Lane>,
         tickets: Vec<Ticket>,
     ) -> Result<bool, Error> {
-        let (plan, trouble) = self.plan(&self.config.load_full(), lane, tickets).await;
+        let config = self.config.load_full();
+        let (plan, trouble) = self.plan(&config, lane, tickets).await;
         let has_ended = !plan.end.is_empty();
         if has_ended {
             let delivery = self.clone();
@@ -53,9 +54,14 @@ impl Delivery {
             tokio::spawn(self.clone().await_store(held, store, parked.await?));
         }
         for (store, place, mut tickets) in plan.send {
+            for (ticket, fault) in draw_faults(&config, lane, &mut tickets) {
+                self.send_batch(Held::in_window(lane, 1), store, place.clone(), vec![ticket], Some(fault))
+                    .await;
+            }
             while !tickets.is_empty() {
                 let rest = tickets.split_off(batch_length(&tickets));
-                self.send_batch(Held::in_window(lane, tickets.len()), store, place.clone(), tickets).await;
+                self.send_batch(Held::in_window(lane, tickets.len()), store, place.clone(), tickets, None)
+                    .await;
                 tickets = rest;
             }
         }
@@ -161,6 +167,19 @@ impl Delivery {
         let how = if is_back { Release::Tied } else { Release::FailedOver };
         self.store.insist(move |tx| tickets.iter().try_for_each(|ticket| release(tx, ticket, how))).await;
     }
+}
+
+/// Takes out the tickets that a route's `fault` falls on. Each travels alone, so that no other shares its fate.
+fn draw_faults(config: &Config, lane: &Lane, tickets: &mut Vec<Ticket>) -> Vec<(Ticket, Fault)> {
+    let mut struck = Vec::new();
+    if let Some(route) = lane.to.as_ref().map(|to| config.outbound.get(to)) {
+        tickets.retain(|ticket| {
+            let fault = fault::draw(route.actions.get(&ticket.action).unwrap_or(route));
+            struck.extend(fault.map(|fault| (ticket.clone(), *fault)));
+            fault.is_none()
+        });
+    }
+    struck
 }
 
 /// How many of `tickets` fit in one batch.

@@ -36,6 +36,7 @@ names! {
     /// As JSON, the unknown members of a document that no header of their own can carry.
     EXTRA = "envelope-extra";
     TRACEPARENT = "traceparent";
+    TRACESTATE = "tracestate";
     FORWARDED_PREFIX = "x-forwarded-prefix";
 
     ERROR = "sidecar-error";
@@ -48,6 +49,8 @@ names! {
     NAMED = "sidecar-action";
     /// Between sidecars, on an error: the receiver knows that the action is safe to repeat.
     IDEMPOTENT = "sidecar-idempotent";
+    /// Between sidecars: the agents that wait on the sender, from the first on, with spaces between them.
+    CHAIN = "sidecar-chain";
     /// Between sidecars: stands for `Upgrade`, and on a response for status 101, which HTTP/2 lacks.
     UPGRADE = "sidecar-upgrade";
 }

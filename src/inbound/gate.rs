@@ -2,13 +2,15 @@
 
 use std::hash::BuildHasher;
 
+use http::StatusCode;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
-use crate::config::Inbound;
+use crate::config::{Concurrency, Inbound};
 use crate::envelope::Envelope;
 use crate::error::{Code, Result};
-use crate::policy::{FairQueue, Ticket};
+use crate::policy::{Capacity, Ending, FairQueue, Ticket};
 
 pub struct Gate {
     state: Mutex<State>,
@@ -17,25 +19,54 @@ pub struct Gate {
 
 struct State {
     limit: usize,
+    /// Present while it sets the limit.
+    capacity: Option<Capacity>,
     inside: usize,
     waiting: FairQueue<oneshot::Sender<()>>,
 }
 
 /// One of the places, given up when dropped.
-pub struct Permit<'a>(&'a Gate);
+pub struct Permit<'a> {
+    gate: &'a Gate,
+    /// Only an adaptive limit needs the clock.
+    since: Option<Instant>,
+    ending: Ending,
+}
 
 impl Gate {
     pub fn new(limit: usize) -> Self {
         Self {
-            state: Mutex::new(State { limit, inside: 0, waiting: FairQueue::default() }),
+            state: Mutex::new(State { limit, capacity: None, inside: 0, waiting: FairQueue::default() }),
             hasher: Default::default(),
         }
     }
 
     pub fn set_limit(&self, limit: usize) {
         let mut state = self.state.lock();
-        state.limit = limit;
+        (state.limit, state.capacity) = (limit, None);
         state.let_in();
+    }
+
+    /// An adaptive limit keeps what it has learned.
+    pub fn configure(&self, concurrency: Concurrency) {
+        match concurrency {
+            Concurrency::Fixed(limit) => self.set_limit(limit.get()),
+            Concurrency::Adaptive => {
+                let mut state = self.state.lock();
+                state.limit = state.capacity.get_or_insert_default().limit();
+                state.let_in();
+            }
+        }
+    }
+
+    pub fn limit(&self) -> usize {
+        self.state.lock().limit
+    }
+
+    /// Whether no place is free, and none would be while only `calls` of those inside stay.
+    pub fn is_filled_by(&self, calls: usize) -> bool {
+        let state = self.state.lock();
+        calls.min(state.inside) >= state.limit
     }
 
     pub fn waiting(&self) -> usize {
@@ -43,11 +74,11 @@ impl Gate {
     }
 
     pub async fn enter(&self, policy: &Inbound, envelope: &Envelope) -> Result<Permit<'_>> {
-        let mut waiter = {
+        let (mut waiter, needed) = {
             let mut state = self.state.lock();
             if state.inside < state.limit {
                 state.inside += 1;
-                return Ok(Permit(self));
+                return Ok(self.permit(state.capacity.is_some()));
             }
             let (wake, woken) = oneshot::channel();
             // Whoever is turned away finds its channel closed.
@@ -57,17 +88,31 @@ impl Gate {
                 wake,
                 policy.queue,
             );
-            Waiter { gate: self, ticket, woken }
+            (Waiter { gate: self, ticket, woken }, state.capacity.as_ref().map(Capacity::time_needed))
         };
-        match Box::pin(tokio::time::timeout(policy.queue_timeout.0, &mut waiter.woken)).await {
-            Ok(Ok(())) => Ok(Permit(self)),
+        // Or under overload the agent would get only calls that are about to time out, and finish none.
+        let spare = envelope.deadline.zip(needed).map(|(deadline, needed)| {
+            let left = deadline.saturating_duration_since(Instant::now());
+            left - needed.min(left / 2)
+        });
+        let spare = spare.filter(|spare| *spare < policy.queue_timeout.0);
+        match Box::pin(tokio::time::timeout(spare.unwrap_or(policy.queue_timeout.0), &mut waiter.woken)).await
+        {
+            Ok(Ok(())) => Ok(self.permit(needed.is_some())),
             Ok(Err(_)) => Err(Code::Overloaded
                 .because(format!("the agent is busy, and its queue of {} is full", policy.queue))
                 .key("inbound.queue")),
+            Err(_) if spare.is_some() => Err(Code::Overloaded
+                .because("the agent stayed busy until the call had too little time left")
+                .key("inbound.concurrency")),
             Err(_) => Err(Code::Overloaded
                 .because(format!("the agent stayed busy for {}", policy.queue_timeout))
                 .key("inbound.queue_timeout")),
         }
+    }
+
+    fn permit(&self, is_timed: bool) -> Permit<'_> {
+        Permit { gate: self, since: is_timed.then(Instant::now), ending: Ending::Unanswered }
     }
 }
 
@@ -86,9 +131,21 @@ impl State {
     }
 }
 
+impl Permit<'_> {
+    /// Gives up the place of a call whose response has started.
+    pub fn answered(mut self, status: StatusCode) {
+        self.ending = if matches!(status.as_u16(), 429 | 503) { Ending::Refused } else { Ending::Answered };
+    }
+}
+
 impl Drop for Permit<'_> {
     fn drop(&mut self) {
-        self.0.state.lock().leave();
+        let state = &mut *self.gate.state.lock();
+        if let (Some(capacity), Some(since)) = (&mut state.capacity, self.since) {
+            capacity.ended(self.ending, since.elapsed(), state.inside);
+            state.limit = capacity.limit();
+        }
+        state.leave();
     }
 }
 

@@ -7,6 +7,7 @@ mod conditions;
 mod events;
 mod gate;
 mod health;
+mod loops;
 mod rate_limit;
 
 use std::net::SocketAddr;
@@ -21,9 +22,10 @@ use tokio::time::Instant;
 pub use self::access::check_sender;
 use self::app::AppClient;
 pub use self::gate::Gate;
+use self::loops::Loops;
 use self::rate_limit::RateLimits;
 use crate::config::Config;
-use crate::context::InstanceId;
+use crate::context::{Chain, Chains, InstanceId};
 use crate::envelope::{self, Envelope, Recipient, Text};
 use crate::error::{Code, Delivered, Result};
 use crate::protocol;
@@ -32,6 +34,8 @@ use crate::transport::greeting::Greeting;
 use crate::transport::{Body, Call, Head, Holder};
 
 pub struct Inbound {
+    pub chains: Chains,
+    pub loops: Loops,
     app: ArcSwapOption<AppClient>,
     gate: Gate,
     rate_limits: RateLimits,
@@ -64,6 +68,8 @@ impl Inbound {
             versions,
         };
         let inbound = Self {
+            chains: Chains::default(),
+            loops: Loops::default(),
             app: ArcSwapOption::empty(),
             gate: Gate::new(0),
             rate_limits: RateLimits::default(),
@@ -78,7 +84,7 @@ impl Inbound {
     }
 
     pub fn configure(&self, config: &Config) {
-        self.gate.set_limit(config.inbound.concurrency.get());
+        self.gate.configure(config.inbound.concurrency);
         if self.app.load().as_ref().map(|app| &app.config) != config.app.as_ref() {
             self.app
                 .store(config.app.as_ref().map(|app| Arc::new(AppClient::new(app, (&config.limits).into()))));
@@ -143,13 +149,22 @@ impl Inbound {
         record: &mut Record,
     ) -> Result<Response<Body>> {
         let app = self.app(config)?;
+        let chain = Chain::take(&call.envelope, &mut call.head.headers);
+        if !chain.is_trivial(&config.agent) {
+            self.check_chain(config, &call.envelope, &chain)?;
+        }
         let (deadline, mut delivered) = (call.envelope.deadline, Delivered::No);
         let outcome = {
             let work = std::pin::pin!(async {
-                let _permit = self.gate.enter(&config.inbound, &call.envelope).await?;
+                let permit = self.gate.enter(&config.inbound, &call.envelope).await?;
+                let serving = self.chains.serve(&call.envelope, chain, &mut call.head.headers);
                 record.started(app.config.url.address.as_str());
                 delivered = Delivered::Maybe;
-                protocol::exchange(&app.config, &self.holder, call, |head, body| app.send(head, body)).await
+                let response =
+                    protocol::exchange(&app.config, &self.holder, call, |head, body| app.send(head, body))
+                        .await?;
+                permit.answered(response.status());
+                Ok(response.map(|body| body.keeping(serving)))
             });
             match deadline {
                 None => Some(work.await),
@@ -178,8 +193,8 @@ impl Inbound {
         head: Head,
         body: Body,
     ) -> Result<Response<Body>> {
-        let _permit = self.gate.enter(&config.inbound, envelope).await?;
-        self.app(config)?.send(head, body).await
+        let permit = self.gate.enter(&config.inbound, envelope).await?;
+        self.app(config)?.send(head, body).await.inspect(|response| permit.answered(response.status()))
     }
 
     fn app(&self, config: &Config) -> Result<Arc<AppClient>> {
@@ -215,6 +230,12 @@ impl Inbound {
     }
 
     pub fn report(&self, gauges: &mut Gauges) {
+        gauges.one("concurrency_limit", "The `inbound.concurrency` in force", self.gate.limit() as f64);
+        gauges.counters(
+            "loops",
+            "Calls whose chain came back to this agent",
+            [(Vec::new(), self.loops.total())],
+        );
         gauges.one(
             "queue_depth",
             "Calls that wait for the agent's concurrency limit",

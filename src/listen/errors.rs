@@ -172,6 +172,7 @@ fn grpc_status(code: Code) -> (u16, &'static str) {
         Code::IdConflict => (6, "ALREADY_EXISTS"),
         Code::Forbidden => (7, "PERMISSION_DENIED"),
         Code::TooLarge | Code::RateLimited | Code::StoreFull => (8, "RESOURCE_EXHAUSTED"),
+        Code::Cycle => (9, "FAILED_PRECONDITION"),
         Code::UnknownAction => (12, "UNIMPLEMENTED"),
         Code::Unauthenticated => (16, "UNAUTHENTICATED"),
         _ => (14, "UNAVAILABLE"),

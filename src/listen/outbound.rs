@@ -184,6 +184,7 @@ impl Node {
     /// Where calls of both forms meet, and go on directly or through the outbox.
     async fn dispatch(&self, config: &Config, call: &mut Call) -> (Exchange, Result<Response<Body>>) {
         let settled = durable::settle(config, call);
+        self.inbound.chains.inherit(&mut call.envelope, &mut call.head.headers).await;
         let mut exchange = self.begin(config, Side::Outbound, call);
         let outcome = async {
             settled.and_then(|()| exchange.admit(self, config))?;

@@ -6,14 +6,17 @@ use std::task::Context;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::Either;
 use http::uri::Scheme;
 use http::{HeaderMap, Request, Response, Uri};
 use http_body::Frame;
 use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep};
 
+use super::fault;
 use super::instance::Link;
-use crate::config::{Span, Timeouts};
+use super::paces::Pace;
+use crate::config::{Fault, Span, Timeouts};
 use crate::envelope::{Text, names};
 use crate::error::{Code, Delivered, Error, Result};
 use crate::transport::{Body, Call, Head, Holder, Watcher};
@@ -28,25 +31,33 @@ pub struct Notes {
     pub idempotent: bool,
 }
 
+/// How long one try may take, and what is done to it on purpose.
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    pub timeouts: &'a Timeouts,
+    pub pace: Option<&'a Pace>,
+    pub fault: Option<&'a Fault>,
+}
+
 /// Sends `call` with `body`. An error that the peer sidecar made comes back as an `Error` again.
 pub async fn attempt(
     link: Link,
     call: &Call,
     body: Body,
-    timeouts: &Timeouts,
+    terms: Terms<'_>,
     holder: &Holder,
     notes: &mut Notes,
 ) -> Result<Response<Body>> {
     let mut headers = call.head.headers.clone();
     call.envelope.write_for_peer(&mut headers);
-    let (mut response, upload) = exchange(&link, request(&call.head, headers, body)?, timeouts).await?;
+    let (mut response, upload) = exchange(&link, request(&call.head, headers, body)?, terms).await?;
 
     if response.headers().keys().any(|name| name.as_str().starts_with("sidecar-")) {
         notes.action = response.headers_mut().remove(names::NAMED).map(Text::from);
         notes.idempotent = response.headers_mut().remove(names::IDEMPOTENT).is_some();
         Box::pin(check(&mut response, holder)).await?;
     }
-    let (idle, deadline) = (timeouts.idle.0, call.envelope.deadline);
+    let (idle, deadline) = (terms.timeouts.idle.0, call.envelope.deadline);
     Ok(response.map(|body| match body.whole() {
         Some(_) => body,
         None => {
@@ -71,14 +82,19 @@ pub fn request(head: &Head, headers: HeaderMap, body: Body) -> Result<Request<Bo
 pub async fn exchange(
     link: &Link,
     mut request: Request<Body>,
-    timeouts: &Timeouts,
+    Terms { timeouts, pace, fault }: Terms<'_>,
 ) -> Result<(Response<Body>, Option<Progress>)> {
     let upload = request.body().whole().is_none().then(|| Progress(Arc::new(Mutex::new(Instant::now()))));
     if let Some(upload) = &upload {
         *request.body_mut() = std::mem::take(request.body_mut()).watch(upload.clone());
     }
-    let mut response = pin!(link.connection.send(request));
-    let response = match timeouts.reply.0 {
+    let mut response = pin!(match fault {
+        None => Either::Left(link.connection.send(request)),
+        Some(fault) => Either::Right(Box::pin(fault::inject(fault, link.connection.send(request)))),
+    });
+    let learned = pace.and_then(|pace| pace.lock().limit(timeouts.min_reply.0, timeouts.max_reply.0));
+    let start = pace.map(|_| Instant::now());
+    let response = match learned.or(timeouts.longest_reply()) {
         None => response.await,
         Some(limit) => {
             let mut wait = limit;
@@ -90,12 +106,18 @@ pub async fn exchange(
                     .as_ref()
                     .map_or(Duration::ZERO, |upload| limit.saturating_sub(upload.last().elapsed()));
                 if wait.is_zero() {
+                    pace.inspect(|pace| pace.lock().timed_out(limit));
                     break Err(timed_out(format!("no response within {}", Span(limit)), "timeouts.reply"));
                 }
             }
         }
     };
-    Ok((response.map_err(|error| link.instance.blame(error))?, upload))
+    let response = response.map_err(|error| link.instance.blame(error))?;
+    // A sidecar's refusal says nothing of the agent's pace.
+    if let Some((pace, start)) = pace.zip(start).filter(|_| !response.headers().contains_key(names::ERROR)) {
+        pace.lock().answered(upload.as_ref().map_or(start, Progress::last).elapsed());
+    }
+    Ok((response, upload))
 }
 
 /// Fails if the response is a sidecar's error.

@@ -3,13 +3,16 @@
 mod attempt;
 mod balance;
 mod directory;
+pub mod fault;
 mod instance;
+mod paces;
 mod places;
 mod search;
 mod tries;
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use http::{HeaderValue, Response, StatusCode};
 use serde_json::Value;
@@ -18,10 +21,11 @@ use tokio::time::Instant;
 use self::directory::{Directory, View};
 pub use self::instance::Dialer;
 use self::instance::Instance;
+use self::paces::Paces;
 pub use self::places::{Place, Sought};
 use self::search::{Search, Ties};
 use self::tries::{Answered, Safety, Tries};
-use crate::config::{self, Config, Fallback, FixedReply, Route, Speaks};
+use crate::config::{self, Config, Fallback, FixedReply, ReplyTimeout, Route, Speaks};
 use crate::context::Context;
 use crate::discovery::Discovery;
 use crate::envelope::{Agent, Recipient, Text, names};
@@ -34,6 +38,9 @@ pub struct Outbound {
     directory: Arc<Directory>,
     context: Arc<Context>,
     holder: Holder,
+    paces: Paces,
+    /// How many tries a route's `fault` has fallen on.
+    faults: AtomicU64,
 }
 
 /// One call on its way out.
@@ -57,7 +64,9 @@ impl Outbound {
         context: Arc<Context>,
         holder: Holder,
     ) -> Self {
-        Self { directory: Arc::new(Directory::new(config, discovery, dialer)), context, holder }
+        fault::announce(&config.load(), None);
+        let directory = Arc::new(Directory::new(config, discovery, dialer));
+        Self { directory, context, holder, paces: Paces::default(), faults: 0.into() }
     }
 
     /// Sends `call`, whose body must have been made ready by `Body::keep`. After a response, the envelope's
@@ -86,6 +95,12 @@ impl Outbound {
     }
 
     pub fn report(&self, gauges: &mut Gauges) {
+        self.paces.report(gauges);
+        gauges.counters(
+            "faults_injected",
+            "Tries that a `fault` fell on",
+            [(Vec::new(), self.faults.load(Relaxed))],
+        );
         let instances = self.directory.all_instances();
         let mut each = |name, help, value: fn(&Instance) -> f64| {
             let labels = |at: &Instance| {
@@ -132,8 +147,11 @@ impl<'a> Sending<'a> {
         let Self { config, call, record, route, safety, own_deadline, .. } = self;
         let search = Search { ties: ties(call, &meaning), ..Search::new(outbound, config, route, to, view) };
         let is_hurried = call.envelope.deadline == *own_deadline;
+        let pace = (route.timeouts.reply == ReplyTimeout::Adaptive).then(|| {
+            outbound.paces.of(config, &route.timeouts, to, call, meaning.actions.first().map(String::as_str))
+        });
         let Answered { response, instance, agent } =
-            Tries { search, call, record, safety, is_hurried }.run().await?;
+            Tries { search, call, record, safety, is_hurried, pace }.run().await?;
         call.envelope.recipient = Recipient::Agent(agent);
         Ok(protocol::follow(speaks, &meaning, response, || outbound.learner(&instance)))
     }
@@ -203,7 +221,7 @@ fn ties<'a>(call: &'a Call, meaning: &'a Meaning) -> Ties<'a> {
 
 /// Spells out a key that belongs to the route.
 fn in_route(error: Error, to: &Agent) -> Error {
-    match error.key.clone().filter(|key| key.starts_with("timeouts.") || key == "breaker") {
+    match error.key.clone().filter(|key| key.starts_with("timeouts.") || key == "breaker" || key == "fault") {
         Some(key) => error.key(format!("outbound.{to}.{key}")),
         None => error,
     }

@@ -8,10 +8,11 @@ use http::uri::Authority;
 use http::{HeaderMap, HeaderValue};
 use tokio::time::Instant;
 
+use super::attempt::{self, Terms};
 use super::instance::Instance;
 use super::search::{Search, Ties};
-use super::{Outbound, attempt};
-use crate::config::{Breaker, Config, Timeouts};
+use super::{Outbound, fault};
+use crate::config::{Breaker, Config, Fault, Timeouts};
 use crate::context::InstanceId;
 use crate::envelope::{Agent, names};
 use crate::error::{Class, Code, Result};
@@ -43,13 +44,21 @@ impl Outbound {
     }
 
     /// Posts `body` to the sidecar at `place` itself, and gives the response's body.
-    pub async fn control(&self, place: &Place, control: &'static str, body: Bytes) -> Result<Body> {
+    pub async fn control(
+        &self,
+        place: &Place,
+        control: &'static str,
+        body: Bytes,
+        fault: Option<Fault>,
+    ) -> Result<Body> {
         let link = place.instance.link(place.connect).await?;
         let headers = HeaderMap::from_iter([(names::CONTROL, HeaderValue::from_static(control))]);
         let head = Head::for_message(Authority::from_static("sidecar"), HeaderMap::new());
         let answer = async {
             let request = attempt::request(&head, headers, body.into())?;
-            let (mut response, _) = attempt::exchange(&link, request, &Timeouts::default()).await?;
+            let (timeouts, fault) = (Timeouts::default(), fault.map(fault::as_error));
+            let terms = Terms { timeouts: &timeouts, pace: None, fault: fault.as_ref() };
+            let (mut response, _) = attempt::exchange(&link, request, terms).await?;
             attempt::check(&mut response, &self.holder).await.map(|()| response)
         };
         match answer.await {

@@ -7,8 +7,10 @@ use http::Response;
 use tokio::time::Instant;
 use tower::retry::budget::Budget;
 
-use super::attempt::{self, Notes};
+use super::attempt::{self, Notes, Terms};
+use super::fault;
 use super::instance::Instance;
+use super::paces::Pace;
 use super::search::Search;
 use crate::config::On5xx;
 use crate::envelope::{Agent, Text};
@@ -45,6 +47,8 @@ pub struct Tries<'a> {
     pub safety: &'a mut Safety,
     /// Whether the call's deadline is its caller's own, and not the route's `total`.
     pub is_hurried: bool,
+    /// Present where the reply timeout is adaptive.
+    pub pace: Option<Arc<Pace>>,
 }
 
 impl Tries<'_> {
@@ -76,8 +80,9 @@ impl Tries<'_> {
         // Assumed until known otherwise, as the deadline may end the try at any point.
         let had_run = std::mem::replace(&mut self.safety.may_have_run, true);
         let (mut notes, Search { route, outbound, .. }) = (Notes::default(), &self.search);
-        let outcome =
-            attempt::attempt(link, self.call, body, &route.timeouts, &outbound.holder, &mut notes).await;
+        let fault = fault::draw(route).inspect(|fault| outbound.note_fault(fault, self.call));
+        let terms = Terms { timeouts: &route.timeouts, pace: self.pace.as_deref(), fault };
+        let outcome = attempt::attempt(link, self.call, body, terms, &outbound.holder, &mut notes).await;
         if let Some(action) = notes.action {
             self.record.name(action);
         }

@@ -2,10 +2,14 @@
 
 mod backoff;
 mod breaker;
+mod capacity;
 mod fair_queue;
+mod patience;
 mod recent;
 
 pub use self::backoff::backoff;
 pub use self::breaker::{Breaker, BreakerState};
+pub use self::capacity::{Capacity, Ending};
 pub use self::fair_queue::{FairQueue, Ticket};
+pub use self::patience::Patience;
 pub use self::recent::Recent;

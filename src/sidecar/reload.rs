@@ -137,6 +137,7 @@ impl Reloader {
         config.limits = started.limits.clone();
         super::durable::apply(node, &config)?;
         node.inbound.configure(&config);
+        crate::outbound::fault::announce(&config, Some(&node.config.load_full()));
         node.config.store(Arc::new(config));
         discovery.changed();
         Ok(())

@@ -1,0 +1,133 @@
+//! The calls that the agent is serving, and what its own calls inherit from them.
+//!
+//! Each has a handle in `tracestate`. An agent that forwards trace context thereby says which call it acts for.
+
+use http::{HeaderMap, HeaderValue};
+use parking_lot::Mutex;
+use slab::Slab;
+use tokio::time::Instant;
+
+use super::tracestate::{self, Handle};
+use crate::envelope::{Agent, Envelope, Text, names};
+
+/// The agents that wait on a call, from the first to its sender.
+#[derive(Default)]
+pub struct Chain {
+    /// `sidecar-chain`, which leaves out the sender: the certificate names that.
+    earlier: Option<HeaderValue>,
+    sender: Option<HeaderValue>,
+}
+
+impl Chain {
+    /// Moves a received call's chain out of its headers. No one waits on a durable message.
+    pub fn take(envelope: &Envelope, headers: &mut HeaderMap) -> Self {
+        let earlier = headers.remove(names::CHAIN);
+        match envelope.requires_ack {
+            true => Self::default(),
+            false => Self { earlier, sender: Some(envelope.sender.header()) },
+        }
+    }
+
+    /// Their URIs. All but the last are the sender's word.
+    pub fn agents(&self) -> impl Iterator<Item = &[u8]> {
+        let earlier = self.earlier.iter().flat_map(|list| list.as_bytes().split(|&byte| byte == b' '));
+        earlier.chain(self.sender.as_ref().map(HeaderValue::as_bytes))
+    }
+
+    /// Whether there is no more to it than a call from another agent than `own`.
+    pub fn is_trivial(&self, own: &Agent) -> bool {
+        self.earlier.is_none() && self.sender.as_ref().is_none_or(|sender| sender != own.as_str())
+    }
+
+    fn header(&self) -> Option<HeaderValue> {
+        let (Some(earlier), Some(sender)) = (&self.earlier, &self.sender) else { return self.sender.clone() };
+        HeaderValue::from_bytes(&[earlier.as_bytes(), sender.as_bytes()].join(&b' ')).ok()
+    }
+}
+
+struct Served {
+    /// Tells this call from the others that have had its slot.
+    secret: [u8; 8],
+    trace_id: [u8; 16],
+    session: Option<Text>,
+    deadline: Option<Instant>,
+    chain: Chain,
+}
+
+/// A sidecar makes one, for life. So the table is leaked, and a `Serving` needs no reference count.
+#[derive(Clone, Copy)]
+pub struct Chains(&'static Mutex<Slab<Served>>);
+
+/// A call's handle is good until this is dropped.
+pub struct Serving {
+    chains: Chains,
+    slot: usize,
+}
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        self.chains.0.lock().try_remove(self.slot);
+    }
+}
+
+impl Default for Chains {
+    fn default() -> Self {
+        Self(Box::leak(Box::default()))
+    }
+}
+
+impl Chains {
+    /// Gives a call that is about to reach the agent its handle.
+    pub fn serve(self, envelope: &Envelope, chain: Chain, headers: &mut HeaderMap) -> Serving {
+        let secret = rand::random::<u64>().to_be_bytes();
+        let slot = self.0.lock().insert(Served {
+            secret,
+            trace_id: envelope.trace.trace_id,
+            session: envelope.session_id.clone(),
+            deadline: envelope.deadline,
+            chain,
+        });
+        let mut handle = Handle::default();
+        handle[..4].copy_from_slice(&(slot as u32).to_be_bytes());
+        handle[4..].copy_from_slice(&secret);
+        tracestate::put(headers, handle);
+        Serving { chains: self, slot }
+    }
+
+    /// Gives a call of the agent the session, deadline and chain of the open call that it acts for, if any.
+    pub async fn inherit(self, envelope: &mut Envelope, headers: &mut HeaderMap) {
+        if !headers.keys().any(|name| name == names::TRACESTATE || name == names::CHAIN) {
+            return;
+        }
+        headers.remove(names::CHAIN);
+        let Some([a, b, c, d, secret @ ..]) = tracestate::take(headers) else { return };
+        // An agent may answer and call in one breath. Its answer, which closes the call, must be read first.
+        tokio::task::yield_now().await;
+
+        let calls = self.0.lock();
+        let served = calls.get(u32::from_be_bytes([a, b, c, d]) as usize);
+        let Some(served) = served.filter(|s| s.secret == secret && s.trace_id == envelope.trace.trace_id)
+        else {
+            return;
+        };
+        envelope.session_id = envelope.session_id.take().or_else(|| served.session.clone());
+        // A durable message is meant to outlive the call.
+        if !envelope.requires_ack {
+            envelope.deadline = envelope.deadline.into_iter().chain(served.deadline).min();
+            headers.extend(served.chain.header().map(|chain| (names::CHAIN, chain)));
+        }
+    }
+
+    /// How many of the calls that this agent is serving are earlier links of `chain`.
+    pub fn links_here(self, envelope: &Envelope, chain: &Chain) -> usize {
+        let is_link = |served: &Served| {
+            let hops = served.chain.agents().count();
+            chain.agents().nth(hops).is_some() && served.chain.agents().eq(chain.agents().take(hops))
+        };
+        let calls = self.0.lock();
+        calls
+            .iter()
+            .filter(|(_, served)| served.trace_id == envelope.trace.trace_id && is_link(served))
+            .count()
+    }
+}

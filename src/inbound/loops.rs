@@ -1,0 +1,110 @@
+//! Notes a chain of calls that comes back to this agent, and refuses one that has gone too far.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::Inbound;
+use crate::config::Config;
+use crate::context::Chain;
+use crate::envelope::{Agent, Envelope, names};
+use crate::error::{Code, Result};
+
+/// Past this many different loops, the one that was seen longest ago is forgotten.
+const MAX_LOOPS: usize = 256;
+/// An agent that is called back by design would otherwise fill the log.
+const LOG_EVERY: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Loop {
+    /// From this agent on. Each calls the next, and the last one this agent again.
+    pub agents: Vec<Agent>,
+    pub count: u64,
+    pub last_seen: SystemTime,
+    logged: Instant,
+}
+
+#[derive(Default)]
+pub struct Loops(Mutex<Seen>);
+
+#[derive(Default)]
+struct Seen {
+    loops: BTreeMap<Vec<Agent>, Loop>,
+    total: u64,
+}
+
+impl Loops {
+    pub fn all(&self) -> Vec<Loop> {
+        self.0.lock().loops.values().cloned().collect()
+    }
+
+    pub fn total(&self) -> u64 {
+        self.0.lock().total
+    }
+
+    /// Says whether the loop is due to be logged.
+    fn note(&self, agents: &[Agent]) -> bool {
+        let (Seen { loops, total }, now) = (&mut *self.0.lock(), Instant::now());
+        *total += 1;
+        if let Some(known) = loops.get_mut(agents) {
+            (known.count, known.last_seen) = (known.count + 1, SystemTime::now());
+            let is_due = now >= known.logged + LOG_EVERY;
+            if is_due {
+                known.logged = now;
+            }
+            return is_due;
+        }
+        if loops.len() >= MAX_LOOPS
+            && let Some(oldest) = loops.values().min_by_key(|known| known.last_seen).cloned()
+        {
+            loops.remove(&oldest.agents);
+        }
+        let new = Loop { agents: agents.to_vec(), count: 1, last_seen: SystemTime::now(), logged: now };
+        loops.insert(agents.to_vec(), new);
+        true
+    }
+}
+
+impl Inbound {
+    pub(super) fn check_chain(&self, config: &Config, envelope: &Envelope, chain: &Chain) -> Result<()> {
+        let (own, policy) = (&config.agent, &config.inbound);
+        let (hops, max_hops) = (chain.agents().count(), policy.max_hops.get() as usize);
+        let returns = chain.agents().filter(|agent| *agent == own.as_str().as_bytes()).count();
+        if returns == 0 && hops <= max_hops {
+            return Ok(());
+        }
+        // The end of a chain that is too long says enough of it.
+        let agents = read(chain.agents().skip(hops.saturating_sub(max_hops + 1)))?;
+        let start = agents.iter().rposition(|agent| agent == own);
+        let agents = &agents[start.unwrap_or(0)..];
+        let path = Vec::from_iter(agents.iter().chain([own]).map(Agent::as_str)).join(" -> ");
+        if start.is_some() && self.loops.note(agents) {
+            let (message_id, trace_id) = (envelope.message_id.decode(), hex::encode(envelope.trace.trace_id));
+            tracing::warn!(path, hops, message_id = &*message_id, trace_id, "loop");
+        }
+
+        let (cause, key) = if let Some(most) = policy.max_visits.filter(|most| returns >= most.get() as usize)
+        {
+            (
+                format!("this would be visit {} of one chain to {own}, and the limit is {most}", returns + 1),
+                "max_visits",
+            )
+        } else if hops > max_hops {
+            (format!("this would be hop {hops} of one chain, and the limit is {max_hops}"), "max_hops")
+        } else if self.gate.is_filled_by(returns)
+            && self.gate.is_filled_by(self.chains.links_here(envelope, chain))
+        {
+            (format!("every call that {own} may serve at once is waiting for this one"), "concurrency")
+        } else {
+            return Ok(());
+        };
+        Err(Code::Cycle.because(format!("{cause}: {path}")).key(format!("inbound.{key}")))
+    }
+}
+
+fn read<'a>(uris: impl Iterator<Item = &'a [u8]>) -> Result<Vec<Agent>> {
+    let agents: Result<_, String> = uris.map(|uri| String::from_utf8_lossy(uri).parse()).collect();
+    agents.map_err(|cause| Code::InvalidRequest.because(format!("`{}`: {cause}", names::CHAIN)))
+}

@@ -1,0 +1,76 @@
+//! Carries out a route's `fault`. It stands in for the network, so all above it reacts as to a real failure.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use http::Response;
+
+use super::Outbound;
+use crate::config::{Abort, Config, Fault, Loss, Route};
+use crate::error::{Code, Delivered, Result};
+use crate::transport::{self, Body, Call};
+
+/// Says in the log which faults a config puts in force, or that it ends those of the one `before`.
+pub fn announce(config: &Config, before: Option<&Config>) {
+    let faults = config.outbound.faults();
+    for (route, fault) in &faults {
+        tracing::warn!(route, %fault, "fault is on");
+    }
+    if faults.is_empty() && before.is_some_and(|before| !before.outbound.faults().is_empty()) {
+        tracing::info!("faults are off");
+    }
+}
+
+/// The route's fault, if it falls on this try.
+pub fn draw(route: &Route) -> Option<&Fault> {
+    route.fault.as_ref().filter(|fault| rand::random_bool(fault.share.0))
+}
+
+impl Outbound {
+    pub fn note_fault(&self, fault: &Fault, call: &Call) {
+        self.faults.fetch_add(1, Relaxed);
+        tracing::warn!(
+            peer = %call.envelope.recipient,
+            action = &*call.label().decode(),
+            message_id = &*call.envelope.message_id.decode(),
+            trace_id = hex::encode(call.envelope.trace.trace_id),
+            %fault,
+            "fault injected"
+        );
+    }
+}
+
+/// Does to a try what `fault` says. `send` must do nothing until it is polled.
+pub async fn inject(
+    fault: &Fault,
+    send: impl Future<Output = Result<Response<Body>>>,
+) -> Result<Response<Body>> {
+    const ABORTED: &str = "aborted on purpose, by the route's `fault`";
+    if let Some(delay) = fault.delay {
+        tokio::time::sleep(delay.0).await;
+    }
+    let loss = match (fault.abort, fault.lose) {
+        (Some(Abort::Status(status)), _) => {
+            return Ok(transport::response(status, "text/plain; charset=utf-8", ABORTED));
+        }
+        (Some(Abort::Error(code)), _) => return Err(code.because(ABORTED).key("fault")),
+        (None, None) => return send.await,
+        (None, Some(loss)) => loss,
+    };
+    if loss == Loss::Reply {
+        send.await?;
+    }
+    // A sender whose connection breaks cannot tell which of the two was lost.
+    let cause = format!("the {loss} was lost on purpose, by the route's `fault`");
+    Err(Code::Unreachable.because(cause).key("fault").delivered(Delivered::Maybe))
+}
+
+/// For durable messages, which have no caller to pass a status to: the error that is treated most like it.
+pub fn as_error(fault: Fault) -> Fault {
+    let Some(Abort::Status(status)) = fault.abort else { return fault };
+    let code = match status.as_u16() {
+        408 | 429 | 503 => Code::Overloaded,
+        500.. => Code::Unreachable,
+        _ => Code::InvalidRequest,
+    };
+    Fault { abort: Some(Abort::Error(code)), ..fault }
+}

@@ -1,0 +1,98 @@
+//! What `timeouts.reply: adaptive` has learned, by recipient and action.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::config::{Config, Timeouts};
+use crate::envelope::{Agent, Text};
+use crate::policy::Patience;
+use crate::telemetry::Gauges;
+use crate::transport::Call;
+
+/// No metric shows more of an action's name.
+const MAX_LABEL: usize = 160;
+
+#[derive(Default)]
+pub struct Paces {
+    known: Mutex<HashMap<u64, Known>>,
+    hasher: foldhash::quality::RandomState,
+}
+
+struct Known {
+    pace: Arc<Pace>,
+    peer: Agent,
+    label: String,
+    /// The floor and the ceiling of its last call.
+    bounds: (Duration, Duration),
+    used: Instant,
+}
+
+pub type Pace = Mutex<Patience>;
+
+impl Paces {
+    /// The pace of `call`'s action. `method` is its protocol's name for that, if it has one.
+    pub fn of(
+        &self,
+        config: &Config,
+        timeouts: &Timeouts,
+        to: &Agent,
+        call: &Call,
+        method: Option<&str>,
+    ) -> Arc<Pace> {
+        let (key, now) = (self.key(to, call, method), Instant::now());
+        let bounds = (timeouts.min_reply.0, timeouts.max_reply.0);
+        let mut known = self.known.lock();
+        if known.len() >= config.limits.label_sets.max(1) && !known.contains_key(&key) {
+            let mut uses: Vec<_> = known.values().map(|known| known.used).collect();
+            let median = *uses.select_nth_unstable(known.len() / 2).1;
+            known.retain(|_, known| known.used > median);
+        }
+        let known = known.entry(key).or_insert_with(|| {
+            let label =
+                method.map_or_else(|| call.label(), Text::new).to_string().chars().take(MAX_LABEL).collect();
+            Known { pace: Arc::default(), peer: to.clone(), label, bounds, used: now }
+        });
+        (known.bounds, known.used) = (bounds, now);
+        known.pace.clone()
+    }
+
+    fn key(&self, to: &Agent, call: &Call, method: Option<&str>) -> u64 {
+        let mut hasher = self.hasher.build_hasher();
+        to.hash(&mut hasher);
+        match call.envelope.action.as_ref().map(Text::spelling).or(method.map(str::as_bytes)) {
+            Some(name) => name.hash(&mut hasher),
+            None => {
+                call.head.method.hash(&mut hasher);
+                let segments = call.head.target.path().split('/');
+                segments
+                    .for_each(|segment| Some(segment).filter(|segment| !is_id(segment)).hash(&mut hasher));
+            }
+        }
+        hasher.finish()
+    }
+
+    /// Several paths may have one label, which then shows the longest of their timeouts.
+    pub fn report(&self, gauges: &mut Gauges) {
+        let mut longest = BTreeMap::new();
+        for Known { pace, peer, label, bounds: (floor, ceiling), .. } in self.known.lock().values() {
+            if let Some(limit) = pace.lock().limit(*floor, *ceiling) {
+                let shown =
+                    longest.entry(vec![("peer", peer.to_string()), ("action", label.clone())]).or_insert(0.0);
+                *shown = limit.as_secs_f64().max(*shown);
+            }
+        }
+        gauges.each("reply_timeout_seconds", "What `timeouts.reply: adaptive` has learned", longest);
+    }
+}
+
+/// Whether a path's segment is likely to name a thing, as `42` does, and not an action, as `orders` or `v2` do.
+fn is_id(segment: &str) -> bool {
+    let is_version = segment.starts_with('v') && segment.len() <= 3;
+    !is_version && segment.contains(|c: char| c.is_ascii_digit())
+}

@@ -1,0 +1,183 @@
+//! Finds how many calls an agent can serve at once, from how long they take.
+//!
+//! Up to its capacity, more calls at once take no longer. Beyond it they only queue inside the agent, where
+//! no priority applies. So the limit grows while calls are as quick as ever. It shrinks only after a *dip*,
+//! a round at half the load, has shown that fewer calls are quicker: an agent may also be slow by nature.
+
+use std::time::Duration;
+
+#[cfg(test)]
+mod tests;
+
+const FIRST_LIMIT: usize = 32;
+/// The limit as a multiple of the capacity, so that the agent never waits for its next call.
+const HEADROOM: f64 = 1.5;
+/// Calls that take this many times their unhindered time are queueing, and below it the gap may be chance.
+const QUEUEING: f64 = 1.25;
+/// Calls that take this many times as long call for a dip at once.
+const ALARMING: f64 = 2.0;
+/// A dip that cuts the time to this part or less may not have emptied the agent's queue, so another follows.
+const STILL_FALLING: f64 = 0.6;
+/// What is left of the limit after a round in which most calls failed.
+const RETREAT: f64 = 0.8;
+/// Rounds at the limit between two dips. A dip costs about a quarter of one round's calls.
+const DIP_EVERY: u32 = 24;
+/// A round ends when its mean time is known this exactly, within these bounds on its calls.
+const PRECISION: f64 = 0.07;
+const MIN_CALLS: f64 = 20.0;
+const MAX_CALLS: f64 = 1000.0;
+
+/// How a call left the agent.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    Answered,
+    /// The agent said that it is too busy.
+    Refused,
+    /// It broke off, or its caller gave up.
+    Unanswered,
+}
+
+#[derive(Debug)]
+pub struct Capacity {
+    limit: usize,
+    /// The seconds that a call takes when it need not queue in the agent.
+    unhindered: Option<f64>,
+    round: Round,
+    /// Calls that began under an earlier limit, and so say nothing of this one.
+    stale: usize,
+    rounds_since_dip: u32,
+    dip: Option<Dip>,
+}
+
+/// Sums over the calls that have ended under one limit.
+#[derive(Debug, Default)]
+struct Round {
+    answered: f64,
+    failed: f64,
+    seconds: f64,
+    squares: f64,
+    load: f64,
+    at_limit: f64,
+}
+
+#[derive(Debug)]
+struct Dip {
+    limit_before: usize,
+    time_before: f64,
+    last_time: f64,
+    /// The most calls a second of any of its rounds.
+    best_rate: f64,
+}
+
+impl Default for Capacity {
+    fn default() -> Self {
+        let round = Round::default();
+        Self { limit: FIRST_LIMIT, unhindered: None, round, stale: 0, rounds_since_dip: 0, dip: None }
+    }
+}
+
+impl Capacity {
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// The time that a call should have left to be worth starting.
+    pub fn time_needed(&self) -> Duration {
+        Duration::from_secs_f64(self.unhindered.unwrap_or(0.0) * ALARMING * HEADROOM)
+    }
+
+    /// Notes a call that `took` so long, and was one of `load` at the agent as it ended.
+    pub fn ended(&mut self, ending: Ending, took: Duration, load: usize) {
+        if self.stale > 0 {
+            self.stale -= 1;
+            return;
+        }
+        let (round, seconds) = (&mut self.round, took.as_secs_f64().max(1e-6));
+        match ending {
+            Ending::Answered => {
+                round.answered += 1.0;
+                round.seconds += seconds;
+                round.squares += seconds * seconds;
+            }
+            // An impatient caller is not the agent's fault.
+            Ending::Unanswered if self.unhindered.is_some_and(|usual| seconds < usual * ALARMING) => return,
+            Ending::Refused | Ending::Unanswered => round.failed += 1.0,
+        }
+        round.load += load as f64;
+        round.at_limit += f64::from(load >= self.limit);
+        if round.is_complete() {
+            let round = std::mem::take(round);
+            let limit = self.next_limit(&round).max(1);
+            if std::mem::replace(&mut self.limit, limit) != limit {
+                self.stale = load - 1;
+            }
+        }
+    }
+
+    fn next_limit(&mut self, round: &Round) -> usize {
+        let (load, is_at_limit) = (round.load / round.calls(), round.at_limit * 2.0 > round.calls());
+        if round.has_failed() {
+            self.dip = None;
+            return if is_at_limit { (self.limit as f64 * RETREAT) as usize } else { self.limit };
+        }
+        let time = round.seconds / round.answered;
+        // By Little's law.
+        let rate = load / time;
+        let (half, can_halve) = ((load / 2.0).round() as usize, load >= 1.5);
+        let fitting = |rate: f64, unhindered: f64| (rate * unhindered * HEADROOM).ceil() as usize;
+
+        if let Some(dip) = self.dip.take() {
+            let best_rate = dip.best_rate.max(rate);
+            if can_halve && time <= dip.last_time * STILL_FALLING {
+                self.dip = Some(Dip { last_time: time, best_rate, ..dip });
+                return half;
+            }
+            (self.unhindered, self.rounds_since_dip) = (Some(time), 0);
+            let was_queueing = dip.time_before > time * QUEUEING;
+            return if was_queueing {
+                fitting(best_rate, time).min(dip.limit_before)
+            } else {
+                dip.limit_before
+            };
+        }
+
+        self.rounds_since_dip += u32::from(is_at_limit);
+        let unhindered = match self.unhindered {
+            _ if !can_halve => *self.unhindered.insert(time),
+            Some(usual) if time < usual * ALARMING && self.rounds_since_dip < DIP_EVERY => usual,
+            _ => {
+                self.dip = Some(Dip {
+                    limit_before: self.limit,
+                    time_before: time,
+                    last_time: time,
+                    best_rate: rate,
+                });
+                return half;
+            }
+        };
+        if time * QUEUEING < unhindered {
+            // The agent has become quicker, so it may be queueing at what used to be its best.
+            (self.unhindered, self.rounds_since_dip) = (Some(time), DIP_EVERY * u32::from(is_at_limit));
+        } else if is_at_limit && time < unhindered * QUEUEING {
+            return fitting(rate, unhindered.min(time)).max(self.limit);
+        }
+        self.limit
+    }
+}
+
+impl Round {
+    fn calls(&self) -> f64 {
+        self.answered + self.failed
+    }
+
+    fn has_failed(&self) -> bool {
+        self.failed > self.answered
+    }
+
+    fn is_complete(&self) -> bool {
+        // The square of the mean's standard error, as a part of the mean.
+        let error = || self.squares / self.seconds.powi(2) - 1.0 / self.answered;
+        self.calls() >= MIN_CALLS.max(self.load / self.calls())
+            && (self.has_failed() || self.calls() >= MAX_CALLS || error() <= PRECISION.powi(2))
+    }
+}
