@@ -1,0 +1,1 @@
+from core.conftest import mesh, shared_mesh  # noqa: F401
