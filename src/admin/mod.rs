@@ -1,6 +1,7 @@
 //! The admin listener, and the metrics listener, which serves the harmless part of it.
 
 mod dead_letters;
+mod web;
 
 use std::sync::Arc;
 
@@ -51,6 +52,7 @@ impl Admin {
             (_, path) if is_admin && let Some(rest) = path.strip_prefix(dead_letters::PATH) => {
                 dead_letters::answer(&self.node, &head, rest).await
             }
+            (&Method::GET, path) if is_admin && let Some(file) = web::file(path) => Ok(file),
             _ => Err(not_found(&head)),
         }
     }
