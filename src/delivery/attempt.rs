@@ -112,6 +112,7 @@ impl Delivery {
         );
         let answer = self.exchange(config, &mut call, &post_to, &mut record, pending.attempts + 1).await;
         record.ended(answer.as_ref().err());
+        let answer = answer.map(|reply| Outcome { was_unseen: !pending.seen, ..reply });
         pending.seen |= answer.as_ref().err().is_none_or(|error| error.delivered == Delivered::Maybe);
         answer.map_or_else(|error| judge_error(error, pending.attempts), judge_reply)
     }

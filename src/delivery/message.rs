@@ -134,17 +134,20 @@ pub struct Outcome {
     pub status: u32,
     /// The reply's headers and its response envelope, as `name:value` lines.
     #[prost(bytes = "bytes", tag = 2)]
-    headers: Bytes,
+    pub(super) headers: Bytes,
     #[prost(bytes = "bytes", tag = 3)]
     pub body: Bytes,
     /// For a dead letter, the error as JSON.
     #[prost(string, tag = 4)]
-    error: String,
+    pub(super) error: String,
     #[prost(uint32, tag = 5)]
     pub attempts: u32,
     /// Whether the reply only promises a later one.
     #[prost(bool, tag = 6)]
     pub is_promise: bool,
+    /// For a reply or a cancellation: no earlier attempt at this store may have reached the agent.
+    #[prost(bool, tag = 7)]
+    pub was_unseen: bool,
 }
 
 impl Outcome {
@@ -158,6 +161,7 @@ impl Outcome {
             error: String::new(),
             attempts,
             is_promise,
+            was_unseen: false,
         }
     }
 

@@ -15,6 +15,7 @@ mod inbox;
 mod lane;
 mod message;
 mod outbox;
+mod owned;
 mod pending;
 #[cfg(test)]
 mod plans;
@@ -25,8 +26,8 @@ mod topics;
 mod upkeep;
 mod wire;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -39,9 +40,10 @@ pub use self::attempt::IDEMPOTENCY_KEY;
 use self::lane::Lane;
 use self::message::Message;
 use self::outbox::New;
+pub use self::owned::{Answer, Ending, OWNED, Owner, Sending};
 use self::pending::Word;
 use self::shared::SharedRecord;
-pub use self::status::{Status, Which};
+pub use self::status::{Status, Which, date};
 pub use self::wire::CONTROL;
 use crate::config::{self, Config, Limits, Size};
 use crate::context::Context;
@@ -80,6 +82,7 @@ pub struct Delivery {
     pending: Mutex<HashMap<i64, watch::Sender<Word>>>,
     runs: TaskTracker,
     gate: Gate,
+    owner: OnceLock<Arc<dyn Owner>>,
     shared: Option<SharedRecord>,
     memory: Memory,
     /// Holds batches, which are a little larger than the largest body.
@@ -123,6 +126,7 @@ impl Delivery {
             pending: Mutex::default(),
             runs: TaskTracker::new(),
             gate: Gate::new(config.delivery.concurrency.get()),
+            owner: OnceLock::new(),
             shared: config.delivery.dedup.as_deref().map(SharedRecord::new).transpose()?,
             memory: Memory::new(config.limits.held_total.0),
             batches: Holder::new(&batch_limits),
@@ -160,11 +164,7 @@ impl Delivery {
     }
 
     async fn prepare(&self, config: &Config, call: &mut Call) -> Result<()> {
-        if config.state_volatile && !config.delivery.ephemeral {
-            let cause =
-                "this sidecar's store would be lost with it; give it a lasting volume, or accept that risk";
-            return Err(Code::NotDurable.because(cause).key("delivery.ephemeral"));
-        }
+        check_store_lasts(config)?;
         if call.head.is_grpc() || call.head.headers.contains_key(names::UPGRADE) {
             return Err(Code::InvalidRequest
                 .because("gRPC and WebSocket need an open connection, so they cannot be durable"));
@@ -197,6 +197,15 @@ impl Delivery {
     }
 }
 
+pub fn check_store_lasts(config: &Config) -> Result<()> {
+    if config.state_volatile && !config.delivery.ephemeral {
+        let cause =
+            "this sidecar's store would be lost with it; give it a lasting volume, or accept that risk";
+        return Err(Code::NotDurable.because(cause).key("delivery.ephemeral"));
+    }
+    Ok(())
+}
+
 /// Bounds the bytes of stored messages that are loaded at once.
 struct Memory {
     kibibytes: Arc<Semaphore>,
@@ -214,6 +223,6 @@ impl Memory {
     }
 }
 
-fn millis(span: Duration) -> i64 {
+pub fn millis(span: Duration) -> i64 {
     span.as_millis() as i64
 }

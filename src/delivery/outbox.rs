@@ -7,7 +7,7 @@ use prost::Message as _;
 use rusqlite::params;
 
 use super::message::{Key, Message, Outcome};
-use super::{Delivery, callback, millis};
+use super::{Delivery, OWNED, callback, millis};
 use crate::context::InstanceId;
 use crate::envelope::{Priority, unix_time};
 use crate::error::Result;
@@ -96,7 +96,7 @@ pub struct Submitted {
 }
 
 /// What closing a row needs of it.
-struct Row {
+pub(super) struct Row {
     state: State,
     id: String,
     lane: String,
@@ -221,7 +221,20 @@ impl Delivery {
         state: State,
         outcome: Option<&Bytes>,
     ) -> Sql<()> {
-        let Some(row) = Row::read(tx, seq)? else { return Ok(()) };
+        let Some(mut row) = Row::read(tx, seq)? else { return Ok(()) };
+        match row.callback.take_if(|callback| callback.starts_with(OWNED)) {
+            Some(tag) => self.close_owned(tx, (seq, row), &tag[OWNED.len()..], state, outcome),
+            None => self.close_row(tx, (seq, row), state, outcome),
+        }
+    }
+
+    pub(super) fn close_row(
+        self: &Arc<Self>,
+        tx: &mut Tx,
+        (seq, row): (i64, Row),
+        state: State,
+        outcome: Option<&Bytes>,
+    ) -> Sql<()> {
         if let (Some(outcome), State::Completed | State::Dead) = (outcome, state) {
             self.call_back(tx, &row, outcome)?;
         }

@@ -192,7 +192,7 @@ impl Delivery {
             );
             let may_hand_back = !pending.seen && word.borrow().is_heard();
             if word.borrow_and_update().cancel {
-                return End::Outcome(Outcome::cancelled());
+                return End::Outcome(Outcome { was_unseen: !pending.seen, ..Outcome::cancelled() });
             } else if self.draining.is_cancelled() {
                 return if may_hand_back {
                     End::HandBack(Code::Overloaded.because("the recipient's sidecar is shutting down"))

@@ -93,22 +93,38 @@ pub fn date(unix_millis: i64) -> String {
 impl Delivery {
     /// Waits up to `wait` for the message to end.
     pub async fn status(&self, which: &Which, wait: Duration) -> Result<Status> {
-        let deadline = Instant::now() + wait;
-        let mut poll = Poll {
-            delivery: self,
-            id: &which.id,
-            changes: self.polls.lock().entry(which.id.clone()).or_default().subscribe(),
-        };
-        loop {
+        let look = || {
             let wanted = which.clone();
-            let found =
-                self.store.run(move |tx| find(tx, &wanted, true)).await?.ok_or_else(|| unknown(which))?;
-            let status = self.describe(which, found);
+            let found = self.store.run(move |tx| find(tx, &wanted, true));
+            async move { Ok(self.describe(which, found.await?.ok_or_else(|| unknown(which))?)) }
+        };
+        self.poll(&which.id, wait, look, Status::is_final).await
+    }
+
+    /// Looks again each time that `id` has `changed`, until what it sees is final or `wait` has passed.
+    pub async fn poll<T, F: Future<Output = Result<T>>>(
+        &self,
+        id: &str,
+        wait: Duration,
+        look: impl Fn() -> F,
+        is_final: fn(&T) -> bool,
+    ) -> Result<T> {
+        let deadline = Instant::now() + wait;
+        let changes = self.polls.lock().entry(id.to_owned()).or_default().subscribe();
+        let mut poll = Poll { delivery: self, id, changes };
+        loop {
+            let seen = look().await?;
             let changed =
                 tokio::time::timeout_at(deadline, self.stopped.run_until_cancelled(poll.changes.changed()));
-            if status.is_final() || Instant::now() >= deadline || matches!(changed.await, Ok(None)) {
-                return Ok(status);
+            if is_final(&seen) || Instant::now() >= deadline || matches!(changed.await, Ok(None)) {
+                return Ok(seen);
             }
+        }
+    }
+
+    pub fn changed(&self, id: &str) {
+        if let Some(poll) = self.polls.lock().get(id) {
+            poll.send_replace(());
         }
     }
 
@@ -165,29 +181,26 @@ impl Delivery {
     /// more, with word to drop it, so this waits a little for the answer.
     pub async fn cancel(self: &Arc<Self>, which: &Which) -> Result<Status> {
         let (delivery, wanted) = (self.clone(), which.clone());
-        let cancel = move |tx: &mut Tx| {
-            let mut is_open = false;
-            for copy in find(tx, &wanted, false)?.map(|found| found.copies).unwrap_or_default() {
-                match copy.state {
-                    State::Ready | State::Taken if copy.resent && copy.cancel => is_open = true,
-                    State::Ready | State::Taken if copy.resent => {
-                        tx.execute("UPDATE outbox SET state = 1, cancel = 1 WHERE seq = ?", [copy.seq])?;
-                        delivery.wake_after(tx, copy.lane);
-                        is_open = true;
-                    }
-                    State::Accepted => delivery.close(tx, copy.seq, State::Cancelled, None)?,
-                    _ => delivery.finish(
-                        tx,
-                        copy.seq,
-                        copy.round,
-                        &Outcome::cancelled().encode_to_vec().into(),
-                    )?,
-                }
-            }
-            Ok(is_open)
-        };
-        let is_open = self.store.run(cancel).await?;
+        let is_open = self.store.run(move |tx| delivery.cancel_in(tx, &wanted)).await?;
         self.status(which, Duration::from_secs(if is_open { 2 } else { 0 })).await
+    }
+
+    /// Says whether a store has yet to answer.
+    pub fn cancel_in(self: &Arc<Self>, tx: &mut Tx, which: &Which) -> Sql<bool> {
+        let mut is_open = false;
+        for copy in find(tx, which, false)?.map(|found| found.copies).unwrap_or_default() {
+            match copy.state {
+                State::Ready | State::Taken if copy.resent && copy.cancel => is_open = true,
+                State::Ready | State::Taken if copy.resent => {
+                    tx.execute("UPDATE outbox SET state = 1, cancel = 1 WHERE seq = ?", [copy.seq])?;
+                    self.wake_after(tx, copy.lane);
+                    is_open = true;
+                }
+                State::Accepted => self.close(tx, copy.seq, State::Cancelled, None)?,
+                _ => self.finish(tx, copy.seq, copy.round, &Outcome::cancelled().encode_to_vec().into())?,
+            }
+        }
+        Ok(is_open)
     }
 }
 

@@ -7,7 +7,7 @@ use crate::error::{Code, Result};
 
 impl Delivery {
     /// The lanes that a message for `recipient` goes to.
-    pub(super) async fn lanes_of(&self, config: &Config, recipient: &Recipient) -> Result<Vec<String>> {
+    pub async fn lanes_of(&self, config: &Config, recipient: &Recipient) -> Result<Vec<String>> {
         match recipient {
             Recipient::Agent(agent) => Ok(vec![agent.to_string()]),
             Recipient::Topic(topic) => {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rusqlite::params;
 
 use super::outbox::State;
-use super::{Delivery, LOCAL_LANE, inbox};
+use super::{Delivery, LOCAL_LANE, OWNED, inbox};
 use crate::error::Error;
 use crate::store::{Sql, Totals, Tx};
 use crate::telemetry::Gauges;
@@ -57,14 +57,15 @@ impl Delivery {
                 "dead letter"
             );
         }
-        if let Some(poll) = self.polls.lock().get(id) {
-            poll.send_replace(());
-        }
+        self.changed(id);
     }
 
     fn lane_totals(&self) -> impl Iterator<Item = (String, Totals)> + use<> {
         let inbox = inbox::account("");
-        self.store.totals().into_iter().filter(move |(account, _)| !account.starts_with(&inbox))
+        self.store
+            .totals()
+            .into_iter()
+            .filter(move |(account, _)| !account.starts_with(&inbox) && !account.starts_with(OWNED))
     }
 
     /// Starts no more attempts, and hands back what the agent has not seen.
