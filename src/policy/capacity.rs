@@ -15,15 +15,15 @@ const HEADROOM: f64 = 1.5;
 /// Calls that take this many times their unhindered time are queueing, and below it the gap may be chance.
 const QUEUEING: f64 = 1.25;
 /// Calls that take this many times as long call for a dip at once.
-const ALARMING: f64 = 2.0;
-/// A dip that cuts the time to this part or less may not have emptied the agent's queue, so another follows.
-const STILL_FALLING: f64 = 0.6;
+const ALARMING: f64 = 2.5;
+/// A dip that keeps this much of the throughput may not have emptied the agent's queue, so it goes deeper.
+const STILL_BUSY: f64 = 0.88;
 /// What is left of the limit after a round in which most calls failed.
 const RETREAT: f64 = 0.8;
-/// Rounds at the limit between two dips. A dip costs about a quarter of one round's calls.
-const DIP_EVERY: u32 = 24;
+/// Calls at the limit between two dips, for each call in a dip. A dip runs at about 75% of the capacity.
+const DIP_EVERY: f64 = 20.0;
 /// A round ends when its mean time is known this exactly, within these bounds on its calls.
-const PRECISION: f64 = 0.07;
+const PRECISION: f64 = 0.05;
 const MIN_CALLS: f64 = 20.0;
 const MAX_CALLS: f64 = 1000.0;
 
@@ -45,7 +45,8 @@ pub struct Capacity {
     round: Round,
     /// Calls that began under an earlier limit, and so say nothing of this one.
     stale: usize,
-    rounds_since_dip: u32,
+    /// Calls at the limit until the next dip.
+    until_dip: f64,
     dip: Option<Dip>,
 }
 
@@ -64,7 +65,6 @@ struct Round {
 struct Dip {
     limit_before: usize,
     time_before: f64,
-    last_time: f64,
     /// The most calls a second of any of its rounds.
     best_rate: f64,
 }
@@ -72,7 +72,7 @@ struct Dip {
 impl Default for Capacity {
     fn default() -> Self {
         let round = Round::default();
-        Self { limit: FIRST_LIMIT, unhindered: None, round, stale: 0, rounds_since_dip: 0, dip: None }
+        Self { limit: FIRST_LIMIT, unhindered: None, round, stale: 0, until_dip: 0.0, dip: None }
     }
 }
 
@@ -83,7 +83,7 @@ impl Capacity {
 
     /// The time that a call should have left to be worth starting.
     pub fn time_needed(&self) -> Duration {
-        Duration::from_secs_f64(self.unhindered.unwrap_or(0.0) * ALARMING * HEADROOM)
+        Duration::from_secs_f64(self.unhindered.unwrap_or(0.0) * ALARMING)
     }
 
     /// Notes a call that `took` so long, and was one of `load` at the agent as it ended.
@@ -123,41 +123,40 @@ impl Capacity {
         let time = round.seconds / round.answered;
         // By Little's law.
         let rate = load / time;
-        let (half, can_halve) = ((load / 2.0).round() as usize, load >= 1.5);
+        let (half, can_halve) = (load.round() as usize / 2, load >= 1.5);
         let fitting = |rate: f64, unhindered: f64| (rate * unhindered * HEADROOM).ceil() as usize;
 
         if let Some(dip) = self.dip.take() {
             let best_rate = dip.best_rate.max(rate);
-            if can_halve && time <= dip.last_time * STILL_FALLING {
-                self.dip = Some(Dip { last_time: time, best_rate, ..dip });
+            if can_halve && rate >= best_rate * STILL_BUSY {
+                self.dip = Some(Dip { best_rate, ..dip });
                 return half;
             }
-            (self.unhindered, self.rounds_since_dip) = (Some(time), 0);
             let was_queueing = dip.time_before > time * QUEUEING;
-            return if was_queueing {
-                fitting(best_rate, time).min(dip.limit_before)
-            } else {
-                dip.limit_before
-            };
+            let limit = fitting(best_rate, time).min(dip.limit_before);
+            let limit = if was_queueing { limit } else { dip.limit_before };
+            // A limit that was far too high may still be.
+            let is_settled = limit as f64 * QUEUEING >= dip.limit_before as f64;
+            self.until_dip = if is_settled { DIP_EVERY * round.calls() } else { 0.0 };
+            self.unhindered = Some(time);
+            return limit;
         }
 
-        self.rounds_since_dip += u32::from(is_at_limit);
+        if is_at_limit {
+            self.until_dip -= round.calls();
+        }
+        let is_dip_due = is_at_limit && self.until_dip <= 0.0;
         let unhindered = match self.unhindered {
             _ if !can_halve => *self.unhindered.insert(time),
-            Some(usual) if time < usual * ALARMING && self.rounds_since_dip < DIP_EVERY => usual,
+            Some(usual) if time < usual * ALARMING && !is_dip_due => usual,
             _ => {
-                self.dip = Some(Dip {
-                    limit_before: self.limit,
-                    time_before: time,
-                    last_time: time,
-                    best_rate: rate,
-                });
+                self.dip = Some(Dip { limit_before: self.limit, time_before: time, best_rate: rate });
                 return half;
             }
         };
         if time * QUEUEING < unhindered {
             // The agent has become quicker, so it may be queueing at what used to be its best.
-            (self.unhindered, self.rounds_since_dip) = (Some(time), DIP_EVERY * u32::from(is_at_limit));
+            (self.unhindered, self.until_dip) = (Some(time), 0.0);
         } else if is_at_limit && time < unhindered * QUEUEING {
             return fitting(rate, unhindered.min(time)).max(self.limit);
         }
