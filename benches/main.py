@@ -21,6 +21,7 @@ import durable
 import instructions
 import overheads
 import scale
+import overload
 import streams
 from rig import CPUS, LOAD_CPU, ROOT, Failed, Rig
 
@@ -57,6 +58,7 @@ GROUPS = {
     "instructions": Group("Instructions", instructions.measure, ["nginx", "h2load", "valgrind"]),
     "bodies": Group("Large bodies", bodies.measure, PEERS),
     "streams": Group("Streams", streams.measure, [*PEERS, "wrk"]),
+    "overload": Group("Overload", overload.measure, []),
     "durable": Group("Durable messages", durable.measure, ["nginx", "wrk", "redis-server"]),
     "registry": Group("Registry", measure_registry, []),
     "backlog": Group("Backlog", backlog.measure, ["nginx"]),

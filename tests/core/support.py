@@ -14,6 +14,7 @@ CLASSES = {
         403: ["forbidden"],
         404: ["not_found"],
         413: ["too_large"],
+        508: ["cycle"],
     },
     "retryable": {429: ["rate_limited"], 503: ["overloaded"]},
     "system": {

@@ -71,7 +71,7 @@ def generate(seed, host, prefix):
 
 def essence(message, start):
     """What must agree: the order of different headers, their names' case and the framing need not."""
-    added = ("envelope-", "traceparent", "x-forwarded-prefix")
+    added = ("envelope-", "traceparent", "tracestate", "x-forwarded-prefix")
     headers = [(name.lower(), value) for name, value in message.headers if not name.lower().startswith(added)]
     headers = sorted((field for field in headers if field[0] not in FRAMING), key=lambda field: field[0])
     if not message.body:
