@@ -23,7 +23,7 @@ def sections(size: int) -> dict[str, object]:
 
 
 def cpu_by_size(rig: Rig, agent: int) -> Figure:
-    pairs = {f"{size:,} of each": SidecarPair(rig, agent, f"among-{size}", **sections(size)) for size in [1, MANY]}
+    pairs = {f"{size:,} of each": SidecarPair(rig, agent, f"among-{size}", (), **sections(size)) for size in [1, MANY]}
     loads = {name: Load(rig, pair) for name, pair in pairs.items()}
     slices = take_turns(40, loads, Load.slice)
     for load in loads.values():

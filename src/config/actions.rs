@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Rule;
 use super::yaml::Invalid;
+use crate::envelope::json;
 use crate::error::quoted;
 use crate::scalar::scalar;
 
@@ -23,6 +24,15 @@ pub struct Actions {
     by_name: BTreeMap<String, Action>,
     #[serde(skip)]
     guarded: bool,
+    #[serde(skip)]
+    by_path: Branch,
+}
+
+/// The names of actions by the literal segments that their paths start with: folded, and none empty.
+#[derive(Debug, Default)]
+struct Branch {
+    names: Vec<String>,
+    next: BTreeMap<String, Branch>,
 }
 
 #[derive(Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -48,6 +58,14 @@ impl Actions {
         self.by_name.values()
     }
 
+    /// The actions that a path with these folded segments could fit, so that a call need not try them all.
+    pub fn under(&self, segments: impl Iterator<Item = impl AsRef<str>>) -> impl Iterator<Item = &Action> {
+        let mut segments = segments.filter(|segment| !segment.as_ref().is_empty());
+        std::iter::successors(Some(&self.by_path), move |branch| branch.next.get(segments.next()?.as_ref()))
+            .flat_map(|branch| &branch.names)
+            .filter_map(|name| self.get(name))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.by_name.is_empty()
     }
@@ -65,6 +83,10 @@ impl Actions {
                 action.http = Some(template.map_err(|cause| Invalid::at(&["actions", name], cause))?);
             }
             self.guarded |= action.allow.is_some();
+            let start = action.http.iter().flat_map(Template::literal_start);
+            let branch =
+                start.fold(&mut self.by_path, |at, text| at.next.entry(json::fold(text)).or_default());
+            branch.names.push(name.clone());
         }
         Ok(())
     }
@@ -87,6 +109,14 @@ pub enum Segment {
 }
 
 impl Template {
+    fn literal_start(&self) -> impl Iterator<Item = &str> {
+        let literals = self.segments.iter().map_while(|segment| match segment {
+            Segment::Literal(text) => Some(text.as_str()),
+            Segment::Field { .. } => None,
+        });
+        literals.filter(|text| !text.is_empty())
+    }
+
     /// `/ACTION`, where an action that declares no request is posted.
     pub fn path_of(action: &str) -> Result<String, String> {
         const KEPT: &AsciiSet = &SEGMENT.remove(b'/').remove(b':');

@@ -1,5 +1,7 @@
 //! Plain HTTP: a request is the action whose `http` it fits.
 
+use std::borrow::Cow;
+
 use http::Method;
 
 use super::paths::{self, Reading};
@@ -38,12 +40,7 @@ impl Dialect for Plain {
 
 /// Whether any action fits the path as written, give or take one trailing slash.
 fn is_declared(actions: &Actions, method: &Method, exact: &Reading) -> bool {
-    let fits = |reading: &Reading| {
-        actions
-            .iter()
-            .filter_map(|action| action.http.as_ref())
-            .any(|http| fit(http, method, reading).is_some())
-    };
+    let fits = |reading: &Reading| fitting(actions, method, reading).next().is_some();
     fits(exact) || {
         let mut segments = exact.segments.clone();
         if segments.pop_if(|last| last.is_empty()).is_none() {
@@ -60,12 +57,22 @@ fn best_fits<'a>(
     method: &Method,
     reading: &Reading,
 ) -> impl Iterator<Item = &'a Action> + use<'a> {
-    let fits: Vec<_> = actions
-        .iter()
-        .filter_map(|action| Some((fit(action.http.as_ref()?, method, reading)?, action)))
-        .collect();
+    let mut fits: Vec<_> = fitting(actions, method, reading).collect();
+    fits.sort_by_key(|(_, action)| &action.name);
     let best = fits.iter().map(|(literals, _)| *literals).max();
     fits.into_iter().filter(move |(literals, _)| Some(*literals) == best).map(|(_, action)| action)
+}
+
+fn fitting<'a>(
+    actions: &'a Actions,
+    method: &Method,
+    reading: &Reading,
+) -> impl Iterator<Item = (usize, &'a Action)> {
+    let folded = reading.segments.iter().map(|segment| match reading.is_loose {
+        true => Cow::Borrowed(segment.as_str()),
+        false => Cow::Owned(paths::fold(segment)),
+    });
+    actions.under(folded).filter_map(|action| Some((fit(action.http.as_ref()?, method, reading)?, action)))
 }
 
 fn fit(template: &Template, method: &Method, reading: &Reading) -> Option<usize> {
