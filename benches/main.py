@@ -20,8 +20,8 @@ import calls
 import durable
 import instructions
 import overheads
-import scale
 import overload
+import scale
 import streams
 from rig import CPUS, LOAD_CPU, ROOT, Failed, Rig
 

@@ -68,7 +68,8 @@ def test_plain_to_http_adds_only_the_envelopes_headers(caller, plain):
     assert response.headers["envelope-correlation-id"] == got.headers["envelope-message-id"]
     assert got.headers["x-forwarded-prefix"] == "/agent/plain/v1"
     added = {name.lower() for name in got.headers if not name.startswith("envelope-")}
-    assert added == {"host", "accept-encoding", "content-length", "x-mine", "traceparent", "x-forwarded-prefix"}
+    own = {"host", "accept-encoding", "content-length", "x-mine"}
+    assert added == own | {"traceparent", "tracestate", "x-forwarded-prefix"}
 
 
 def test_a_plain_caller_sets_fields_but_not_its_sender(caller, plain):

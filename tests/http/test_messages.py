@@ -52,7 +52,7 @@ def test_only_the_documented_headers_are_added(pair):
     pair = pair(replying(OK))
     response = exchange(pair.outbound_port, request("GET", f"{BASE}/stock"))
     fields = "message-id session-id timestamp sender recipient action version priority".split()
-    expected = ["host", "traceparent", "x-forwarded-prefix", *(f"envelope-{field}" for field in fields)]
+    expected = ["host", "traceparent", "tracestate", "x-forwarded-prefix", *(f"envelope-{field}" for field in fields)]
     assert sorted(name for name, _ in pair.agent.requests[0].headers) == sorted(expected)
     assert sorted(name for name, _ in response.headers) == ["content-length", "envelope-correlation-id"]
 
