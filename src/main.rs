@@ -10,6 +10,8 @@ mod registry;
 
 mod listen;
 
+mod workflow;
+
 mod delivery;
 
 mod inbound;

@@ -2,6 +2,7 @@
 
 mod dead_letters;
 mod web;
+mod workflows;
 
 use std::sync::Arc;
 
@@ -49,6 +50,9 @@ impl Admin {
                 Ok(transport::response(StatusCode::OK, METRICS, self.metrics().await))
             }
             (&Method::GET, "/sidecar") if is_admin => Ok(json_response(StatusCode::OK, &self.addresses)),
+            (_, path) if is_admin && let Some(rest) = path.strip_prefix(workflows::PATH) => {
+                workflows::answer(&self.node, &head, rest).await
+            }
             (_, path) if is_admin && let Some(rest) = path.strip_prefix(dead_letters::PATH) => {
                 dead_letters::answer(&self.node, &head, rest).await
             }
@@ -79,6 +83,7 @@ impl Admin {
         if let Ok(delivery) = &self.node.delivery {
             delivery.report(&mut gauges).await;
         }
+        self.node.workflows.iter().for_each(|workflows| workflows.report(&mut gauges));
         telemetry.metrics.render(&gauges)
     }
 }

@@ -22,13 +22,15 @@ pub struct Limits {
     pub header_time: Span,
     /// A message id, session id, correlation id or action.
     pub id: Size,
-    /// Envelopes in one array.
+    /// Envelopes in one array, and items of a workflow's `for_each`.
     pub batch: usize,
     pub json_depth: usize,
     /// Calls open at once, in both directions together.
     pub streams: usize,
     /// The store of durable messages. One peer's may take half of it.
     pub store: Size,
+    /// A workflow run's input, lists and replies together; also the payloads of one step, and the output.
+    pub run_data: Size,
     /// Combinations of peer and action in the metrics. Further ones count as `other`.
     pub label_sets: usize,
 }
@@ -47,6 +49,7 @@ impl Default for Limits {
             json_depth: 128,
             streams: 10_000,
             store: Size(10 << 30),
+            run_data: Size(4 << 20),
             label_sets: 2000,
         }
     }
@@ -63,6 +66,7 @@ impl Limits {
             ("id", self.id.0, 36, 16 << 10),
             ("batch", self.batch, 1, 1 << 20),
             ("json_depth", self.json_depth, 2, 1 << 20),
+            ("run_data", self.run_data.0, 1 << 10, 256 << 20),
             ("streams", self.streams, 1, 1 << 24),
         ];
         match ranges.into_iter().find(|(_, value, min, max)| !(min..=max).contains(&value)) {

@@ -75,6 +75,7 @@ fn compile(mut tree: Value, origins: &Origins) -> Result<Config, Invalid> {
     config.inbound.complete(origins.folder_of(&["inbound", "jwt"]))?;
     config.actions.complete()?;
     config.delivery.check()?;
+    config.workflows.complete()?;
     super::check_subscriptions(&config.subscribe, config.app.is_some())?;
     config.limits.check()?;
     config.telemetry.check()?;
@@ -91,6 +92,8 @@ fn drop_empty_sections(tree: &mut Value) {
             (_, value @ Value::Null) => *value = json!("nothing"),
             // A fallback's body is the user's own data, and a topic alone is a whole subscription.
             ("body" | "subscribe", _) => {}
+            // A `null` in a step's `input` is meant.
+            ("workflows", _) => {}
             ("actions", Value::Object(actions)) => actions.values_mut().for_each(|action| match action {
                 Value::Null => *action = json!({}),
                 action => drop_empty_sections(action),

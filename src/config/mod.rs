@@ -17,6 +17,7 @@ pub mod registry;
 mod rules;
 mod telemetry;
 mod values;
+mod workflows;
 pub mod yaml;
 
 use std::collections::BTreeMap;
@@ -44,6 +45,7 @@ pub use self::peers::*;
 pub use self::rules::*;
 pub use self::telemetry::*;
 pub use self::values::*;
+pub use self::workflows::*;
 use crate::envelope::{Agent, Topic};
 
 /// The config in force.
@@ -95,6 +97,9 @@ pub struct Config {
     pub topics: BTreeMap<Topic, TopicPolicy>,
     #[serde(default)]
     pub delivery: Delivery,
+    /// Steps across agents, which are undone in reverse if one fails.
+    #[serde(default)]
+    pub workflows: Workflows,
     #[serde(default)]
     pub telemetry: Telemetry,
     #[serde(default)]

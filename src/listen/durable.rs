@@ -81,11 +81,18 @@ pub fn parameter<T: std::str::FromStr<Err: std::fmt::Display>>(head: &Head, name
         .transpose()
 }
 
+/// How long a request asks to wait for an end.
+pub fn wait(head: &Head) -> Result<Duration> {
+    Ok(parameter(head, "wait")?.map_or(Duration::ZERO, |Span(wait)| wait.min(MAX_WAIT)))
+}
+
+pub fn no_store(cause: &str) -> crate::error::Error {
+    Code::NotDurable.because(format!("this sidecar has no store: {cause}")).key("state_dir")
+}
+
 impl Node {
     pub fn delivery(&self) -> Result<&Arc<Delivery>> {
-        self.delivery.as_ref().map_err(|cause| {
-            Code::NotDurable.because(format!("this sidecar has no store: {cause}")).key("state_dir")
-        })
+        self.delivery.as_ref().map_err(|cause| no_store(cause))
     }
 
     /// A batch from a peer's outbox.
@@ -110,7 +117,7 @@ impl Node {
             id: percent_decode_str(id).decode_utf8_lossy().into_owned(),
             seq: parameter(head, "seq")?,
         };
-        let wait = parameter(head, "wait")?.map_or(Duration::ZERO, |Span(wait)| wait.min(MAX_WAIT));
+        let wait = wait(head)?;
         let (delivery, _open) = (self.delivery()?, self.context.open(config.limits.streams)?);
         let status = match head.method {
             Method::DELETE => delivery.cancel(&which).await?,

@@ -10,6 +10,7 @@ pub mod guard;
 mod inbound;
 mod outbound;
 mod route_center;
+mod workflows;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ use crate::inbound::Inbound;
 use crate::outbound::Outbound;
 use crate::telemetry::Telemetry;
 use crate::transport::{Holder, Server};
+use crate::workflow::Workflows;
 
 /// The parts of a running sidecar, which all its listeners share.
 pub struct Node {
@@ -39,5 +41,6 @@ pub struct Node {
     pub inbound: Arc<Inbound>,
     /// Or why there is no store.
     pub delivery: Result<Arc<Delivery>, String>,
+    pub workflows: Result<Arc<Workflows>, String>,
     pub outbound_address: SocketAddr,
 }

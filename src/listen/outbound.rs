@@ -12,7 +12,7 @@ use super::addressing::{self, Destination, Way};
 use super::durable::{self, MESSAGES_PATH};
 use super::errors::{self, Form};
 use super::exchange::{self, Exchange};
-use super::{Node, channels, egress, route_center};
+use super::{Node, channels, egress, route_center, workflows};
 use crate::config::{Config, Egress};
 use crate::envelope::{Agent, Envelope, MESSAGE_PATH, Recipient, Topic, document, names};
 use crate::error::{Code, Error, Result, quoted};
@@ -119,6 +119,7 @@ impl Node {
                     Err(error) => self.refuse(config, Side::Outbound, &config.agent, &error, &Form::Document),
                 };
             }
+            _ if path.starts_with(workflows::PREFIX) => return self.workflow_route(config, head, body).await,
             _ if channels::is_channel(&head) => match self.channel(head.clone(), std::mem::take(&mut body)).await {
                 Ok(response) => return response,
                 Err(error) => error,

@@ -30,6 +30,7 @@ use crate::listen::Node;
 use crate::outbound::{Dialer, Outbound};
 use crate::telemetry::{Telemetry, logs};
 use crate::transport::{Holder, Server};
+use crate::workflow::Workflows;
 
 /// Runs a sidecar and, if `command` is not empty, its agent.
 pub fn run(source: Source, command: &[OsString]) -> Result<ExitCode> {
@@ -158,6 +159,7 @@ fn assemble(
         server,
         outbound,
         inbound,
+        workflows: delivery.as_ref().map(Workflows::start).map_err(String::clone),
         delivery,
         outbound_address: addresses.outbound,
     })

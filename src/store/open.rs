@@ -133,7 +133,7 @@ fn prepare(connection: Connection, folder: &Folder, is_new: bool) -> rusqlite::R
     connection.pragma_update(None, "wal_autocheckpoint", reserve::log_pages(&folder.path))?;
     // Or SQLite plans some statements anew each time that their parameters are bound.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
-    connection.set_prepared_statement_cache_capacity(64);
+    connection.set_prepared_statement_cache_capacity(128);
     if is_new {
         let schema = include_str!("schema.sql");
         let place = stable_hash(&[

@@ -36,7 +36,7 @@ CREATE TABLE outbox (
     message INTEGER,
     outcome INTEGER,
     reply_id TEXT,                          -- of the later message that is its reply
-    callback TEXT,
+    callback TEXT,                          -- or the tag of its owner; see delivery::owned
     store INTEGER,                          -- the instance that it is tied to
     resent INTEGER NOT NULL DEFAULT 0,      -- it may have arrived at that store
     redelivered INTEGER NOT NULL DEFAULT 0, -- it may have run elsewhere, or before a replay
@@ -72,3 +72,37 @@ CREATE TABLE inbox (
 
 CREATE INDEX inbox_by_id ON inbox (id);
 CREATE INDEX inbox_to_forget ON inbox (forget);
+
+-- Workflows as their runs began with them, each kept while it has runs.
+CREATE TABLE definitions (
+    digest BLOB PRIMARY KEY,
+    runs INTEGER NOT NULL,
+    json TEXT NOT NULL
+) STRICT;
+
+CREATE TABLE runs (
+    seq INTEGER PRIMARY KEY AUTOINCREMENT,  -- never reused, as a message may outlast its run
+    id TEXT NOT NULL,
+    workflow TEXT NOT NULL,
+    digest BLOB NOT NULL,                   -- of its input
+    definition BLOB NOT NULL,
+    state TEXT NOT NULL,
+    size INTEGER NOT NULL,
+    due INTEGER,                            -- its next deadline, or once it is over, when it is forgotten
+    record TEXT NOT NULL                    -- see workflow::run::Record
+) STRICT;
+
+CREATE UNIQUE INDEX runs_by_id ON runs (id, workflow);
+CREATE INDEX runs_by_state ON runs (workflow, state);
+CREATE INDEX runs_due ON runs (due) WHERE due IS NOT NULL;
+
+-- Inputs, replies and errors, apart from their runs so that a step does not rewrite them.
+CREATE TABLE run_values (
+    run INTEGER NOT NULL,
+    kind INTEGER NOT NULL,                  -- see workflow::run::Slot
+    step INTEGER NOT NULL,
+    call INTEGER NOT NULL,
+    json BLOB NOT NULL
+) STRICT;
+
+CREATE UNIQUE INDEX run_values_by_slot ON run_values (run, kind, step, call);

@@ -17,6 +17,9 @@ const GROUP: usize = 1024;
 /// How far the stored clock may lag, in milliseconds. A crash sets it back by no more.
 const CLOCK_STEP: i64 = 1000;
 
+/// As much as the main thread has, since jobs parse and evaluate the expressions that it has checked.
+const STACK: usize = 8 << 20;
+
 pub(super) type Job = Box<dyn FnOnce(&mut Tx) -> Sql<()> + Send>;
 type Effect = Box<dyn FnOnce() + Send>;
 
@@ -67,7 +70,7 @@ pub(super) fn start(
         reserve,
         shared,
     };
-    std::thread::Builder::new().name("store".into()).spawn(move || {
+    std::thread::Builder::new().name("store".into()).stack_size(STACK).spawn(move || {
         let (_folder, mut was_failing) = (folder, false);
         while let Ok(first) = queue.recv() {
             // Collected first, so that the senders of a group that fails hear of it only after its cause is noted.

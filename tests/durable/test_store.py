@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from durable.disk import small_disk
 from durable.support import STOCK, dead_letters, emptied, marks, payloads, post, post_all, reaches, status
-from harness import wait_for
+from harness import Reply, wait_for
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -113,6 +113,10 @@ def test_a_store_of_format_1_is_taken_up_where_it_stopped(mesh):
     (mesh.folder / "state/store.db").write_bytes(gzip.decompress((SAMPLES / "format-1.db.gz").read_bytes()))
     stock, billing = mesh.serve("stock"), mesh.serve("billing")
     orders = mesh.serve("orders", state_dir="state")
+    shipping = mesh.serve("shipping", lambda request: Reply(409))
+    run = orders.sidecar.call("GET", "/api/v1/workflows/order/waiting?wait=50s").json
+    assert (run["state"], payloads(shipping), payloads(billing)) == ("compensated", [[7, "paid!"]], ["paid"])
+    assert billing.requests.pop().target == "/refund"
     emptied(orders.sidecar)
     assert (payloads(stock), marks(stock)) == (["first", "second"], [False, False])
     assert status(orders.sidecar, "/api/v1/messages/done")["reply"]["payload"] == "an old reply"

@@ -12,10 +12,29 @@ from durable.support import in_turn, post, reaches
 from harness import Reply, wait_for
 
 
+ORDER = {
+    "steps": {
+        "pay": {
+            "call": "agent://billing/v1",
+            "action": "pay",
+            "compensate": {"action": "refund", "input": "steps.pay"},
+        },
+        "ship": {
+            "needs": ["pay"],
+            "call": "agent://shipping/v1",
+            "action": "ship",
+            "input": "[input, steps.pay + '!']",
+        },
+    }
+}
+
+
 def make(mesh: DurableMesh) -> bytes:
-    orders = mesh.serve("orders", in_turn("an old answer", Reply(503)), state_dir="state")
-    billing = mesh.serve("billing", in_turn("an old reply", Reply(500)), delivery={"max_attempts": 1})
+    orders = mesh.serve("orders", in_turn("an old answer", Reply(503)), state_dir="state", workflows={"order": ORDER})
+    billing = mesh.serve("billing", in_turn("paid", "an old reply", Reply(500)), delivery={"max_attempts": 1})
     sender = orders.sidecar
+    run = sender.call("POST", "/api/v1/workflows/order", json=7, headers={"Idempotency-Key": "waiting"})
+    wait_for(lambda: sender.call("GET", run.headers["location"]).json["steps"]["ship"]["state"] == "running")
     reaches(sender, post(sender, to="agent://billing/v1", message_id="done"))
     reaches(sender, post(sender, payload="poison", to="agent://billing/v1", message_id="dead"), "dead")
     post(sender, payload="first", message_id="first", session_id="s")

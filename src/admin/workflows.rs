@@ -1,0 +1,41 @@
+//! `/workflows`.
+
+use http::{Method, Response, StatusCode};
+use percent_encoding::percent_decode_str;
+use serde_json::json;
+
+use crate::error::Result;
+use crate::listen::{Node, parameter};
+use crate::transport::{Body, Head, json_response};
+use crate::workflow::{Filter, RunName};
+
+pub const PATH: &str = "/workflows";
+
+/// `rest` is what follows `PATH`.
+pub async fn answer(node: &Node, head: &Head, rest: &str) -> Result<Response<Body>> {
+    let (workflows, workflow) = (node.workflows()?, parameter(head, "workflow")?);
+    match (&head.method, &rest.split('/').collect::<Vec<_>>()[..]) {
+        (&Method::GET, [""]) => {
+            let all = workflows.totals().into_iter();
+            let all = all
+                .map(|(name, runs)| json!({"name": name, "running": runs.unfinished, "failed": runs.dead}));
+            Ok(json_response(StatusCode::OK, &all.collect::<Vec<_>>()))
+        }
+        (&Method::GET, ["", "runs"]) => {
+            let filter = Filter {
+                workflow,
+                state: parameter(head, "state")?,
+                before: parameter(head, "before")?.unwrap_or(i64::MAX),
+                limit: parameter(head, "limit")?.unwrap_or(100),
+            };
+            Ok(json_response(StatusCode::OK, &workflows.list(filter).await?))
+        }
+        (&Method::GET | &Method::DELETE, ["", "runs", id]) => node.run_status(head, workflow, id).await,
+        (&Method::POST, ["", "runs", id, "retry"]) => {
+            let name = RunName { id: percent_decode_str(id).decode_utf8_lossy().into_owned(), workflow };
+            workflows.retry(&name, parameter(head, "skip")?.unwrap_or(false)).await?;
+            node.run_status(head, name.workflow, id).await
+        }
+        _ => Err(super::not_found(head)),
+    }
+}

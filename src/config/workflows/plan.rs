@@ -1,0 +1,289 @@
+//! A workflow, checked and compiled.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use super::{Compensation, Expression, STEP_PREFIX, Step, Workflow};
+use crate::config::yaml::{self, Invalid};
+use crate::envelope::{Agent, Recipient, Topic};
+use crate::error::quoted;
+
+/// A run's progress is rewritten at each outcome, and these keep it small.
+const MAX_STEPS: usize = 256;
+const MAX_RACERS: usize = 32;
+const MAX_NAME: usize = 64;
+
+#[derive(Debug)]
+pub struct Plan {
+    /// The definition as it is stored, and its hash.
+    pub json: String,
+    pub digest: [u8; 16],
+    /// Each after those that it needs. The store refers to steps by their places here.
+    pub steps: Vec<PlannedStep>,
+    pub output: Option<Expression>,
+}
+
+#[derive(Debug)]
+pub struct PlannedStep {
+    pub name: String,
+    pub needs: Vec<usize>,
+    /// All that it needs, directly or through others.
+    pub earlier: BTreeSet<usize>,
+    pub when: Option<Expression>,
+    pub for_each: Option<Expression>,
+    pub timeout: Option<Duration>,
+    /// Several for a race, else one.
+    pub branches: Vec<Branch>,
+}
+
+#[derive(Debug)]
+pub struct Branch {
+    pub call: PlannedCall,
+    pub undo: Option<PlannedCall>,
+}
+
+#[derive(Debug)]
+pub struct PlannedCall {
+    pub to: Recipient,
+    pub action: String,
+    pub input: Expression,
+}
+
+impl PlannedStep {
+    pub fn is_race(&self) -> bool {
+        self.branches.len() > 1
+    }
+
+    /// The branch of the step's call number `call`. All items of a `for_each` share one.
+    pub fn branch(&self, call: usize) -> &Branch {
+        &self.branches[if self.is_race() { call } else { 0 }]
+    }
+}
+
+impl Plan {
+    /// Compiles a stored definition.
+    pub fn read(name: &str, json: &str) -> Result<Self, Invalid> {
+        let tree = serde_json::from_str(json).map_err(|error| Invalid::at(&[], error))?;
+        Self::of(name, &yaml::typed(tree)?)
+    }
+
+    pub(super) fn of(name: &str, workflow: &Workflow) -> Result<Self, Invalid> {
+        let at = At(vec!["workflows".into(), name.into()]);
+        check_name(name, &at)?;
+        if !(1..=MAX_STEPS).contains(&workflow.steps.len()) {
+            return Err(at.key("steps").fault(format!("a workflow has 1 to {MAX_STEPS} steps")));
+        }
+        let sorted = sort(&workflow.steps, &at.key("steps"))?;
+        let names: Vec<&str> = sorted.iter().map(|(name, _)| name.as_str()).collect();
+        let mut steps = Vec::<PlannedStep>::new();
+        for (name, step) in sorted {
+            let at = at.key("steps").key(name);
+            check_name(name, &at)?;
+            steps.push(compile(name, step, &steps, &names, &at)?);
+        }
+        let sight = Sight { names: &names, steps: (0..steps.len()).collect(), has_item: false };
+        let output = sight.optional(&workflow.output, &at.key("output"))?;
+        let json = serde_json::to_string(workflow).map_err(|error| at.fault(error))?;
+        let hash = Sha256::digest(&json);
+        Ok(Self { json, digest: std::array::from_fn(|i| hash[i]), steps, output })
+    }
+
+    pub fn calls(&self) -> impl Iterator<Item = &PlannedCall> {
+        let branches = self.steps.iter().flat_map(|step| &step.branches);
+        branches.flat_map(|branch| std::iter::once(&branch.call).chain(&branch.undo))
+    }
+}
+
+/// The keys that lead to a place in the config.
+#[derive(Clone)]
+struct At(Vec<String>);
+
+impl At {
+    fn key(&self, key: impl ToString) -> Self {
+        Self([&self.0[..], &[key.to_string()]].concat())
+    }
+
+    fn fault(&self, cause: impl std::fmt::Display) -> Invalid {
+        Invalid::at(&self.0.iter().map(String::as_str).collect::<Vec<_>>(), cause)
+    }
+}
+
+fn check_name(name: &str, at: &At) -> Result<(), Invalid> {
+    let fits = name.len() <= MAX_NAME
+        && name.starts_with(|c: char| c.is_ascii_alphabetic())
+        && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b));
+    let rule = format!("a name starts with a letter, and has up to {MAX_NAME} letters, digits, `_` and `-`");
+    if fits { Ok(()) } else { Err(at.fault(rule)) }
+}
+
+fn unknown_step(name: &str, names: &[&str]) -> String {
+    let nearest = names.iter().max_by_key(|known| (strsim::jaro_winkler(name, known) * 1e6) as u64);
+    format!("there is no step {}; the nearest is `{}`", quoted(name), nearest.unwrap_or(&""))
+}
+
+/// The steps in the order written, except that each comes after those that it needs.
+fn sort<'a>(steps: &'a [(String, Step)], at: &At) -> Result<Vec<&'a (String, Step)>, Invalid> {
+    let names: Vec<&str> = steps.iter().map(|(name, _)| name.as_str()).collect();
+    for (name, step) in steps {
+        if let Some((i, need)) =
+            step.needs.iter().enumerate().find(|(_, need)| !names.contains(&need.as_str()))
+        {
+            return Err(at.key(name).key("needs").key(i).fault(unknown_step(need, &names)));
+        }
+    }
+    let (mut sorted, mut left) = (Vec::new(), Vec::from_iter(steps));
+    while !left.is_empty() {
+        let unmet =
+            |step: &Step| step.needs.iter().find_map(|need| left.iter().position(|(name, _)| name == need));
+        if let Some(ready) = left.iter().position(|(_, step)| unmet(step).is_none()) {
+            sorted.push(left.remove(ready));
+            continue;
+        }
+        // Each that is left needs another that is, so a walk along their needs must come round.
+        let mut walk = vec![0];
+        while let Some(next) = walk.last().and_then(|&last| unmet(&left[last].1)) {
+            if let Some(start) = walk.iter().position(|&seen| seen == next) {
+                let round: Vec<&str> =
+                    walk[start..].iter().chain([&next]).map(|&i| left[i].0.as_str()).collect();
+                return Err(at
+                    .key(round[0])
+                    .key("needs")
+                    .fault(format!("a loop: {}", round.join(" needs "))));
+            }
+            walk.push(next);
+        }
+    }
+    Ok(sorted)
+}
+
+fn compile(
+    name: &str,
+    step: &Step,
+    before: &[PlannedStep],
+    names: &[&str],
+    at: &At,
+) -> Result<PlannedStep, Invalid> {
+    let needs: Vec<usize> = (0..before.len()).filter(|&i| step.needs.contains(&before[i].name)).collect();
+    let earlier: BTreeSet<usize> =
+        needs.iter().flat_map(|&need| &before[need].earlier).chain(&needs).copied().collect();
+    let sight = Sight { names, steps: earlier.clone(), has_item: false };
+    let call_sight = Sight { has_item: step.for_each.is_some(), ..sight.clone() };
+    let mut undo_sight = call_sight.clone();
+    undo_sight.steps.insert(before.len());
+
+    let default = Value::from(if step.for_each.is_some() { "item" } else { "input" });
+    let input = call_sight.expression(step.input.as_ref().unwrap_or(&default), &at.key("input"))?;
+    let undo = |written: &Option<Compensation>, call: &PlannedCall, at: &At| {
+        written.as_ref().map(|written| undo_sight.undo(written, call, &at.key("compensate"))).transpose()
+    };
+    let branches = match (recipient(&step.call, &step.publish, at)?, &step.race) {
+        (Some(to), None) => {
+            let call = planned(to, step.action.as_ref(), input, at)?;
+            vec![Branch { undo: undo(&step.compensate, &call, at)?, call }]
+        }
+        (None, Some(racers)) if !(2..=MAX_RACERS).contains(&racers.len()) => {
+            return Err(at.key("race").fault(format!("a race has 2 to {MAX_RACERS} calls")));
+        }
+        (None, Some(_)) if step.for_each.is_some() => {
+            return Err(at.key("for_each").fault("goes with `call` or `publish`, not with `race`"));
+        }
+        (None, Some(racers)) => {
+            let mut branches = Vec::new();
+            for (i, racer) in racers.iter().enumerate() {
+                let (own, to) = (at.key("race").key(i), Recipient::Agent(racer.call.clone()));
+                let input = call_sight.optional(&racer.input, &own.key("input"))?.unwrap_or(input.clone());
+                let call = planned(to, racer.action.as_ref().or(step.action.as_ref()), input, &own)?;
+                let undo = undo(&racer.compensate, &call, &own)?
+                    .map_or_else(|| undo(&step.compensate, &call, at), |own| Ok(Some(own)))?;
+                branches.push(Branch { call, undo });
+            }
+            branches
+        }
+        _ => return Err(at.fault("a step has exactly one of `call`, `publish` and `race`")),
+    };
+    if step.timeout.is_some_and(|timeout| timeout.0.as_millis() == 0) {
+        return Err(at.key("timeout").fault("must be 1ms or more"));
+    }
+    Ok(PlannedStep {
+        name: name.to_owned(),
+        when: sight.optional(&step.when, &at.key("when"))?,
+        for_each: sight.optional(&step.for_each, &at.key("for_each"))?,
+        timeout: step.timeout.map(|timeout| timeout.0),
+        needs,
+        earlier,
+        branches,
+    })
+}
+
+fn recipient(call: &Option<Agent>, publish: &Option<Topic>, at: &At) -> Result<Option<Recipient>, Invalid> {
+    match (call, publish) {
+        (Some(_), Some(_)) => Err(at.key("publish").fault("write either `call` or `publish`")),
+        _ => Ok(call.clone().map(Recipient::Agent).or(publish.clone().map(Recipient::Topic))),
+    }
+}
+
+fn planned(
+    to: Recipient,
+    action: Option<&String>,
+    input: Expression,
+    at: &At,
+) -> Result<PlannedCall, Invalid> {
+    let action = match (action.filter(|action| !action.is_empty()), &to) {
+        (Some(action), _) => action.clone(),
+        (None, Recipient::Topic(topic)) => topic.default_action(),
+        (None, Recipient::Agent(_)) => return Err(at.fault("the key `action` is missing")),
+    };
+    Ok(PlannedCall { to, action, input })
+}
+
+/// What an expression may read.
+#[derive(Clone)]
+struct Sight<'a> {
+    names: &'a [&'a str],
+    steps: BTreeSet<usize>,
+    has_item: bool,
+}
+
+impl Sight<'_> {
+    fn expression(&self, written: &Value, at: &At) -> Result<Expression, Invalid> {
+        let expression = Expression::parse(written).map_err(|cause| at.fault(cause))?;
+        let unseen = expression.variables().into_iter().find_map(|variable| self.refusal(variable));
+        unseen.map_or(Ok(expression), |cause| Err(at.fault(cause)))
+    }
+
+    fn optional(&self, written: &Option<Value>, at: &At) -> Result<Option<Expression>, Invalid> {
+        written.as_ref().map(|written| self.expression(written, at)).transpose()
+    }
+
+    fn refusal(&self, variable: &str) -> Option<String> {
+        match (variable, variable.strip_prefix(STEP_PREFIX)) {
+            ("input" | "steps", _) => None,
+            ("item" | "index", _) if self.has_item => None,
+            ("item" | "index", _) => {
+                Some(format!("`{variable}` is known only to an `input` under `for_each`"))
+            }
+            (_, None) => Some(format!(
+                "there is no variable `{variable}`; read `input` or `steps`, or for text write \"'{variable}'\""
+            )),
+            (_, Some(step)) => match self.names.iter().position(|name| *name == step) {
+                None => Some(unknown_step(step, self.names)),
+                Some(place) if self.steps.contains(&place) => None,
+                Some(_) => Some(format!("`{variable}` is read, but `needs` does not lead to `{step}`")),
+            },
+        }
+    }
+
+    fn undo(&self, written: &Compensation, call: &PlannedCall, at: &At) -> Result<PlannedCall, Invalid> {
+        let to = recipient(&written.call, &written.publish, at)?.unwrap_or(call.to.clone());
+        let input = self.optional(&written.input, &at.key("input"))?.unwrap_or(call.input.clone());
+        let undo = planned(to, written.action.as_ref(), input, at)?;
+        match written.action.is_none() && written.publish.is_none() {
+            // It would be the very event that it is to undo.
+            true => Err(at.fault("the key `action` is missing")),
+            false => Ok(undo),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The outbound listener's routes for workflows.
+
+use std::sync::Arc;
+
+use http::header::LOCATION;
+use http::{HeaderValue, Method, Response, StatusCode};
+use percent_encoding::{percent_decode_str, utf8_percent_encode};
+
+use super::errors::{self, Form};
+use super::{Node, durable};
+use crate::config::{Config, SEGMENT};
+use crate::envelope::{Envelope, Recipient, Text};
+use crate::error::{Code, Result, quoted};
+use crate::telemetry::Side;
+use crate::transport::{Body, Call, Head, json_response};
+use crate::workflow::{RunName, Workflows};
+
+pub const PREFIX: &str = "/api/v1/workflows/";
+
+impl Node {
+    pub fn workflows(&self) -> Result<&Arc<Workflows>> {
+        self.workflows.as_ref().map_err(|cause| durable::no_store(cause))
+    }
+
+    /// Any request for a path under `PREFIX`.
+    pub(super) async fn workflow_route(&self, config: &Config, head: Head, body: Body) -> Response<Body> {
+        let rest = head.target.path().trim_start_matches(PREFIX).trim_end_matches('/').to_owned();
+        let answer = match (&head.method, rest.split_once('/')) {
+            (&Method::POST, None) => self.start_run(config, &rest, head, body).await,
+            (&Method::GET | &Method::DELETE, Some((workflow, id))) => {
+                self.run_status(&head, Some(workflow.to_owned()), id).await
+            }
+            (method, _) => Err(Code::NotFound.because(format!(
+                "the sidecar has no route {method} {}; POST to {PREFIX}NAME, then GET or DELETE its `Location`",
+                quoted(head.target.path())
+            ))),
+        };
+        answer.unwrap_or_else(|error| errors::problem(&error))
+    }
+
+    /// `GET` and `DELETE` of a run, on the admin listener too. `id` is percent-encoded.
+    pub async fn run_status(
+        &self,
+        head: &Head,
+        workflow: Option<String>,
+        id: &str,
+    ) -> Result<Response<Body>> {
+        let name = RunName { id: percent_decode_str(id).decode_utf8_lossy().into_owned(), workflow };
+        let (workflows, wait) = (self.workflows()?, durable::wait(head)?);
+        let _open = self.context.open(self.config.load().limits.streams)?;
+        if head.method == Method::DELETE {
+            workflows.cancel(&name).await?;
+        }
+        Ok(json_response(StatusCode::OK, &workflows.show(&name, wait).await?))
+    }
+
+    /// The start is a durable call to this agent itself, with the workflow as its action.
+    async fn start_run(
+        &self,
+        config: &Config,
+        name: &str,
+        mut head: Head,
+        body: Body,
+    ) -> Result<Response<Body>> {
+        let (own, max_id) = (config.agent.clone(), config.limits.id.0);
+        let envelope = Envelope::take(&mut head.headers, own.clone(), Recipient::Agent(own), max_id)?;
+        let envelope = Envelope { action: Some(Text::spelled(name)), requires_ack: true, ..envelope };
+        let mut call = Call { envelope, head, body };
+        let settled = durable::settle(config, &mut call);
+        let mut exchange = self.begin(config, Side::Outbound, &mut call);
+        let started = async {
+            settled.and_then(|()| exchange.admit(self, config))?;
+            let input = self.holder.hold_request(&mut call.body).await?;
+            self.workflows()?.begin(config, name, &call.envelope, &input).await
+        };
+        Ok(match started.await {
+            Ok(run) => {
+                let mut response = json_response(StatusCode::ACCEPTED, &run);
+                let location = format!("{PREFIX}{name}/{}", utf8_percent_encode(&run.run_id, SEGMENT));
+                response.headers_mut().extend(HeaderValue::try_from(location).map(|value| (LOCATION, value)));
+                exchange.respond(response)
+            }
+            Err(error) => exchange.fail(&error, &Form::Problem, &call.envelope),
+        })
+    }
+}

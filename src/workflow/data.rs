@@ -1,0 +1,92 @@
+//! A run's stored values as its expressions see them.
+
+use bytes::Bytes;
+use serde_json::value::RawValue;
+
+use super::failure::Failure;
+use super::machine::Phase;
+use super::run::{Run, Slot};
+use super::scope::Scope;
+use crate::config::{Expression, STEP_PREFIX};
+use crate::envelope::Recipient;
+use crate::envelope::json::Writer;
+use crate::store::{Sql, Tx};
+
+pub const NULL: Bytes = Bytes::from_static(b"null");
+
+impl Run {
+    /// Evaluates an expression of the step at `place`, or else of the workflow. Loads what `scope` lacks.
+    pub fn evaluate(
+        &self,
+        tx: &Tx,
+        scope: &mut Scope,
+        place: Option<usize>,
+        expression: &Expression,
+        limit: usize,
+    ) -> Sql<Result<Bytes, Failure>> {
+        for name in expression.variables() {
+            if !scope.has(name) {
+                scope.set(name, self.variable(tx, place, name)?);
+            }
+        }
+        Ok(scope.evaluate(expression, limit))
+    }
+
+    fn variable(&self, tx: &Tx, place: Option<usize>, name: &str) -> Sql<Bytes> {
+        let steps = &self.plan.steps;
+        if let Some(step) = name.strip_prefix(STEP_PREFIX) {
+            let step = steps.iter().position(|known| known.name == step);
+            return step.map_or(Ok(NULL), |step| self.output_of(step, |slot| self.get(tx, slot)));
+        }
+        if name != "steps" {
+            return Ok(self.get(tx, Slot::Input)?.unwrap_or(NULL));
+        }
+        let mut outputs = Writer::with_capacity(0);
+        for step in
+            (0..steps.len()).filter(|step| place.is_none_or(|place| steps[place].earlier.contains(step)))
+        {
+            outputs.raw(&steps[step].name, &self.output_of(step, |slot| self.get(tx, slot))?);
+        }
+        Ok(outputs.finish().into())
+    }
+
+    /// A step's output, from the replies that `get` finds.
+    pub fn output_of<E>(
+        &self,
+        place: usize,
+        get: impl Fn(Slot) -> Result<Option<Bytes>, E>,
+    ) -> Result<Bytes, E> {
+        let (planned, step) = (&self.plan.steps[place], &self.record.machine.steps[place]);
+        let reply = |call| get(Slot::Reply(place, call)).map(|reply| reply.unwrap_or(NULL));
+        if step.phase != Phase::Completed || matches!(planned.branch(0).call.to, Recipient::Topic(_)) {
+            return Ok(NULL);
+        }
+        if planned.for_each.is_none() {
+            return reply(step.winner.unwrap_or(0));
+        }
+        let replies = (0..step.calls.len()).map(reply).collect::<Result<Vec<_>, E>>()?;
+        Ok([&b"["[..], &replies.join(&b','), b"]"].concat().into())
+    }
+
+    /// Stores a value that counts toward `limit`, unless it would pass that.
+    pub fn keep(&mut self, tx: &Tx, slot: Slot, json: &[u8], limit: usize) -> Sql<Result<(), Failure>> {
+        if self.record.data + json.len() > limit {
+            return Ok(Err(Failure::too_large("the run's input, lists and replies together")));
+        }
+        self.record.data += json.len();
+        self.put(tx, slot, json).map(Ok)
+    }
+}
+
+/// The members of `list`, if it is one.
+pub fn items(list: &Bytes) -> Option<Vec<Bytes>> {
+    let items: Vec<&RawValue> = serde_json::from_slice(list).ok()?;
+    Some(items.into_iter().map(|item| list.slice_ref(item.get().as_bytes())).collect())
+}
+
+pub fn set_item(scope: &mut Scope, items: &[Bytes], index: usize) {
+    if let Some(item) = items.get(index) {
+        scope.set("item", item.clone());
+        scope.set("index", index.to_string().into());
+    }
+}

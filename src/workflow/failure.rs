@@ -1,0 +1,90 @@
+//! Why a call, a step or a run failed.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::delivery::Answer;
+
+const MAX_DETAIL: usize = 400;
+const MAX_REPLY: usize = 4 << 10;
+
+/// As it is stored and shown. It may quote a payload, so only its code and step go to the log.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Failure(Box<Cause>);
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Cause {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<String>,
+    pub code: String,
+    pub detail: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reply_status: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reply: Option<Box<RawValue>>,
+}
+
+impl Failure {
+    pub fn new(code: &str, detail: impl Display) -> Self {
+        let detail = detail.to_string().chars().take(MAX_DETAIL).collect();
+        Self(Box::new(Cause { code: code.into(), detail, ..Cause::default() }))
+    }
+
+    pub fn expression(cause: impl Display) -> Self {
+        Self::new("expression", cause)
+    }
+
+    pub fn too_large(what: &str) -> Self {
+        Self::new("too_large", format!("{what} would pass the limit")).key("limits.run_data")
+    }
+
+    /// A successful answer's payload, or else its failure.
+    pub fn check(answer: Answer) -> Result<bytes::Bytes, Self> {
+        let mut failure;
+        match answer {
+            Answer::Success(payload) => return Ok(payload),
+            Answer::Cancelled => failure = Self::new("cancelled", "the message was cancelled"),
+            Answer::GivenUp(error) => {
+                failure = Self::new(error.code.as_str(), &error.detail);
+                failure.0.key = error.key.clone();
+            }
+            Answer::Refusal { status, payload } => {
+                failure =
+                    Self::new("refused", format!("the agent answered with an error, and status {status}"));
+                failure.0.reply_status = Some(status);
+                failure.0.reply =
+                    (payload.len() <= MAX_REPLY).then(|| serde_json::from_slice(&payload).ok()).flatten();
+            }
+        }
+        Err(failure)
+    }
+
+    pub fn key(mut self, key: impl Into<String>) -> Self {
+        self.0.key = Some(key.into());
+        self
+    }
+
+    pub fn at_step(mut self, step: Option<&str>) -> Self {
+        self.0.step = step.map(String::from);
+        self
+    }
+
+    /// Names the key of the definition that failed.
+    pub fn about(mut self, key: &str) -> Self {
+        self.0.detail = format!("`{key}`: {}", self.0.detail);
+        self
+    }
+}
+
+impl std::ops::Deref for Failure {
+    type Target = Cause;
+
+    fn deref(&self) -> &Cause {
+        &self.0
+    }
+}

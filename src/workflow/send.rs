@@ -1,0 +1,76 @@
+//! A call of a step, or its compensation, as a durable message.
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::uri::Authority;
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::turn::Turn;
+use crate::delivery::{IDEMPOTENCY_KEY, Sending};
+use crate::envelope::{Envelope, Recipient, Text, Trace, names, timestamp};
+use crate::store::Sql;
+use crate::telemetry::{Record, Side};
+use crate::transport::{Call, Head};
+
+const COMPENSATES: HeaderName = HeaderName::from_static("envelope-compensates");
+
+/// The run, the place of the step and the number of the call that a message's tag names.
+pub fn read_tag(tag: &str) -> Option<(i64, usize, usize)> {
+    let mut parts = tag.split(' ');
+    Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
+}
+
+impl Turn<'_> {
+    /// For a compensation, `undo` says whether it was sent before.
+    pub fn send(&mut self, place: usize, call: usize, payload: Bytes, undo: Option<bool>) -> Sql<()> {
+        let (plan, run, delivery) = (self.run.plan.clone(), &self.run, &self.workflows.delivery);
+        let (step, retries) = (&plan.steps[place], run.record.machine.steps[place].retries);
+        let branch = step.branch(call);
+        let planned = undo.and(branch.undo.as_ref()).unwrap_or(&branch.call);
+        let id = |retries| Text::new(&run.message_id(place, call, retries));
+
+        let mut envelope = Envelope::new(self.config.agent.clone(), planned.to.clone());
+        (envelope.message_id, envelope.action) =
+            (id(undo.map(|_| retries)), Some(Text::new(&planned.action)));
+        (envelope.priority, envelope.requires_ack) = (run.record.priority, true);
+        envelope.trace =
+            Trace::parse(&Text::spelled(&run.record.traceparent).into()).unwrap_or(envelope.trace);
+        envelope.carried.push((names::TIMESTAMP, timestamp()));
+        let mut headers = HeaderMap::from_iter([
+            (CONTENT_TYPE, HeaderValue::from_static("application/json")),
+            (CONTENT_LENGTH, payload.len().into()),
+        ]);
+        if undo.is_some() {
+            envelope.carried.push((COMPENSATES, id(None).into()));
+            // A retry needs a new id to get past the inbox, but to the agent it is the same request.
+            headers.insert(IDEMPOTENCY_KEY, id(Some(0)).into());
+        }
+        let (log, action) = (self.config.telemetry.access_log, Text::new(&planned.action));
+        let mut record = Record::received(&delivery.telemetry, log, Side::Outbound, &mut envelope, action);
+        self.tx.after(move || {
+            record.answering(http::StatusCode::ACCEPTED);
+            record.ended(None);
+        });
+
+        let is_event = matches!(planned.to, Recipient::Topic(_));
+        let sending = Sending {
+            lanes: self.lanes(&planned.to),
+            tag: (!is_event).then(|| format!("{} {place} {call}", run.seq)),
+            timeout: step.timeout.filter(|_| undo.is_none() && !is_event),
+            redelivered: undo == Some(true),
+        };
+        let head = Head::for_message(Authority::from_static("localhost"), headers);
+        delivery.send_in(self.tx, &Call { envelope, head, body: payload.into() }, sending)?;
+        if is_event { self.settle(place, call, None, true) } else { Ok(()) }
+    }
+
+    /// A transaction cannot wait for the registry, so without an answer at hand it takes the run's own list.
+    fn lanes(&self, to: &Recipient) -> Vec<String> {
+        let _runtime = self.workflows.runtime.enter();
+        let known = self.workflows.delivery.lanes_of(&self.config, to).now_or_never().and_then(Result::ok);
+        known
+            .or_else(|| self.run.record.lanes.get(&to.to_string()).cloned())
+            .unwrap_or_else(|| vec![to.to_string()])
+    }
+}

@@ -1,0 +1,219 @@
+//! Runs as their routes show them.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use rusqlite::params;
+use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
+
+use super::failure::Failure;
+use super::machine::{self, Call, Phase, State};
+use super::run::{Run, Slot};
+use super::{RunName, Workflows, poll_key};
+use crate::delivery::date;
+use crate::envelope::Recipient;
+use crate::error::Result;
+use crate::store::{Sql, Tx};
+
+const MAX_PAGE: usize = 1000;
+
+type Json = Box<RawValue>;
+type Values = HashMap<[i64; 3], Bytes>;
+
+#[derive(Serialize)]
+pub struct Summary {
+    pub run_id: String,
+    workflow: String,
+    seq: i64,
+    state: State,
+    created: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ended: Option<String>,
+    trace_id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Failure>,
+}
+
+#[derive(Serialize)]
+pub struct Shown {
+    #[serde(flatten)]
+    summary: Summary,
+    input: Option<Json>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output: Option<Json>,
+    #[serde(serialize_with = "by_name")]
+    steps: Vec<(String, ShownStep)>,
+}
+
+#[derive(Serialize)]
+struct ShownStep {
+    kind: &'static str,
+    needs: Vec<String>,
+    state: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    started_ms: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ended_ms: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output: Option<Json>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Failure>,
+    calls: Vec<ShownCall>,
+}
+
+#[derive(Serialize)]
+struct ShownCall {
+    to: String,
+    action: String,
+    state: &'static str,
+    message_id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Json>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    compensation_error: Option<Json>,
+}
+
+fn by_name<S: Serializer>(steps: &[(String, ShownStep)], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(steps.iter().map(|(name, step)| (name, step)))
+}
+
+/// Which runs to list.
+pub struct Filter {
+    pub workflow: Option<String>,
+    pub state: Option<State>,
+    pub before: i64,
+    pub limit: usize,
+}
+
+impl Workflows {
+    /// Waits up to `wait` for the run to end.
+    pub async fn show(self: &Arc<Self>, name: &RunName, wait: Duration) -> Result<Shown> {
+        let look = || {
+            let (workflows, name) = (self.clone(), name.clone());
+            let found = self.delivery.store().run(move |tx| match workflows.find(tx, &name)? {
+                Ok(run) => values(tx, run.seq).map(|values| Ok((run, values))),
+                Err(error) => Ok(Err(error)),
+            });
+            async move { found.await? }
+        };
+        let has_ended = |(run, _): &(Run, Values)| run.state != State::Running;
+        let (run, values) = self.delivery.poll(&poll_key(&name.id), wait, look, has_ended).await?;
+        Ok(Shown {
+            summary: Summary::of(&run),
+            input: json(&values, Slot::Input),
+            output: json(&values, Slot::Output),
+            steps: (0..run.plan.steps.len()).map(|place| step(&run, &values, place)).collect(),
+        })
+    }
+
+    /// The newest first. It reads the head of each part of one index, however many runs there are.
+    pub async fn list(self: &Arc<Self>, filter: Filter) -> Result<Vec<Summary>> {
+        let names = filter.workflow.map_or_else(|| self.totals().into_keys().collect(), |name| vec![name]);
+        let all = [State::Running, State::Completed, State::Compensated, State::Failed];
+        let (states, limit) =
+            (filter.state.map_or(all.into(), |state| vec![state]), filter.limit.min(MAX_PAGE));
+        let workflows = self.clone();
+        let list = move |tx: &mut Tx| {
+            let newest =
+                "SELECT seq FROM runs WHERE workflow = ? AND state = ? AND seq < ? ORDER BY seq DESC LIMIT ?";
+            let mut seqs = Vec::<i64>::new();
+            for (name, state) in names.iter().flat_map(|name| states.iter().map(move |state| (name, state))) {
+                seqs.extend(tx.rows(
+                    newest,
+                    params![name, state.as_str(), filter.before, limit as i64],
+                    |row| row.get::<_, i64>(0),
+                )?);
+            }
+            seqs.sort_unstable();
+            let runs = seqs
+                .iter()
+                .rev()
+                .take(limit)
+                .filter_map(|&seq| Run::load(tx, &workflows.plans, seq).transpose());
+            runs.map(|run| run.map(|run| Summary::of(&run))).collect()
+        };
+        self.delivery.store().run(list).await
+    }
+}
+
+impl Summary {
+    pub fn of(run: &Run) -> Self {
+        Self {
+            run_id: run.id.clone(),
+            workflow: run.workflow.clone(),
+            seq: run.seq,
+            state: run.state,
+            created: date(run.record.created_unix),
+            ended: run.record.ended_unix.map(date),
+            trace_id: run.record.traceparent.split('-').nth(1).unwrap_or_default().to_owned(),
+            error: run.record.error.clone(),
+        }
+    }
+}
+
+fn values(tx: &Tx, run: i64) -> Sql<Values> {
+    let all = tx.rows("SELECT kind, step, call, json FROM run_values WHERE run = ?", [run], |row| {
+        Ok(([row.get(0)?, row.get(1)?, row.get(2)?], row.get::<_, Vec<u8>>(3)?.into()))
+    })?;
+    Ok(all.into_iter().collect())
+}
+
+fn json(values: &Values, slot: Slot) -> Option<Json> {
+    serde_json::from_slice(values.get(&slot.columns())?).ok()
+}
+
+fn step(run: &Run, values: &Values, place: usize) -> (String, ShownStep) {
+    let (planned, step) = (&run.plan.steps[place], &run.record.machine.steps[place]);
+    let call = |(call, state): (usize, &Call)| ShownCall {
+        to: planned.branch(call).call.to.to_string(),
+        action: planned.branch(call).call.action.clone(),
+        state: call_state(*state),
+        message_id: run.message_id(place, call, None),
+        error: json(values, Slot::Error(place, call)),
+        compensation_error: json(values, Slot::UndoError(place, call)),
+    };
+    let Ok(output) = run.output_of(place, |slot| Ok::<_, Infallible>(values.get(&slot.columns()).cloned()));
+    let shown = ShownStep {
+        kind: match planned.branch(0).call.to {
+            _ if planned.is_race() => "race",
+            _ if planned.for_each.is_some() => "for_each",
+            Recipient::Agent(_) => "call",
+            Recipient::Topic(_) => "publish",
+        },
+        needs: planned.needs.iter().map(|&need| run.plan.steps[need].name.clone()).collect(),
+        state: step_state(step),
+        started_ms: step.began.map(|time| time - run.record.created),
+        ended_ms: step.ended.map(|time| time - run.record.created),
+        output: serde_json::from_slice(&output).ok().filter(|_| step.phase == Phase::Completed),
+        error: run.record.error.clone().filter(|_| step.phase == Phase::Failed),
+        calls: step.calls.iter().enumerate().map(call).collect(),
+    };
+    (planned.name.clone(), shown)
+}
+
+fn call_state(call: Call) -> &'static str {
+    match call {
+        Call::Sent | Call::Recalled => "running",
+        Call::Succeeded => "completed",
+        Call::Failed | Call::FailedInDoubt => "failed",
+        Call::Cancelled | Call::CancelledInDoubt => "cancelled",
+        Call::Undoing | Call::UndoRecalled | Call::UndoAgain => "compensating",
+        Call::Undone => "compensated",
+        Call::UndoFailed => "compensation_failed",
+        Call::UndoSkipped => "compensation_skipped",
+    }
+}
+
+/// The undoing of a race's losers shows only if it fails: the step itself stands.
+fn step_state(step: &machine::Step) -> &'static str {
+    let stands = step.winner.is_some_and(|winner| step.calls[winner] == Call::Succeeded);
+    let shows = |state: &&str| {
+        step.has(|call| call_state(call) == *state) && (!stands || *state == "compensation_failed")
+    };
+    let undoing = ["compensating", "compensation_failed", "compensation_skipped", "compensated"];
+    undoing.into_iter().find(shows).unwrap_or(step.phase.as_str())
+}
