@@ -74,7 +74,7 @@ impl Gate {
     }
 
     pub async fn enter(&self, policy: &Inbound, envelope: &Envelope) -> Result<Permit<'_>> {
-        let (mut waiter, needed) = {
+        let (mut waiter, is_adaptive) = {
             let mut state = self.state.lock();
             if state.inside < state.limit {
                 state.inside += 1;
@@ -88,22 +88,20 @@ impl Gate {
                 wake,
                 policy.queue,
             );
-            (Waiter { gate: self, ticket, woken }, state.capacity.as_ref().map(Capacity::time_needed))
+            (Waiter { gate: self, ticket, woken }, state.capacity.is_some())
         };
-        // Or under overload the agent would get only calls that are about to time out, and finish none.
-        let spare = envelope.deadline.zip(needed).map(|(deadline, needed)| {
-            let left = deadline.saturating_duration_since(Instant::now());
-            left - needed.min(left / 2)
-        });
+        // Under overload the agent would otherwise get only calls that are about to time out, and finish none.
+        let deadline = envelope.deadline.filter(|_| is_adaptive);
+        let spare = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()) / 2);
         let spare = spare.filter(|spare| *spare < policy.queue_timeout.0);
         match Box::pin(tokio::time::timeout(spare.unwrap_or(policy.queue_timeout.0), &mut waiter.woken)).await
         {
-            Ok(Ok(())) => Ok(self.permit(needed.is_some())),
+            Ok(Ok(())) => Ok(self.permit(is_adaptive)),
             Ok(Err(_)) => Err(Code::Overloaded
                 .because(format!("the agent is busy, and its queue of {} is full", policy.queue))
                 .key("inbound.queue")),
             Err(_) if spare.is_some() => Err(Code::Overloaded
-                .because("the agent stayed busy until the call had too little time left")
+                .because("the agent stayed busy for half of the call's time")
                 .key("inbound.concurrency")),
             Err(_) => Err(Code::Overloaded
                 .because(format!("the agent stayed busy for {}", policy.queue_timeout))

@@ -152,7 +152,10 @@ pub async fn within<T>(
 }
 
 fn past_deadline() -> Error {
-    timed_out("the call ran out of time, which its `timeout_ms` may also have limited", "timeouts.total")
+    timed_out(
+        "the call ran out of time, which its `timeout_ms` or its chain's may also have limited",
+        "timeouts.total",
+    )
 }
 
 fn timed_out(cause: impl std::fmt::Display, key: &str) -> Error {

@@ -81,11 +81,6 @@ impl Capacity {
         self.limit
     }
 
-    /// The time that a call should have left to be worth starting.
-    pub fn time_needed(&self) -> Duration {
-        Duration::from_secs_f64(self.unhindered.unwrap_or(0.0) * ALARMING)
-    }
-
     /// Notes a call that `took` so long, and was one of `load` at the agent as it ended.
     pub fn ended(&mut self, ending: Ending, took: Duration, load: usize) {
         if self.stale > 0 {

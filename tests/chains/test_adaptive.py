@@ -110,13 +110,10 @@ def test_the_limit_falls_while_the_agent_refuses_and_a_reload_keeps_it(mesh, bac
     assert stock.sidecar.metric("concurrency_limit") == 100
 
 
-def test_a_waiting_call_is_turned_away_before_it_has_too_little_time_left(mesh, background, stall):
-    stock, orders = mesh.serve("stock", with_workers(1, 0.2), inbound=ADAPTIVE), mesh.sidecar("orders")
-    for _ in range(30):
-        get(orders, "/")
-    stock.answer, limit = stall, int(stock.sidecar.metric("concurrency_limit"))
-    for _ in range(limit):
+def test_a_waiting_call_is_turned_away_after_half_of_its_time(mesh, background, stall):
+    stock, orders = mesh.serve("stock", stall, inbound=ADAPTIVE), mesh.sidecar("orders")
+    for _ in range(32):
         background(get, orders, "/slow")
-    arrived(stock, 30 + limit)
-    refusal(get(orders, "/late", **{"envelope-timeout-ms": "2000"}), "overloaded", "inbound.concurrency")
+    arrived(stock, 32)
+    refusal(get(orders, "/late", **{"envelope-timeout-ms": "4000"}), "overloaded", "inbound.concurrency")
     assert "/late" not in targets(stock)

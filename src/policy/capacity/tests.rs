@@ -75,7 +75,7 @@ proptest! {
         for (ending, digits, load) in calls {
             let (before, ending) = (capacity.limit(), [Ending::Answered, Ending::Refused, Ending::Unanswered][ending]);
             capacity.ended(ending, Duration::from_nanos(20u64.pow(digits as u32) - 1), load.min(before));
-            prop_assert!(capacity.limit() >= 1 && capacity.time_needed() < Duration::from_secs(100));
+            prop_assert!(capacity.limit() >= 1);
         }
     }
 }
