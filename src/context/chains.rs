@@ -122,7 +122,8 @@ impl Chains {
     pub fn links_here(self, envelope: &Envelope, chain: &Chain) -> usize {
         let is_link = |served: &Served| {
             let hops = served.chain.agents().count();
-            chain.agents().nth(hops).is_some() && served.chain.agents().eq(chain.agents().take(hops))
+            chain.agents().nth(hops) == Some(envelope.recipient.header().as_bytes())
+                && served.chain.agents().eq(chain.agents().take(hops))
         };
         let calls = self.0.lock();
         calls

@@ -63,10 +63,15 @@ impl Gate {
         self.state.lock().limit
     }
 
-    /// Whether no place is free, and none would be while only `calls` of those inside stay.
-    pub fn is_filled_by(&self, calls: usize) -> bool {
+    pub fn is_full(&self) -> bool {
         let state = self.state.lock();
-        calls.min(state.inside) >= state.limit
+        state.inside >= state.limit
+    }
+
+    /// Takes a place, even if none is free.
+    pub fn force(&self) -> Permit<'_> {
+        self.state.lock().inside += 1;
+        self.permit(false)
     }
 
     pub fn waiting(&self) -> usize {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Inbound;
-use crate::config::Config;
+use crate::config::{Concurrency, Config};
 use crate::context::Chain;
 use crate::envelope::{Agent, Envelope, names};
 use crate::error::{Code, Result};
@@ -16,6 +16,13 @@ use crate::error::{Code, Result};
 const MAX_LOOPS: usize = 256;
 /// An agent that is called back by design would otherwise fill the log.
 const LOG_EVERY: Duration = Duration::from_secs(60);
+
+/// When a call may go to the agent.
+pub(super) enum Turn {
+    InLine,
+    /// Past the concurrency limit.
+    Now,
+}
 
 #[derive(Clone)]
 pub struct Loop {
@@ -68,12 +75,12 @@ impl Loops {
 }
 
 impl Inbound {
-    pub(super) fn check_chain(&self, config: &Config, envelope: &Envelope, chain: &Chain) -> Result<()> {
+    pub(super) fn check_chain(&self, config: &Config, envelope: &Envelope, chain: &Chain) -> Result<Turn> {
         let (own, policy) = (&config.agent, &config.inbound);
         let (hops, max_hops) = (chain.agents().count(), policy.max_hops.get() as usize);
         let returns = chain.agents().filter(|agent| *agent == own.as_str().as_bytes()).count();
         if returns == 0 && hops <= max_hops {
-            return Ok(());
+            return Ok(Turn::InLine);
         }
         // The end of a chain that is too long says enough of it.
         let agents = read(chain.agents().skip(hops.saturating_sub(max_hops + 1)))?;
@@ -85,22 +92,26 @@ impl Inbound {
             tracing::warn!(path, hops, message_id = &*message_id, trace_id, "loop");
         }
 
-        let (cause, key) = if let Some(most) = policy.max_visits.filter(|most| returns >= most.get() as usize)
-        {
-            (
-                format!("this would be visit {} of one chain to {own}, and the limit is {most}", returns + 1),
-                "max_visits",
-            )
-        } else if hops > max_hops {
-            (format!("this would be hop {hops} of one chain, and the limit is {max_hops}"), "max_hops")
-        } else if self.gate.is_filled_by(returns)
-            && self.gate.is_filled_by(self.chains.links_here(envelope, chain))
-        {
-            (format!("every call that {own} may serve at once is waiting for this one"), "concurrency")
-        } else {
-            return Ok(());
-        };
-        Err(Code::Cycle.because(format!("{cause}: {path}")).key(format!("inbound.{key}")))
+        let refuse = |cause: String, key: &str| Err(Code::Cycle.because(format!("{cause}: {path}")).key(key));
+        if let Some(most) = policy.max_visits.filter(|most| returns >= most.get() as usize) {
+            let cause =
+                format!("this would be visit {} of one chain to {own}, and the limit is {most}", returns + 1);
+            return refuse(cause, "inbound.max_visits");
+        }
+        if hops > max_hops {
+            let cause = format!("this would be hop {hops} of one chain, and the limit is {max_hops}");
+            return refuse(cause, "inbound.max_hops");
+        }
+        let places_held = if self.gate.is_full() { self.chains.links_here(envelope, chain) } else { 0 };
+        match policy.concurrency {
+            Concurrency::Fixed(limit) if places_held >= limit.get() => refuse(
+                format!("every call that {own} may serve at once waits for this one"),
+                "inbound.concurrency",
+            ),
+            // A limit that no one chose must not break a callback, and the earlier call only waits meanwhile.
+            Concurrency::Adaptive if places_held > 0 => Ok(Turn::Now),
+            _ => Ok(Turn::InLine),
+        }
     }
 }
 

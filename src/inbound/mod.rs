@@ -22,7 +22,7 @@ use tokio::time::Instant;
 pub use self::access::check_sender;
 use self::app::AppClient;
 pub use self::gate::Gate;
-use self::loops::Loops;
+use self::loops::{Loops, Turn};
 use self::rate_limit::RateLimits;
 use crate::config::Config;
 use crate::context::{Chain, Chains, InstanceId};
@@ -150,13 +150,17 @@ impl Inbound {
     ) -> Result<Response<Body>> {
         let app = self.app(config)?;
         let chain = Chain::take(&call.envelope, &mut call.head.headers);
-        if !chain.is_trivial(&config.agent) {
-            self.check_chain(config, &call.envelope, &chain)?;
-        }
+        let turn = match chain.is_trivial(&config.agent) {
+            true => Turn::InLine,
+            false => self.check_chain(config, &call.envelope, &chain)?,
+        };
         let (deadline, mut delivered) = (call.envelope.deadline, Delivered::No);
         let outcome = {
             let work = std::pin::pin!(async {
-                let permit = self.gate.enter(&config.inbound, &call.envelope).await?;
+                let permit = match turn {
+                    Turn::InLine => self.gate.enter(&config.inbound, &call.envelope).await?,
+                    Turn::Now => self.gate.force(),
+                };
                 let serving = self.chains.serve(&call.envelope, chain, &mut call.head.headers);
                 record.started(app.config.url.address.as_str());
                 delivered = Delivered::Maybe;

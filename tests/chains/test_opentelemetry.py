@@ -94,3 +94,8 @@ def test_a_loop_that_would_wait_for_its_own_places_is_refused_at_once(call, limi
     assert call("b/a").status == 200
     error = call("b/a/again").json
     assert (error["code"], error["key"]) == ("cycle", "inbound.concurrency")
+
+
+def test_a_chain_that_comes_back_passes_an_adaptive_limit(call, limit):
+    limit(concurrency="adaptive", max_hops=50, queue_timeout="1h")
+    assert len(call("a/" * 40).json) == 41
