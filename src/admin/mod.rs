@@ -1,15 +1,24 @@
 //! The admin listener, and the metrics listener, which serves the harmless part of it.
 
+mod config;
 mod dead_letters;
+mod graph;
+mod loops;
+mod peer;
+mod probe;
+mod status;
+mod tap;
 mod web;
 mod workflows;
 
+use std::str::FromStr;
 use std::sync::Arc;
 
 use http::{Method, Request, Response, StatusCode};
 use tokio::net::TcpListener;
 
 use crate::discovery::Entry;
+use crate::envelope::Recipient;
 use crate::error::{Code, Result, quoted};
 use crate::listen::{Node, errors, guard, split};
 use crate::transport::{self, Body, Head, json_response};
@@ -22,8 +31,22 @@ pub struct Admin {
     pub addresses: Entry,
 }
 
+/// A recipient as an operator types it: a URI, `NAME` or `NAME/VERSION`.
+#[derive(Clone)]
+pub struct Named(pub Recipient);
+
+impl FromStr for Named {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.contains("://") { text.parse() } else { format!("agent://{text}").parse() }.map(Self)
+    }
+}
+
 impl Admin {
     pub fn serve(self: Arc<Self>, admin: TcpListener, metrics: TcpListener) {
+        let telemetry = self.node.telemetry.clone();
+        tokio::spawn(async move { telemetry.metrics.keep_window().await });
         for (listener, is_admin) in [(admin, true), (metrics, false)] {
             let this = self.clone();
             let handler = transport::handler(move |request| {
@@ -57,8 +80,22 @@ impl Admin {
                 dead_letters::answer(&self.node, &head, rest).await
             }
             (&Method::GET, path) if is_admin && let Some(file) = web::file(path) => Ok(file),
+            (&Method::GET, _) if is_admin => self.inspect(&head).await,
             _ => Err(not_found(&head)),
         }
+    }
+
+    async fn inspect(&self, head: &Head) -> Result<Response<Body>> {
+        let answer = match head.target.path() {
+            "/tap" => return tap::answer(&self.node, head),
+            "/status" => self.status(),
+            "/config" => config::shown(&self.node.config.load()),
+            "/probe" => probe::answer(&self.node, head).await?,
+            "/graph" => graph::answer(&self.node).await,
+            path if let Some(id) = path.strip_prefix("/messages/") => self.message(id).await?,
+            _ => return Err(not_found(head)),
+        };
+        Ok(json_response(StatusCode::OK, &answer))
     }
 
     fn readiness(&self) -> Response<Body> {

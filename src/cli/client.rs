@@ -6,10 +6,13 @@ use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST};
 use http::{Method, Request, Response};
+use percent_encoding::utf8_percent_encode;
+use serde::de::IgnoredAny;
 
-use crate::config::{AppUrl, Bind, DEFAULT_ADMIN, DEFAULT_OUTBOUND, Limits, Size};
+use crate::config::{AppUrl, Bind, DEFAULT_ADMIN, DEFAULT_OUTBOUND, Limits, SEGMENT, Size};
 use crate::discovery::{Entry, LocalMesh};
 use crate::envelope::Agent;
+use crate::error::Error;
 use crate::transport::{Body, Holder, http1_client};
 
 /// Which sidecar a command is for.
@@ -52,24 +55,25 @@ impl Which {
 
     /// The admin address. With no flag it is that of the local mesh's only sidecar, or else the default.
     pub fn admin(&self) -> Result<String> {
+        if let [only] = &self.admins()?[..] {
+            return Ok(only.clone());
+        }
+        let choices =
+            local().into_iter().map(|entry| format!("\n  {} (--admin {})", entry.agent, entry.admin));
+        bail!(
+            "several sidecars run here; pick one with --agent NAME or --admin ADDR:{}",
+            choices.collect::<String>()
+        )
+    }
+
+    /// Like `admin`, but with no flag those of all the local mesh's sidecars. There is at least one.
+    pub fn admins(&self) -> Result<Vec<String>> {
         if let Some(address) = self.admin.map(|admin| admin.to_string()).or(self.named(|entry| entry.admin)?)
         {
-            return Ok(address);
+            return Ok(vec![address]);
         }
-        match &LocalMesh::open().map(|mesh| mesh.all()).unwrap_or_default()[..] {
-            [] => Ok(DEFAULT_ADMIN.to_string()),
-            [only] => Ok(only.admin.to_string()),
-            several => {
-                let choices: Vec<_> = several
-                    .iter()
-                    .map(|entry| format!("{} (--admin {})", entry.agent, entry.admin))
-                    .collect();
-                bail!(
-                    "several sidecars run here; pick one with --agent NAME or --admin ADDR: {}",
-                    choices.join(", ")
-                )
-            }
-        }
+        let all: Vec<_> = local().iter().map(|entry| entry.admin.to_string()).collect();
+        Ok(if all.is_empty() { vec![DEFAULT_ADMIN.to_string()] } else { all })
     }
 
     fn named(&self, address: impl Fn(&Entry) -> SocketAddr) -> Result<Option<String>> {
@@ -82,33 +86,82 @@ impl Which {
     }
 }
 
+/// The local mesh's sidecars.
+fn local() -> Vec<Entry> {
+    let mut entries = LocalMesh::open().map(|mesh| mesh.all()).unwrap_or_default();
+    entries.sort_by_key(|entry| (entry.agent.clone(), entry.admin));
+    entries
+}
+
+/// A user's text as a segment of a path, or a parameter's value.
+pub fn encode(text: &str) -> String {
+    utf8_percent_encode(text, SEGMENT).to_string()
+}
+
 /// One request with a JSON body, and its whole response.
 pub fn request(address: &str, method: Method, target: &str, body: Bytes) -> Result<Response<Bytes>> {
-    let request = Request::builder()
-        .method(method)
-        .uri(target)
-        .header(HOST, address)
-        .header(CONTENT_TYPE, "application/json");
-    let request = request.body(Body::from(body))?;
-    let limits = Limits { held_body: Size(usize::MAX), held_total: Size(usize::MAX), ..Limits::default() };
-    let exchange = async {
-        let (head, mut body) =
-            http1_client::Client::new(address, (&limits).into(), false).send(request).await?.into_parts();
-        Ok(Response::from_parts(head, Holder::new(&limits).hold(&mut body).await?))
-    };
-    let response: crate::error::Result<_> =
-        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(exchange);
-    response.map_err(|error| anyhow!("no sidecar answers at {address}: {}; start one with `a2a-sidecar run`, or pick one with --agent or --admin", error.detail))
+    block_on(async { whole(address, open(address, method, target, body).await?).await })
 }
 
 /// The JSON that a request with no body is answered with, or the sidecar's error.
 pub fn json(address: &str, method: Method, target: &str) -> Result<String> {
     let response = request(address, method, target, Bytes::new())?;
-    if !response.status().is_success() {
-        let error = serde_json::from_slice::<crate::error::Error>(response.body());
-        return Err(error
-            .with_context(|| format!("{address} answered {}, and is no sidecar", response.status()))?
-            .into());
+    if !response.status().is_success() || serde_json::from_slice::<IgnoredAny>(response.body()).is_err() {
+        return Err(refusal(address, &response));
     }
     Ok(String::from_utf8_lossy(response.body()).into_owned())
+}
+
+/// Hands each line of a response to `each`, for as long as that says to go on. Says whether `each` ended it.
+pub fn follow(address: &str, target: &str, mut each: impl FnMut(&str) -> Result<bool>) -> Result<bool> {
+    block_on(async {
+        let mut response = open(address, Method::GET, target, Bytes::new()).await?;
+        if response.headers().get(CONTENT_TYPE).is_none_or(|kind| kind != "application/x-ndjson") {
+            return Err(refusal(address, &whole(address, response).await?));
+        }
+        let mut unread = Vec::new();
+        while let Some(Ok(data)) = response.body_mut().data().await {
+            for part in data.split_inclusive(|&byte| byte == b'\n') {
+                unread.extend_from_slice(part);
+                if part.ends_with(b"\n") && !each(str::from_utf8(&std::mem::take(&mut unread))?)? {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    })
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
+async fn open(address: &str, method: Method, target: &str, body: Bytes) -> Result<Response<Body>> {
+    let request = Request::builder().method(method).uri(target).header(HOST, address);
+    let request = request.header(CONTENT_TYPE, "application/json").body(Body::from(body))?;
+    let client = http1_client::Client::new(address, (&Limits::default()).into(), false);
+    client.send(request).await.map_err(|error| silence(address, &error))
+}
+
+async fn whole(address: &str, response: Response<Body>) -> Result<Response<Bytes>> {
+    let limits = Limits { held_body: Size(usize::MAX), held_total: Size(usize::MAX), ..Limits::default() };
+    let (head, mut body) = response.into_parts();
+    let body = Holder::new(&limits).hold(&mut body).await.map_err(|error| silence(address, &error))?;
+    Ok(Response::from_parts(head, body))
+}
+
+fn silence(address: &str, error: &Error) -> anyhow::Error {
+    let advice = "start one with `a2a-sidecar run`, or pick one with --agent or --admin";
+    anyhow!("no sidecar answers at {address}: {}; {advice}", error.detail)
+}
+
+fn refusal(address: &str, response: &Response<Bytes>) -> anyhow::Error {
+    match serde_json::from_slice::<Error>(response.body()) {
+        // A sidecar's other listeners say this of every route of the admin API.
+        Ok(error) if !error.detail.contains(" has no route ") => error.into(),
+        _ => anyhow!(
+            "{address} answered {}, and is not a sidecar's admin address; give the `admin` of its log's `ready` line",
+            response.status()
+        ),
+    }
 }

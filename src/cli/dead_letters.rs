@@ -4,12 +4,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use http::Method;
-use percent_encoding::utf8_percent_encode;
 use serde_json::Value;
 
 use super::client::{self, Which};
 use super::print;
-use crate::config::SEGMENT;
+use super::terminal::{self, cause, cell};
 
 #[derive(clap::Args)]
 pub struct DeadLetters {
@@ -48,7 +47,7 @@ impl DeadLetters {
     pub fn run(self) -> Result<ExitCode> {
         let admin = self.which.admin()?;
         let ask = |method, id: Option<&String>, end: &str| {
-            let id = id.map(|id| format!("/{}", utf8_percent_encode(id, SEGMENT))).unwrap_or_default();
+            let id = id.map(|id| format!("/{}", client::encode(id))).unwrap_or_default();
             client::json(&admin, method, &format!("/dead-letters{id}{end}"))
         };
         let (json, text) = match &self.verb {
@@ -73,7 +72,7 @@ impl DeadLetters {
             Verb::Replay(chosen) => counted(ask(Method::POST, chosen.id.as_ref(), "/replay")?, "replayed")?,
             Verb::Drop(chosen) => counted(ask(Method::DELETE, chosen.id.as_ref(), "")?, "dropped")?,
         };
-        print(if self.json { &json } else { &text })
+        if self.json { print(&json) } else { terminal::show(&text) }
     }
 }
 
@@ -82,31 +81,17 @@ fn counted(json: String, what: &str) -> Result<(String, String)> {
     Ok((json, text))
 }
 
-/// An agent's text with nothing in it that a terminal would act on.
-fn plain(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
-        .collect()
-}
-
-fn cell(value: &Value) -> String {
-    plain(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))
-}
-
 fn table(letters: &[Value]) -> String {
     if letters.is_empty() {
         return "no dead letters".into();
     }
     let columns = ["/message_id", "/to", "/action", "/created", "/attempts", "/error/code"];
-    let row = |letter: &Value| columns.map(|column| letter.pointer(column).map(cell).unwrap_or_default());
-    let titles = ["ID", "TO", "ACTION", "CREATED", "ATTEMPTS", "CAUSE"].map(String::from);
-    let rows: Vec<_> = std::iter::once(titles).chain(letters.iter().map(row)).collect();
-    let widths: [usize; 6] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; 6]| {
-        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>()
-    };
-    rows.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n")
+    let row =
+        |letter: &Value| columns.map(|column| letter.pointer(column).map(cell).unwrap_or_default()).to_vec();
+    terminal::table(
+        &["ID", "TO", "ACTION", "CREATED", "ATTEMPTS", "CAUSE"],
+        letters.iter().map(row).collect(),
+    )
 }
 
 #[derive(serde::Deserialize)]
@@ -121,15 +106,14 @@ struct Shown {
 
 impl Shown {
     fn text(&self) -> String {
-        let cause = format!("{}: {}", cell(&self.error["code"]), cell(&self.error["detail"]));
-        let message = plain(self.message.as_ref().map_or("", |message| message.get()));
+        let message = cell(&self.message.as_ref().map_or("", |message| message.get()).into());
         let Self { message_id, to, created, attempts, .. } = self;
         let lines = [
             ("id", cell(message_id)),
             ("to", cell(to)),
             ("created", cell(created)),
             ("attempts", cell(attempts)),
-            ("cause", cause),
+            ("cause", cause(&self.error)),
             ("message", message),
         ];
         lines.map(|(name, text)| format!("{name:9}{text}")).join("\n")

@@ -4,16 +4,22 @@ mod cert;
 mod check;
 mod client;
 mod dead_letters;
+mod graph;
+mod history;
 mod inject;
+mod probe;
 mod registry;
 mod run;
 mod send;
+mod status;
+mod tap;
+mod terminal;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 const EXAMPLE: &str = "\
 Example:
@@ -45,10 +51,18 @@ enum Command {
     Send(send::Send),
     /// Publish an event through a local sidecar
     Publish(send::Publish),
+    /// Show a sidecar's peers and failures, test the way to a recipient, or find a message
+    Status(status::Status),
+    /// Watch a sidecar's calls as they happen
+    Tap(tap::Tap),
+    /// Show who calls whom in the mesh
+    Graph(graph::Graph),
     /// List, show, replay or drop the durable messages that were given up
     DeadLetters(dead_letters::DeadLetters),
     /// Add sidecars to a Kubernetes manifest, or serve the webhook that adds them to pods
     Inject(inject::Inject),
+    /// Print a shell's completions for these commands
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ExitCode {
@@ -61,17 +75,33 @@ pub fn main() -> ExitCode {
         Command::Send(command) => command.run(),
         Command::Publish(command) => command.run(),
         Command::DeadLetters(command) => command.run(),
+        Command::Status(command) => command.run(),
+        Command::Tap(command) => command.run(),
+        Command::Graph(command) => command.run(),
         Command::Inject(command) => command.run(),
+        Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {
-        let _ = writeln!(std::io::stderr(), "error: {error:#}");
+        complain(terminal::BAD, "error", &error);
         ExitCode::FAILURE
     })
 }
 
-/// Prints a command's result.
+fn complain(style: anstyle::Style, label: &str, error: &anyhow::Error) {
+    let (label, cause) =
+        (terminal::paint(style, format!("{label}:")), terminal::harmless(&format!("{error:#}")));
+    let _ = writeln!(anstream::stderr(), "{label} {cause}");
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), env!("CARGO_BIN_NAME"), &mut script);
+    write(&String::from_utf8(script)?)
+}
+
+/// Prints a command's result, which may hold agents' text.
 fn print(text: &str) -> Result<ExitCode> {
-    write(&format!("{}\n", text.trim_end()))
+    write(&format!("{}\n", terminal::harmless(text.trim_end())))
 }
 
 /// A reader that has gone, as `head` does, is no error.

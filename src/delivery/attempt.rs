@@ -110,6 +110,7 @@ impl Delivery {
             &mut call.envelope,
             label,
         );
+        call.body.tap(record.request_excerpt());
         let answer = self.exchange(config, &mut call, &post_to, &mut record, pending.attempts + 1).await;
         record.ended(answer.as_ref().err());
         let answer = answer.map(|reply| Outcome { was_unseen: !pending.seen, ..reply });
@@ -147,11 +148,12 @@ impl Delivery {
         attempts: u32,
     ) -> Result<Outcome> {
         let deadline = call.envelope.deadline;
-        let response = match post_to {
+        let mut response = match post_to {
             "" => self.inbound.deliver(config, call, record).await?,
             _ => within(deadline, Box::pin(self.post_callback(config, post_to, call))).await?,
         };
         record.answering(response.status());
+        response.body_mut().tap(record.response_excerpt());
         within(deadline, reply(&call.envelope, response, &self.holder, attempts)).await
     }
 }

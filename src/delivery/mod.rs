@@ -11,6 +11,7 @@ mod callback;
 mod dead_letters;
 mod dispatch;
 mod follow_up;
+mod history;
 mod inbox;
 mod lane;
 mod message;

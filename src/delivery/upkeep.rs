@@ -60,7 +60,7 @@ impl Delivery {
         self.changed(id);
     }
 
-    fn lane_totals(&self) -> impl Iterator<Item = (String, Totals)> + use<> {
+    pub fn lane_totals(&self) -> impl Iterator<Item = (String, Totals)> + use<> {
         let inbox = inbox::account("");
         self.store
             .totals()
@@ -103,11 +103,7 @@ impl Delivery {
             "Messages that were given up, and wait to be replayed or dropped",
             by_peer(|totals| totals.dead),
         );
-        gauges.one(
-            "inbox_backlog",
-            "Durable messages that wait for the agent",
-            self.pending.lock().len() as f64,
-        );
+        gauges.one("inbox_backlog", "Durable messages that wait for the agent", self.inbox_backlog() as f64);
         let bytes: i64 = self.store.totals().iter().map(|(_, totals)| totals.bytes).sum();
         gauges.one("store_bytes", "What counts toward the store's limit", bytes as f64);
         let outcomes = [State::Dead, State::Accepted, State::Completed, State::Cancelled]

@@ -3,6 +3,7 @@
 mod dns;
 mod local;
 pub mod registry;
+mod survey;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

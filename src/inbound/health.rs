@@ -1,11 +1,15 @@
 //! Checks that the agent is well. Callers hear of it through the greeting, and prefer instances that are.
 
+use std::fmt::Display;
 use std::time::Duration;
 
+use http::uri::InvalidUri;
 use http::{HeaderMap, Method};
 
 use super::Inbound;
 use super::app::AppClient;
+use crate::config::{Config, Span};
+use crate::error::{Code, Result};
 use crate::transport::{self, Body, Head};
 
 const WHILE_UP: Duration = Duration::from_secs(2);
@@ -15,6 +19,17 @@ const LAST_RECHECK: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Inbound {
+    /// Checks now, and says why a call would not reach the agent.
+    pub async fn examine(&self, config: &Config) -> Result<()> {
+        self.check_open(config)?;
+        check(&*self.app(config)?).await
+    }
+
+    /// Calls that wait for the agent's concurrency limit.
+    pub fn queued(&self) -> usize {
+        self.gate.waiting()
+    }
+
     /// Checks for as long as the sidecar runs.
     pub async fn watch_health(&self) {
         let mut recheck = FIRST_RECHECK;
@@ -24,7 +39,7 @@ impl Inbound {
                 self.recheck.notified().await;
                 continue;
             };
-            let is_well = tokio::time::timeout(TIMEOUT, check(&app)).await.is_ok_and(|well| well.is_some());
+            let is_well = check(&app).await.is_ok();
             if self.set_health(is_well) {
                 tracing::info!(url = %app.config.url, "{}", if is_well { "the agent is up" } else { "the agent is down" });
             }
@@ -37,17 +52,33 @@ impl Inbound {
     }
 }
 
-async fn check(app: &AppClient) -> Option<()> {
-    let address = app.config.url.address.as_str();
-    let Some(path) = &app.config.health else { return transport::connect(address).await.ok().map(drop) };
-    let head = Head {
-        method: Method::GET,
-        host: address.parse().ok()?,
-        target: path.parse().ok()?,
-        headers: HeaderMap::new(),
+async fn check(app: &AppClient) -> Result<()> {
+    let failure = |cause: &dyn Display, key| {
+        Code::AppUnreachable.because(format!("the agent at {}: {cause}", app.config.url)).key(key)
     };
-    let mut response = app.send(head, Body::default()).await.ok()?;
-    // Read out, or a simple server logs a broken pipe at each check.
-    while response.body_mut().data().await.transpose().ok()?.is_some() {}
-    (response.status().is_success() || response.status().is_redirection()).then_some(())
+    let (address, unfit) =
+        (app.config.url.address.as_str(), |cause: InvalidUri| failure(&cause, "app.health"));
+    let ask = async {
+        let Some(path) = &app.config.health else {
+            return transport::connect(address).await.map(drop).map_err(|cause| failure(&cause, "app.url"));
+        };
+        let (host, target) = (address.parse().map_err(unfit)?, path.parse().map_err(unfit)?);
+        let head = Head { method: Method::GET, host, target, headers: HeaderMap::new() };
+        let mut response = app.send(head, Body::default()).await?;
+        // Read out, or a simple server logs a broken pipe at each check.
+        while response
+            .body_mut()
+            .data()
+            .await
+            .transpose()
+            .map_err(|error| failure(&error.detail, "app.health"))?
+            .is_some()
+        {}
+        match response.status() {
+            status if status.is_success() || status.is_redirection() => Ok(()),
+            status => Err(failure(&format!("its health check answered {status}"), "app.health")),
+        }
+    };
+    let late = |_| Err(failure(&format!("no answer within {}", Span(TIMEOUT)), "app.health"));
+    tokio::time::timeout(TIMEOUT, ask).await.unwrap_or_else(late)
 }

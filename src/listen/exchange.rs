@@ -16,6 +16,8 @@ use crate::transport::{Body, Call, Head, Watcher};
 
 /// Room for the headers that a sidecar adds, so that what the first sidecar took, the second takes too.
 pub const ADDED_HEADERS: usize = 24;
+/// The action of a request that is refused before it has an envelope.
+pub const REFUSED: &str = "refused";
 
 /// Splits a request, with its `Host` or authority in one place whichever HTTP version carried it.
 pub fn split(request: Request<Body>) -> Result<(Head, Body)> {
@@ -58,7 +60,8 @@ impl Exchange {
         Ok(())
     }
 
-    pub fn respond(mut self, response: Response<Body>) -> Response<Body> {
+    pub fn respond(mut self, mut response: Response<Body>) -> Response<Body> {
+        response.body_mut().tap(self.record.response_excerpt());
         self.record.answering(response.status());
         response.map(|body| body.watch(self))
     }
@@ -72,16 +75,10 @@ impl Exchange {
 impl Node {
     pub(super) fn begin(&self, config: &Config, side: Side, call: &mut Call) -> Exchange {
         let label = call.label();
-        Exchange {
-            record: Record::received(
-                &self.telemetry,
-                config.telemetry.access_log,
-                side,
-                &mut call.envelope,
-                label,
-            ),
-            open: None,
-        }
+        let record =
+            Record::received(&self.telemetry, config.telemetry.access_log, side, &mut call.envelope, label);
+        call.body.tap(record.request_excerpt());
+        Exchange { record, open: None }
     }
 
     /// Refuses a request that did not get as far as having an envelope. It is logged and counted like any other.
@@ -94,7 +91,7 @@ impl Node {
         form: &Form,
     ) -> Response<Body> {
         let mut envelope = Envelope::new(sender.clone(), Recipient::Agent(config.agent.clone()));
-        let action = Text::spelled("refused");
+        let action = Text::spelled(REFUSED);
         Record::received(&self.telemetry, config.telemetry.access_log, side, &mut envelope, action)
             .ended(Some(error));
         let mut response = errors::render(error, form, None);

@@ -91,6 +91,9 @@ impl Node {
                     .await
                     .unwrap_or_else(|error| refuse(error, Form::Problem));
             }
+            if let Some(answer) = Box::pin(self.answer_inspection(&config, sender, &control)).await {
+                return answer;
+            }
             return self.control(&peer, &control, &head);
         }
         strip_marks(&mut head.headers);

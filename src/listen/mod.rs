@@ -8,6 +8,7 @@ pub mod errors;
 mod exchange;
 pub mod guard;
 mod inbound;
+pub mod inspection;
 mod outbound;
 mod route_center;
 mod workflows;

@@ -192,6 +192,10 @@ impl Directory {
         instance
     }
 
+    pub fn last_view(&self, to: &Agent) -> Option<Arc<View>> {
+        self.recipients.lock().get(to).map(|recipient| recipient.view.load_full())
+    }
+
     pub fn all_instances(&self) -> Vec<Arc<Instance>> {
         self.instances.lock().values().filter_map(Weak::upgrade).collect()
     }

@@ -205,6 +205,10 @@ impl Instance {
         self.state.lock().breaker.state(Instant::now())
     }
 
+    pub fn is_connected(&self) -> bool {
+        self.pool.is_connected()
+    }
+
     pub fn is_down(&self) -> bool {
         self.state.lock().down.is_some()
     }

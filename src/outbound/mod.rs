@@ -4,6 +4,7 @@ mod attempt;
 mod balance;
 mod directory;
 pub mod fault;
+mod inspect;
 mod instance;
 mod paces;
 mod places;
@@ -19,6 +20,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use self::directory::{Directory, View};
+pub use self::inspect::InstanceState;
 pub use self::instance::Dialer;
 use self::instance::Instance;
 use self::paces::Paces;

@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use tokio::sync::watch;
 
 use super::record::{self, Change, Record};
-use crate::discovery::registry::wire::{Listed, Notice};
+use crate::discovery::registry::wire::{Instance, Listed, Notice};
 use crate::envelope::{Agent, Topic};
 
 pub const TICKS_PER_LEASE: u32 = 5;
@@ -205,6 +205,17 @@ impl Fleet {
 
     pub fn all(&self) -> impl ExactSizeIterator<Item = &Record> {
         self.records.values().map(|kept| &kept.record)
+    }
+
+    /// The instances that hold a lease and are not barred.
+    pub fn running(&self) -> Vec<&Instance> {
+        let running = self.records.values().filter_map(|kept| match &kept.record {
+            Record::Instance(instance) if !kept.is_lapsed() && !self.is_barred(&instance.agent_id) => {
+                Some(instance)
+            }
+            _ => None,
+        });
+        running.collect()
     }
 
     /// Each instance, and whether its lease has lapsed.

@@ -93,6 +93,9 @@ impl Registry {
             (&Method::POST, "/deregister") => {
                 Box::pin(self.deregister(caller()?, self.read(body).await?)).await
             }
+            (&Method::GET, "/instances") => {
+                caller().map(|_| json_response(StatusCode::OK, &self.store.fleet.lock().running()))
+            }
             (&Method::GET, "/route") => {
                 caller().and_then(|_| Ok(self.route(&wire::asked_about(&head.target)?)))
             }

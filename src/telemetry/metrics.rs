@@ -2,7 +2,7 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -10,16 +10,14 @@ use prometheus_client::encoding::prometheus_text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use super::Side;
+use super::figures::{Counts, Durations};
+use super::window::Window;
 
 const PREFIX: &str = "a2a_sidecar";
 const MAX_LABEL: usize = 160;
-/// In seconds, from a call on one machine to an agent that thinks for minutes.
-const BUCKETS: [f64; 16] =
-    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 300.0];
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -28,8 +26,10 @@ pub struct Metrics {
     calls: Family<Labels, Counter>,
     errors: Family<Labels, Counter>,
     retries: Family<Labels, Counter>,
-    durations: Family<Labels, Histogram>,
+    durations: Family<Labels, Durations>,
     reloads: Family<Labels, Counter>,
+    last_reload_failed: AtomicBool,
+    pub(super) window: Window,
     pub(super) dropped_spans: Counter,
     /// By a hash of the labels, so that a call builds no strings to find its own.
     series: Mutex<HashMap<u64, Arc<Series>>>,
@@ -39,8 +39,25 @@ pub struct Metrics {
 
 pub(super) struct Series {
     labels: Labels,
+    pub side: Side,
     pub calls: Counter,
-    pub durations: Histogram,
+    pub durations: Durations,
+    errors: Mutex<HashMap<&'static str, Counter>>,
+}
+
+impl Series {
+    pub fn peer(&self) -> &str {
+        &self.labels[1].1
+    }
+
+    pub fn action(&self) -> &str {
+        &self.labels[2].1
+    }
+
+    pub fn counts(&self) -> Counts {
+        let codes = self.errors.lock().iter().map(|(&code, count)| (code.to_owned(), count.get())).collect();
+        Counts { calls: self.calls.get(), codes, buckets: self.durations.counts() }
+    }
 }
 
 impl Metrics {
@@ -50,8 +67,10 @@ impl Metrics {
             calls: Family::default(),
             errors: Family::default(),
             retries: Family::default(),
-            durations: Family::new_with_constructor(|| Histogram::new(BUCKETS)),
+            durations: Family::default(),
             reloads: Family::default(),
+            last_reload_failed: false.into(),
+            window: Window::default(),
             dropped_spans: Counter::default(),
             series: Mutex::default(),
             hasher: Default::default(),
@@ -87,20 +106,31 @@ impl Metrics {
             let labels = vec![("side", side.to_string()), ("peer", label(peer)), ("action", label(action))];
             let (calls, durations) =
                 (self.calls.get_or_create_owned(&labels), self.durations.get_or_create_owned(&labels));
-            Arc::new(Series { labels, calls, durations })
+            Arc::new(Series { labels, side, calls, durations, errors: Mutex::default() })
         };
         series.entry(key(peer, action)).or_insert_with(new).clone()
     }
 
-    pub(super) fn count_error(&self, series: &Series, code: &str) {
-        self.errors.get_or_create(&[&series.labels[..], &[("code", code.to_owned())]].concat()).inc();
+    pub(super) fn all_series(&self) -> Vec<(u64, Arc<Series>)> {
+        self.series.lock().iter().map(|(&key, series)| (key, series.clone())).collect()
+    }
+
+    pub(super) fn count_error(&self, series: &Series, code: &'static str) {
+        let new =
+            || self.errors.get_or_create_owned(&[&series.labels[..], &[("code", code.to_owned())]].concat());
+        series.errors.lock().entry(code).or_insert_with(new).inc();
     }
 
     pub(super) fn count_retries(&self, series: &Series, retries: u32) {
         self.retries.get_or_create(&series.labels).inc_by(retries.into());
     }
 
+    pub fn last_reload_failed(&self) -> bool {
+        self.last_reload_failed.load(Relaxed)
+    }
+
     pub fn count_reload(&self, succeeded: bool) {
+        self.last_reload_failed.store(!succeeded, Relaxed);
         self.reloads
             .get_or_create(&vec![("result", if succeeded { "ok" } else { "error" }.to_owned())])
             .inc();

@@ -1,15 +1,24 @@
-//! Logs, metrics and traces. Each call reports to all three through one `Record`.
+//! Logs, metrics, traces and the tap. Each call reports to all of them through one `Record`.
 
+mod figures;
 pub mod logs;
 mod metrics;
 mod record;
+mod secrets;
 mod spans;
+mod tap;
+mod window;
 
-use std::time::{Duration, SystemTime};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 
+pub use self::figures::{BOUNDS, Tally};
 pub use self::metrics::{Gauges, Metrics};
 pub use self::record::{Record, Side};
+pub use self::secrets::hide_in_config;
 pub use self::spans::Spans;
+pub use self::tap::{Ended, Excerpt, Tap};
+pub use self::window::Traffic;
 use crate::config::Config;
 use crate::envelope::{Envelope, Text};
 
@@ -17,12 +26,15 @@ pub struct Telemetry {
     pub metrics: Metrics,
     /// Present only while traces are exported.
     pub spans: Option<Spans>,
+    pub tap: Arc<Tap>,
+    pub started: Instant,
 }
 
 impl Telemetry {
     pub fn new(config: &Config) -> anyhow::Result<Self> {
         let metrics = Metrics::new(config.limits.label_sets);
-        Ok(Self { spans: Spans::start(config, metrics.dropped_spans.clone())?, metrics })
+        let spans = Spans::start(config, metrics.dropped_spans.clone())?;
+        Ok(Self { metrics, spans, tap: Arc::default(), started: Instant::now() })
     }
 
     /// Adds to a durable message's trace the time from its sending until now.

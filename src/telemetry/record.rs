@@ -1,4 +1,4 @@
-//! One call's passage through one sidecar, reported as log lines, metrics and a span.
+//! One call's passage through one sidecar, reported as log lines, metrics, a span and a line of the tap.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,6 +7,7 @@ use http::{HeaderValue, StatusCode};
 
 use super::Telemetry;
 use super::spans::Span;
+use super::tap::{Ended, Excerpt, Tapped};
 use crate::config::AccessLog;
 use crate::envelope::{Envelope, Text, Trace};
 use crate::error::Error;
@@ -34,6 +35,7 @@ pub struct Record {
     answer: Option<(StatusCode, Duration)>,
     error: Option<Error>,
     complete: bool,
+    tapped: Option<Box<Tapped>>,
 }
 
 /// Logs one of a call's events with the fields that all of them have.
@@ -80,11 +82,21 @@ impl Record {
             answer: None,
             error: None,
             complete: false,
+            tapped: telemetry.tap.begin(),
         };
         if access_log == AccessLog::All {
             event!(info, record, "received");
         }
         record
+    }
+
+    /// Where the start of the request's body goes, while someone taps payloads.
+    pub fn request_excerpt(&self) -> Option<&Arc<Excerpt>> {
+        self.tapped.as_ref()?.payloads.as_ref().map(|[request, _]| request)
+    }
+
+    pub fn response_excerpt(&self) -> Option<&Arc<Excerpt>> {
+        self.tapped.as_ref()?.payloads.as_ref().map(|[_, response]| response)
     }
 
     /// Gives the action a better name than the one that it came with.
@@ -126,6 +138,27 @@ impl Record {
         self.complete = true;
     }
 
+    #[cold]
+    fn tell_tap(&self, error: Option<&'static str>) {
+        // Failures are kept, and an action or a cause may be as long as a header.
+        let short = |text: &str| text[..text.floor_char_boundary(512)].to_owned();
+        let call = Ended {
+            time: std::time::SystemTime::now(),
+            side: self.side,
+            peer: self.peer.to_str().unwrap_or_default().to_owned(),
+            action: short(&self.action.decode()),
+            message_id: self.message_id.decode().into_owned(),
+            session_id: self.session_id.as_ref().unwrap_or(&self.message_id).decode().into_owned(),
+            trace_id: hex::encode(self.trace.trace_id),
+            status: self.answer.map(|(status, _)| status.as_u16()),
+            error,
+            cause: self.error.as_ref().map(|error| short(&error.detail)),
+            duration_ms: self.start.elapsed().as_micros() as f64 / 1000.0,
+            tries: self.tries,
+        };
+        self.telemetry.tap.end(call, self.tapped.as_deref());
+    }
+
     fn fault(&self) -> Option<&'static str> {
         match (&self.error, self.answer) {
             (Some(error), _) => Some(error.code.as_str()),
@@ -143,13 +176,16 @@ impl Drop for Record {
         let series = metrics.series(self.side, self.peer.as_bytes(), self.action.spelling());
         series.calls.inc();
         if let Some((_, wait)) = self.answer {
-            series.durations.observe(wait.as_secs_f64());
+            series.durations.observe(wait);
         }
         if let Some(code) = fault {
             metrics.count_error(&series, code);
         }
         if self.tries > 1 {
             metrics.count_retries(&series, self.tries - 1);
+        }
+        if self.tapped.is_some() || fault.is_some() {
+            self.tell_tap(fault);
         }
 
         let status = self.answer.map(|(status, _)| status.as_u16());

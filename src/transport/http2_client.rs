@@ -177,6 +177,10 @@ pub struct Pool {
 }
 
 impl Pool {
+    pub fn is_connected(&self) -> bool {
+        self.connections.lock().iter().any(|connection| connection.is_usable())
+    }
+
     /// A place on a connection that is open already.
     pub fn lease(&self) -> Option<Lease> {
         let mut connections = self.connections.lock();

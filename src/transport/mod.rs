@@ -16,6 +16,7 @@ mod http2_server;
 mod replay;
 mod server;
 mod socket;
+mod tapped;
 pub mod tls;
 mod upgrade;
 

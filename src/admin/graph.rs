@@ -1,0 +1,132 @@
+//! `/graph`: asks every sidecar whom it talks to, and joins the answers. Until then nothing is collected.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::loops::loops;
+use super::peer::{Peer, WIDTH, within};
+use crate::context::InstanceId;
+use crate::discovery::Endpoint;
+use crate::discovery::registry::wire::REGISTRY;
+use crate::envelope::Agent;
+use crate::error::{Code, Result};
+use crate::listen::Node;
+use crate::listen::inspection::{NEIGHBOURS, Neighbours, Return};
+use crate::telemetry::Tally;
+
+const FOR_EACH: Duration = Duration::from_secs(5);
+/// After this, no more sidecars are asked.
+const FOR_ALL: Duration = Duration::from_secs(20);
+
+#[derive(Default)]
+struct Graph {
+    answered: BTreeSet<(Agent, InstanceId)>,
+    edges: BTreeMap<(String, String), Edge>,
+    /// How often each chain came back.
+    returns: BTreeMap<Vec<Agent>, u64>,
+    missing: Vec<Value>,
+}
+
+/// The same calls as each end saw them. Only the caller sees those that never arrive, and only the
+/// recipient those of a caller that is not asked.
+#[derive(Default)]
+struct Edge {
+    at_caller: Tally,
+    at_recipient: Tally,
+}
+
+pub async fn answer(node: &Node) -> Value {
+    let (config, mut graph) = (node.config.load_full(), Graph::default());
+    graph.add(config.agent.clone(), node.neighbours(&config));
+    let everyone = node.discovery.everyone().await;
+    let scope = if matches!(everyone, Some(Ok(_))) { "mesh" } else { "sidecar" };
+    let everyone = everyone.unwrap_or(Ok(Vec::new())).unwrap_or_else(|error| {
+        let (agent, address) = (format!("agent://{REGISTRY}"), config.discovery.registry.first());
+        graph.missing.push(json!({"agent": agent, "address": address, "cause": error.detail}));
+        Vec::new()
+    });
+    let deadline = Instant::now() + FOR_ALL;
+    let answers = stream::iter(everyone).map(|at| async move { (ask(node, &at, deadline).await, at) });
+    let mut answers = answers.buffer_unordered(WIDTH);
+    while let Some((answer, Endpoint { agent, address })) = answers.next().await {
+        match answer {
+            Ok((agent, neighbours)) => graph.add(agent, neighbours),
+            Err(error) => {
+                graph.missing.push(json!({"agent": agent, "address": address, "cause": error.detail}))
+            }
+        }
+    }
+    graph.describe(scope)
+}
+
+async fn ask(node: &Node, at: &Endpoint, deadline: Instant) -> Result<(Agent, Neighbours)> {
+    if Instant::now() > deadline {
+        return Err(Code::Timeout.because("there was no time left to ask it"));
+    }
+    let exchange = async {
+        let peer = Peer::connect(node, at).await?;
+        let neighbours = peer.ask(node, NEIGHBOURS).await?;
+        Ok((peer.agent, neighbours))
+    };
+    within(FOR_EACH, exchange).await
+}
+
+impl Graph {
+    /// A sidecar speaks only for the edges of `agent`, whom its certificate names.
+    fn add(&mut self, agent: Agent, Neighbours { instance, recipients, senders, returns }: Neighbours) {
+        let own = agent.unversioned().to_string();
+        if !self.answered.insert((agent, instance)) {
+            return;
+        }
+        for Return { agents, count } in returns {
+            let sum = self.returns.entry(agents).or_default();
+            *sum = sum.saturating_add(count);
+        }
+        for (to, tally) in recipients {
+            self.edges.entry((own.clone(), to)).or_default().at_caller.add(&tally);
+        }
+        for (from, tally) in senders {
+            self.edges.entry((from, own.clone())).or_default().at_recipient.add(&tally);
+        }
+    }
+
+    fn describe(mut self, scope: &str) -> Value {
+        let ends = self.edges.keys().flat_map(|(from, to)| [from, to]);
+        let mut nodes: BTreeMap<String, usize> = ends.map(|name| (name.clone(), 0)).collect();
+        for (agent, _) in &self.answered {
+            *nodes.entry(agent.unversioned().to_string()).or_default() += 1;
+        }
+        let loops = loops(self.edges.keys().map(|(from, to)| (from.as_str(), to.as_str())));
+        let members =
+            loops.iter().enumerate().flat_map(|(at, names)| names.iter().map(move |&name| (name, at)));
+        let loop_of: BTreeMap<_, _> = members.collect();
+
+        let nodes = nodes.iter().map(|(id, instances)| {
+            json!({"id": id, "instances": instances, "in_loop": loop_of.contains_key(id.as_str())})
+        });
+        let edges = self.edges.iter().map(|((from, to), edge)| {
+            let in_loop = loop_of.get(from.as_str()).is_some_and(|at| loop_of.get(to.as_str()) == Some(at));
+            edge.fuller().describe(json!({"from": from, "to": to, "in_loop": in_loop}))
+        });
+        let returns = self.returns.iter().map(|(agents, count)| json!({"agents": agents, "count": count}));
+        self.missing.sort_by_cached_key(Value::to_string);
+        json!({
+            "scope": scope, "sidecars": self.answered.len(), "nodes": nodes.collect::<Value>(),
+            "edges": edges.collect::<Value>(), "loops": loops, "returns": returns.collect::<Value>(),
+            "missing": self.missing,
+        })
+    }
+}
+
+impl Edge {
+    /// The view with more recent calls, or else with more errors: a durable send succeeds at the caller
+    /// even if the agent then fails.
+    fn fuller(&self) -> &Tally {
+        let size = |tally: &Tally| (tally.recent.calls, tally.recent.errors(), tally.total.calls);
+        if size(&self.at_recipient) > size(&self.at_caller) { &self.at_recipient } else { &self.at_caller }
+    }
+}

@@ -1,0 +1,118 @@
+//! `/status` and `/messages/ID`.
+
+use std::collections::BTreeMap;
+
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+
+use super::{Admin, config};
+use crate::config::Config;
+use crate::discovery::Entry;
+use crate::envelope::unix_time;
+use crate::error::{Code, Result, quoted};
+use crate::listen::Node;
+use crate::store::Totals;
+use crate::telemetry::{BOUNDS, Side, Tally, Traffic};
+
+const LAST_FAILURES: usize = 20;
+
+#[derive(Default)]
+struct Peer {
+    tally: Tally,
+    actions: BTreeMap<String, Tally>,
+    outbox: Totals,
+}
+
+impl Admin {
+    pub(super) fn status(&self) -> Value {
+        let (node, Entry { agent, inbound, outbound, admin, metrics }) = (&*self.node, &self.addresses);
+        let (config, credentials) = (node.config.load(), node.identity.credentials());
+        let expires_in = credentials.subject.not_after.as_secs() as i64 - unix_time().as_secs() as i64;
+        let mut failures = node.telemetry.tap.failures();
+        failures.truncate(LAST_FAILURES);
+        json!({
+            "agent": agent,
+            "version": env!("CARGO_PKG_VERSION"),
+            "uptime_s": node.telemetry.started.elapsed().as_millis() as f64 / 1000.0,
+            "state": state(node, &config),
+            "listen": {"inbound": inbound, "outbound": outbound, "admin": admin, "metrics": metrics},
+            "certificate": {"expires": credentials.subject.expiry().to_string(), "expires_in_s": expires_in},
+            "open_calls": node.context.open_calls(),
+            "queued": node.inbound.queued(),
+            "inbox_backlog": node.delivery.as_ref().map_or(0, |delivery| delivery.inbox_backlog()),
+            "store_error": node.delivery.as_ref().err(),
+            "reload_failed": node.telemetry.metrics.last_reload_failed(),
+            "taps": node.telemetry.tap.watchers(),
+            "faults": faults(&config),
+            "buckets_ms": BOUNDS.map(|bound| bound * 1000.0),
+            "peers": peers(node),
+            "failures": failures,
+            "config": config::chosen(&config),
+        })
+    }
+
+    /// `id` is as the path spells it.
+    pub(super) async fn message(&self, id: &str) -> Result<Value> {
+        let (id, agent) = (percent_decode_str(id).decode_utf8_lossy(), &self.addresses.agent);
+        let (sent, received) = match &self.node.delivery {
+            Ok(delivery) => (delivery.sent(&id).await?, delivery.received(&id).await?),
+            Err(_) => Default::default(),
+        };
+        let failures = self.node.telemetry.tap.failures();
+        let failures: Vec<_> = failures.iter().rev().filter(|call| call.message_id == id).collect();
+        if sent.is_empty() && received.is_empty() && failures.is_empty() {
+            return Err(Code::NotFound.because(format!(
+                "the sidecar of {agent} has no durable message and no recent failure with the id {}",
+                quoted(&id)
+            )));
+        }
+        Ok(
+            json!({"message_id": id, "agent": agent, "sent": sent, "received": received, "failures": failures}),
+        )
+    }
+}
+
+fn state(node: &Node, config: &Config) -> &'static str {
+    match &node.inbound {
+        inbound if inbound.is_draining() => "draining",
+        _ if config.app.is_none() => "calls_only",
+        inbound if inbound.is_up() => "up",
+        _ => "down",
+    }
+}
+
+fn faults(config: &Config) -> Value {
+    let faults = config.outbound.faults().into_iter().map(|(key, fault)| {
+        let (route, action) =
+            key.split_once(".actions.").map_or((&*key, None), |(route, action)| (route, Some(action)));
+        json!({"route": route, "action": action, "fault": fault})
+    });
+    faults.collect()
+}
+
+fn peers(node: &Node) -> Vec<Value> {
+    let (mut recipients, mut senders) = (BTreeMap::<String, Peer>::new(), BTreeMap::new());
+    for Traffic { side, peer, action, tally } in node.telemetry.metrics.traffic() {
+        let peer =
+            if side == Side::Outbound { &mut recipients } else { &mut senders }.entry(peer).or_default();
+        peer.tally.add(&tally);
+        peer.actions.entry(percent_decode_str(&action).decode_utf8_lossy().into()).or_default().add(&tally);
+    }
+    // A backlog may be from before a restart, and an event's copy is no call to its subscriber.
+    let lanes = node.delivery.iter().flat_map(|delivery| delivery.lane_totals());
+    for (lane, totals) in lanes.filter(|(_, totals)| totals.unfinished > 0 || totals.dead > 0) {
+        recipients.entry(lane).or_default().outbox = totals;
+    }
+    let describe = |side, (name, Peer { tally, actions, outbox }): (String, Peer)| {
+        let to = name.parse().ok().filter(|_| side == Side::Outbound);
+        let actions: Vec<_> =
+            actions.iter().map(|(name, tally)| tally.describe(json!({"action": name}))).collect();
+        let mut peer = tally.describe(json!({"side": side, "peer": name}));
+        (peer["backlog"], peer["dead_letters"]) = (outbox.unfinished.into(), outbox.dead.into());
+        peer["instances"] = json!(to.map(|to| node.outbound.last_instances(&to)).unwrap_or_default());
+        peer["actions"] = actions.into();
+        peer
+    };
+    let recipients = recipients.into_iter().map(|peer| describe(Side::Outbound, peer));
+    recipients.chain(senders.into_iter().map(|peer| describe(Side::Inbound, peer))).collect()
+}

@@ -1,0 +1,87 @@
+//! `/tap`.
+
+use std::str::FromStr;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, Response};
+use serde_json::json;
+
+use super::Named;
+use crate::envelope::Recipient;
+use crate::error::{Code, Result, quoted};
+use crate::listen::{Node, parameter};
+use crate::telemetry::Ended;
+use crate::transport::{Body, Head};
+
+pub fn answer(node: &Node, head: &Head) -> Result<Response<Body>> {
+    let (peer, outcome) = (parameter::<Named>(head, "peer")?, parameter::<Outcome>(head, "status")?);
+    let (action, session) = (parameter::<String>(head, "action")?, parameter::<String>(head, "session")?);
+    let filter = move |call: &Ended| {
+        outcome.as_ref().is_none_or(|outcome| outcome.fits(call))
+            && action.as_ref().is_none_or(|action| *action == call.action)
+            && session.as_ref().is_none_or(|session| *session == call.session_id)
+            && peer.as_ref().is_none_or(|Named(peer)| is_with(peer, call))
+    };
+    let watch = node.telemetry.tap.watch(Box::new(filter), parameter(head, "payloads")?.unwrap_or(false))?;
+
+    let first = json!({"event": "watching", "agent": node.config.load().agent});
+    let calls = stream::unfold(watch, async |mut watch| Some((watch.next().await?, watch)));
+    let lines = stream::iter([first]).chain(calls).map(|event| Ok(Bytes::from(format!("{event}\n"))));
+    let mut response = Response::new(Body::stream(lines.take_until(node.server.stopping())));
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/x-ndjson"));
+    // Or a browser holds back the first lines, to guess their type.
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    Ok(response)
+}
+
+/// A call to `agent://NAME` may have gone to any version, so it is with each of them.
+fn is_with(peer: &Recipient, call: &Ended) -> bool {
+    match (peer, call.peer.parse()) {
+        (Recipient::Agent(wanted), Ok(Recipient::Agent(own))) => wanted.covers(&own) || own.covers(wanted),
+        _ => peer.as_str() == call.peer,
+    }
+}
+
+/// What the parameter `status` asks for.
+enum Outcome {
+    Ok,
+    AnyError,
+    Error(String),
+    Statuses(std::ops::RangeInclusive<u16>),
+}
+
+impl FromStr for Outcome {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let word = text.to_ascii_lowercase();
+        let class = word.strip_suffix("xx").and_then(|digit| digit.parse::<u16>().ok());
+        Ok(match (word.as_str(), word.parse::<u16>(), class) {
+            ("ok", ..) => Self::Ok,
+            ("error", ..) => Self::AnyError,
+            (_, Ok(status @ 100..1000), _) => Self::Statuses(status..=status),
+            (_, _, Some(class @ 1..6)) => Self::Statuses(class * 100..=class * 100 + 99),
+            ("agent_4xx" | "agent_5xx" | "cancelled", ..) => Self::Error(word),
+            (code, ..) if code.parse::<Code>().is_ok() => Self::Error(word),
+            _ => {
+                return Err(format!(
+                    "{} is not like 503, 5xx, ok, error, or a code such as timeout",
+                    quoted(text)
+                ));
+            }
+        })
+    }
+}
+
+impl Outcome {
+    fn fits(&self, call: &Ended) -> bool {
+        match self {
+            Self::Ok => call.error.is_none(),
+            Self::AnyError => call.error.is_some(),
+            Self::Error(code) => call.error == Some(code),
+            Self::Statuses(statuses) => call.status.is_some_and(|status| statuses.contains(&status)),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! `graph`.
+
+use std::collections::HashMap;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use http::Method;
+use serde_json::Value;
+
+use super::client::{self, Which};
+use super::print;
+use super::terminal::{self, FAINT, FIGURES, NOTABLE, cell, items, paint, table};
+
+#[derive(clap::Args)]
+pub struct Graph {
+    /// How to write it
+    #[arg(long, value_enum, default_value = "text")]
+    format: Format,
+    #[command(flatten)]
+    which: Which,
+    /// The same as `--format json`
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Dot,
+    Mermaid,
+    Json,
+}
+
+impl Graph {
+    pub fn run(self) -> Result<ExitCode> {
+        // Every sidecar of a mesh gives the same graph.
+        let json = client::json(&self.which.admins()?[0], Method::GET, "/graph")?;
+        let graph: Value = serde_json::from_str(&json)?;
+        match if self.json { Format::Json } else { self.format } {
+            Format::Text => terminal::show(&text(&graph)),
+            Format::Dot => print(&dot(&graph)),
+            Format::Mermaid => print(&mermaid(&graph)),
+            Format::Json => print(&json),
+        }
+    }
+}
+
+fn text(graph: &Value) -> String {
+    let edges = items(&graph["edges"]);
+    let row = |edge: &Value| {
+        let mark = if edge["in_loop"] == true { paint(NOTABLE, "loop") } else { String::new() };
+        [&[cell(&edge["from"]), cell(&edge["to"])][..], &terminal::figures(edge), &[mark]].concat()
+    };
+    let mut lines = vec![match edges {
+        [] => "no calls yet".into(),
+        _ => table(&[&["FROM", "TO"][..], &FIGURES].concat(), edges.iter().map(row).collect()),
+    }];
+    lines.push(String::new());
+    let list = |names: &mut dyn Iterator<Item = &Value>| names.map(cell).collect::<Vec<_>>().join(", ");
+    for names in items(&graph["loops"]) {
+        lines.push(paint(NOTABLE, format!("loop: {}", list(&mut items(names).iter()))));
+    }
+    for chain in items(&graph["returns"]) {
+        let agents: Vec<_> = items(&chain["agents"]).iter().chain([&chain["agents"][0]]).map(cell).collect();
+        let (count, agents) = (cell(&chain["count"]), agents.join(" -> "));
+        lines.push(paint(
+            NOTABLE,
+            format!("calls that came back to an agent that waited for them: {count}, by {agents}"),
+        ));
+    }
+    let ends: std::collections::HashSet<_> =
+        edges.iter().flat_map(|edge| [&edge["from"], &edge["to"]]).collect();
+    let idle =
+        list(&mut items(&graph["nodes"]).iter().map(|node| &node["id"]).filter(|id| !ends.contains(id)));
+    if !idle.is_empty() {
+        lines.push(format!("without calls: {idle}"));
+    }
+    lines.extend(gaps(graph).iter().map(|gap| paint(NOTABLE, gap)));
+    lines.push(paint(FAINT, format!("sidecars that answered: {}", cell(&graph["sidecars"]))));
+    lines.join("\n")
+}
+
+/// What the graph may lack.
+fn gaps(graph: &Value) -> Vec<String> {
+    let missing = items(&graph["missing"]).iter().map(|missing| {
+        let [agent, address, cause] = ["agent", "address", "cause"].map(|name| cell(&missing[name]));
+        format!("no answer from {agent} at {address}: {cause}")
+    });
+    let scope = "only this sidecar's calls; the others are known only in a local mesh or from a route center";
+    missing.chain((graph["scope"] != "mesh").then(|| scope.to_owned())).collect()
+}
+
+/// A node's name with only what a URI can have, so that it needs no escape in either notation.
+fn name(id: &Value) -> String {
+    let id = id.as_str().unwrap_or_default();
+    id.strip_prefix("agent://")
+        .unwrap_or(id)
+        .replace(|c: char| !c.is_ascii_alphanumeric() && !":/-_.".contains(c), "_")
+}
+
+fn label(edge: &Value) -> String {
+    let number = |name: &str| edge["recent"][name].as_f64().unwrap_or_default();
+    let mut label = format!("{:.2}/s", number("rate"));
+    if number("errors") > 0.0 {
+        label += &format!(", {} failed", number("errors"));
+    }
+    label + if edge["in_loop"] == true { ", loop" } else { "" }
+}
+
+fn dot(graph: &Value) -> String {
+    let mut lines = vec!["digraph mesh {".to_owned(), "rankdir=LR;".into()];
+    lines.extend(gaps(graph).iter().map(|gap| format!("// {gap}.")));
+    for name in items(&graph["nodes"]).iter().map(|node| name(&node["id"])) {
+        lines.push(format!(
+            "\"{name}\" [shape={}];",
+            if name.starts_with("topic:") { "ellipse" } else { "box" }
+        ));
+    }
+    for edge in items(&graph["edges"]) {
+        let (from, to) = (name(&edge["from"]), name(&edge["to"]));
+        let mark = if edge["in_loop"] == true { ", color=red, penwidth=2" } else { "" };
+        lines.push(format!("\"{from}\" -> \"{to}\" [label=\"{}\"{mark}];", label(edge)));
+    }
+    lines.join("\n  ") + "\n}"
+}
+
+/// Nodes go by numbers, as a name such as `end` is one of Mermaid's own words.
+fn mermaid(graph: &Value) -> String {
+    let (mut lines, mut numbers) = (vec!["flowchart LR".to_owned()], HashMap::new());
+    // A brace could start a directive, even in a comment.
+    lines.extend(gaps(graph).iter().map(|gap| format!("%% {}", gap.replace(['{', '}'], ""))));
+    for (number, node) in items(&graph["nodes"]).iter().enumerate() {
+        let name = name(&node["id"]);
+        let (open, close) = if name.starts_with("topic:") { ("([", "])") } else { ("[", "]") };
+        lines.push(format!("n{number}{open}\"{name}\"{close}"));
+        numbers.insert(&node["id"], number);
+    }
+    for edge in items(&graph["edges"]) {
+        let [from, to] = ["from", "to"].map(|end| numbers.get(&edge[end]).copied().unwrap_or_default());
+        let arrow = if edge["in_loop"] == true { "==>" } else { "-->" };
+        lines.push(format!("n{from} {arrow}|\"{}\"| n{to}", label(edge)));
+    }
+    lines.join("\n  ")
+}

@@ -1,0 +1,85 @@
+//! `status --message ID`.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use http::Method;
+use serde_json::Value;
+
+use super::terminal::{self, BAD, GOOD, NOTABLE, STRONG, cause, cell, harmless, items, paint};
+use super::{client, tap};
+use crate::error::{Code, Error, quoted};
+
+/// Shows what each of these sidecars knows of the message.
+pub fn run(admins: &[String], id: &str, as_json: bool) -> Result<ExitCode> {
+    let mut shown = Vec::new();
+    for admin in admins {
+        match client::json(admin, Method::GET, &format!("/messages/{}", client::encode(id))) {
+            Ok(json) if as_json => shown.push(harmless(json.trim_end())),
+            Ok(json) => shown.push(describe(&serde_json::from_str(&json)?) + "\n"),
+            Err(error) if error.downcast_ref::<Error>().is_some_and(|error| error.code == Code::NotFound) => {
+            }
+            Err(error) if admins.len() > 1 => super::complain(NOTABLE, "warning", &error),
+            Err(error) => return Err(error),
+        }
+    }
+    ensure!(
+        !shown.is_empty(),
+        "no durable message and no recent failure has the id {} at {}. A direct call that succeeded leaves no \
+         record; watch the next one with `a2a-sidecar tap`, or set `telemetry.access_log: all`",
+        quoted(id),
+        admins.join(", ")
+    );
+    terminal::show(&shown.join("\n"))
+}
+
+fn describe(history: &Value) -> String {
+    let mut lines = vec![paint(STRONG, format!("at {}", cell(&history["agent"])))];
+    for sent in items(&history["sent"]) {
+        let [created, action, recipient] = ["created", "action", "recipient"].map(|name| cell(&sent[name]));
+        lines.push(format!("  {created}  sent {action} to {recipient}"));
+        let copies = sent.get("copies").map_or(std::slice::from_ref(sent), items);
+        for copy in copies {
+            let subscriber =
+                copy.get("subscriber").map(|name| format!("{}: ", cell(name))).unwrap_or_default();
+            lines.push(format!("    {subscriber}{}", progress(copy)));
+        }
+    }
+    for received in items(&history["received"]) {
+        let [time, action, sender] = ["received", "action", "sender"].map(|name| cell(&received[name]));
+        lines.push(format!("  {time}  received {action} from {sender}"));
+        lines.push(format!("    {}", progress(received)));
+    }
+    let failures = items(&history["failures"]);
+    // A message that waits for its agent fails again and again, and the last times say all.
+    let (earlier, last) = failures.split_at(failures.len().saturating_sub(5));
+    if !failures.is_empty() {
+        let more = if earlier.is_empty() { String::new() } else { format!(", after {} more", earlier.len()) };
+        lines.push(format!("  failed calls{more}:"));
+    }
+    lines.extend(last.iter().map(|call| format!("    {}", tap::line(call))));
+    lines.join("\n")
+}
+
+fn progress(progress: &Value) -> String {
+    let (style, meaning) = match progress["state"].as_str().unwrap_or_default() {
+        "sending" => (NOTABLE, ", in this outbox until the recipient's sidecar takes it"),
+        "delivered" => (NOTABLE, ", in the recipient's inbox until its agent answers"),
+        "waiting" => (NOTABLE, ", in this inbox until the agent answers"),
+        "accepted" => (NOTABLE, ", and the agent's reply is still to come"),
+        "dead" => (BAD, ", until `a2a-sidecar dead-letters replay` or `drop`"),
+        "completed" => (GOOD, ""),
+        _ => (BAD, ""),
+    };
+    let mut text = paint(style, cell(&progress["state"])) + meaning;
+    if let Some(status) = progress["reply_status"].as_u64() {
+        text += &format!(", the agent answered {status}");
+    }
+    if let Some(attempts @ 2..) = progress["attempts"].as_u64() {
+        text += &format!(", {attempts} attempts");
+    }
+    if !progress["error"].is_null() {
+        text += &format!("\n      {}", cause(&progress["error"]));
+    }
+    text
+}

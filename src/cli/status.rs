@@ -1,0 +1,166 @@
+//! `status`.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use http::Method;
+use serde_json::Value;
+
+use super::client::{self, Which};
+use super::terminal::{
+    self, BAD, FAINT, FIGURES, GOOD, NOTABLE, STRONG, cell, harmless, items, paint, table,
+};
+use super::{history, print, probe};
+use crate::admin::Named;
+
+/// Certificates that a sidecar renews by itself never get this close.
+const EXPIRES_SOON: i64 = 24 * 3600;
+const SHOWN_FAILURES: usize = 5;
+
+#[derive(clap::Args)]
+pub struct Status {
+    /// Explain how this recipient resolves, which policy applies, and where a probe of it fails
+    #[arg(value_name = "URI", group = "subject")]
+    uri: Option<Named>,
+    /// Show what became of the message with this id
+    #[arg(long, value_name = "ID", group = "subject")]
+    message: Option<String>,
+    /// Show the whole config in force, with its defaults
+    #[arg(long, group = "subject")]
+    config: bool,
+    #[command(flatten)]
+    which: Which,
+    /// Print JSON, for programs
+    #[arg(long)]
+    json: bool,
+}
+
+impl Status {
+    pub fn run(self) -> Result<ExitCode> {
+        if let Some(id) = &self.message {
+            return history::run(&self.which.admins()?, id, self.json);
+        }
+        let admin = self.which.admin()?;
+        if let Some(Named(uri)) = &self.uri {
+            return probe::run(&admin, uri, self.json);
+        }
+        let json = client::json(&admin, Method::GET, if self.config { "/config" } else { "/status" })?;
+        let answer: Value = serde_json::from_str(&json)?;
+        match (self.json, self.config) {
+            (true, _) => print(&json),
+            (false, true) => print(&serde_saphyr::to_string(&answer)?),
+            (false, false) => terminal::show(&describe(&answer)?),
+        }
+    }
+}
+
+fn describe(status: &Value) -> Result<String> {
+    let config = harmless(&serde_saphyr::to_string(&status["config"])?);
+    let config = config.lines().map(|line| format!("\n  {line}")).collect::<String>();
+    let config =
+        format!("{} {}{config}", paint(STRONG, "CONFIG"), paint(FAINT, "(--config adds the defaults)"));
+    let mut sections = vec![summary(status), peers(status, "outbound"), peers(status, "inbound")];
+    if items(&status["peers"]).is_empty() {
+        sections.push("no calls yet; `a2a-sidecar status URI` tests the way to a recipient".into());
+    }
+    sections.extend([failures(status), config]);
+    sections.retain(|section| !section.is_empty());
+    Ok(sections.join("\n\n"))
+}
+
+fn summary(status: &Value) -> String {
+    let state = match status["state"].as_str().unwrap_or_default() {
+        "up" => paint(GOOD, "up"),
+        "calls_only" => "only makes calls".into(),
+        "down" => paint(BAD, format!("down; start it at {}", cell(&status["config"]["app"]["url"]))),
+        _ => paint(NOTABLE, cell(&status["state"])),
+    };
+    let expires = cell(&status["certificate"]["expires"]);
+    let certificate = match status["certificate"]["expires_in_s"].as_i64().unwrap_or_default() {
+        ..=0 => paint(BAD, format!("expired at {expires}; renew it")),
+        left @ ..EXPIRES_SOON => paint(NOTABLE, format!("expires in {}, at {expires}", roughly(left))),
+        left => format!("expires in {}, at {expires}", roughly(left)),
+    };
+    let uptime = roughly(status["uptime_s"].as_f64().unwrap_or_default() as i64);
+    let [open, queued, stored] = ["open_calls", "queued", "inbox_backlog"].map(|name| cell(&status[name]));
+    let mut rows = vec![
+        ("agent", format!("{}, {state}", paint(STRONG, cell(&status["agent"])))),
+        (
+            "sidecar",
+            format!(
+                "{} for {uptime}, http://{}/",
+                cell(&status["version"]),
+                cell(&status["listen"]["admin"])
+            ),
+        ),
+        ("certificate", certificate),
+        ("calls", format!("{open} open, {queued} queued, {stored} in the inbox")),
+    ];
+    if status["reload_failed"] == true {
+        rows.push(("reload", paint(BAD, "failed, so the files are not what is in force; the log says why")));
+    }
+    if !status["store_error"].is_null() {
+        rows.push(("store", paint(BAD, format!("none: {}", cell(&status["store_error"])))));
+    }
+    for fault in items(&status["faults"]) {
+        let action =
+            fault["action"].as_str().map(|_| format!(" {}", cell(&fault["action"]))).unwrap_or_default();
+        let text = format!("injected on {}{action}: {}", cell(&fault["route"]), probe::keys(&fault["fault"]));
+        rows.push(("FAULT", paint(BAD, text)));
+    }
+    table(&[], rows.into_iter().map(|(name, text)| vec![name.to_owned(), text]).collect())
+}
+
+/// The two largest units of a span of time.
+fn roughly(seconds: i64) -> String {
+    let exact = humantime::format_duration(Duration::from_secs(seconds.max(0) as u64)).to_string();
+    exact.split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
+fn peers(status: &Value, side: &str) -> String {
+    let (is_outbound, mut rows) = (side == "outbound", Vec::new());
+    for peer in items(&status["peers"]).iter().filter(|peer| peer["side"] == side) {
+        let mut row = [&[cell(&peer["peer"])], &terminal::figures(peer)[..]].concat();
+        if is_outbound {
+            let count = |name: &str, style| {
+                if peer[name] == 0 { "0".into() } else { paint(style, cell(&peer[name])) }
+            };
+            row.extend([count("backlog", NOTABLE), count("dead_letters", BAD)]);
+        }
+        rows.push(row);
+        rows.extend(items(&peer["instances"]).iter().map(instance));
+        let codes = peer["recent"]["codes"].as_object().into_iter().flatten();
+        let codes: Vec<_> =
+            codes.map(|(code, count)| format!("{count} {}", cell(&code.as_str().into()))).collect();
+        if !codes.is_empty() {
+            rows.push(vec![format!("  errors: {}", codes.join(", "))]);
+        }
+    }
+    let titles = match is_outbound {
+        true => [&["TO"][..], &FIGURES, &["BACKLOG", "DEAD"]].concat(),
+        false => [&["FROM"][..], &FIGURES].concat(),
+    };
+    if rows.is_empty() { String::new() } else { table(&titles, rows) }
+}
+
+fn instance(instance: &Value) -> Vec<String> {
+    let state = match instance["state"].as_str() {
+        Some("up") => paint(GOOD, "up"),
+        Some("down") => paint(BAD, "down"),
+        _ => "not connected".into(),
+    };
+    let [address, agent, open] = ["address", "agent", "open_calls"].map(|name| cell(&instance[name]));
+    let version = agent.split('/').nth(3).map(|version| format!(" {version}")).unwrap_or_default();
+    vec![format!("  {address}{version}: {state}, {}, {open} open", probe::breaker(instance))]
+}
+
+fn failures(status: &Value) -> String {
+    let failures = items(&status["failures"]).iter().take(SHOWN_FAILURES);
+    let lines: Vec<_> = failures.map(|call| format!("  {}", super::tap::line(call))).collect();
+    if lines.is_empty() {
+        String::new()
+    } else {
+        format!("{}\n{}", paint(STRONG, "LAST FAILURES"), lines.join("\n"))
+    }
+}

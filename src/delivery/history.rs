@@ -1,0 +1,86 @@
+//! What the store holds for an operator: all that has one id, and the backlogs.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::message::Outcome;
+use super::status::date;
+use super::{Delivery, Status, Which};
+use crate::envelope::unix_time;
+use crate::error::{Code, Result};
+use crate::store::Tx;
+
+/// The most messages with one id that are shown, of each side.
+const MOST: i64 = 100;
+
+#[derive(Serialize)]
+pub struct Received {
+    sender: String,
+    recipient: String,
+    action: String,
+    received: String,
+    state: &'static str,
+    attempts: u32,
+    reply_status: Option<u32>,
+    error: Option<Value>,
+}
+
+impl Delivery {
+    /// The outbox's messages with `id`, without their replies.
+    pub async fn sent(&self, id: &str) -> Result<Vec<Status>> {
+        let select =
+            "SELECT min(seq) FROM outbox WHERE id = ? GROUP BY sender, recipient, action ORDER BY 1 LIMIT ?";
+        let wanted = id.to_owned();
+        let seqs: Vec<i64> =
+            self.store.run(move |tx| tx.rows(select, (wanted, MOST), |row| row.get(0))).await?;
+        let mut sent = Vec::new();
+        for seq in seqs {
+            let mut status =
+                match self.status(&Which { id: id.to_owned(), seq: Some(seq) }, Duration::ZERO).await {
+                    Err(forgotten) if forgotten.code == Code::NotFound => continue,
+                    status => status?,
+                };
+            status.copies.iter_mut().chain([&mut status.progress]).for_each(|progress| progress.reply = None);
+            sent.push(status);
+        }
+        Ok(sent)
+    }
+
+    /// The inbox's messages with `id`.
+    pub async fn received(&self, id: &str) -> Result<Vec<Received>> {
+        let select =
+            "SELECT sender, recipient, action, created, attempts, forget IS NOT NULL, blob FROM inbox
+                      WHERE id = ? ORDER BY seq LIMIT ?";
+        let wanted = id.to_owned();
+        let read = move |tx: &mut Tx| {
+            tx.rows(select, (wanted, MOST), |row| {
+                let outcome = if row.get(5)? { Some(Outcome::read(tx.blob(row.get(6)?)?)) } else { None };
+                let (age, attempts) = (tx.now - row.get::<_, i64>(3)?, row.get(4)?);
+                let error = outcome.as_ref().and_then(Outcome::error);
+                Ok(Received {
+                    sender: row.get(0)?,
+                    recipient: row.get(1)?,
+                    action: row.get(2)?,
+                    received: date(unix_time().as_millis() as i64 - age),
+                    state: match &outcome {
+                        None => "waiting",
+                        Some(outcome) if outcome.is_reply() => "completed",
+                        Some(_) if error.is_some() => "failed",
+                        Some(_) => "cancelled",
+                    },
+                    attempts: outcome.as_ref().map_or(attempts, |outcome| outcome.attempts),
+                    reply_status: outcome.filter(Outcome::is_reply).map(|reply| reply.status),
+                    error: error.map(|error| error.members(None)),
+                })
+            })
+        };
+        self.store.run(read).await
+    }
+
+    /// Durable messages that wait for this sidecar's agent.
+    pub fn inbox_backlog(&self) -> usize {
+        self.pending.lock().len()
+    }
+}

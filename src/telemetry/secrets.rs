@@ -1,0 +1,184 @@
+//! Hides credentials in what an operator is shown: a payload's start, and the config.
+
+use serde_json::Value;
+
+const HIDDEN: &str = "hidden";
+/// How the name of a credential ends, in any letter case and with any `-` or `_`.
+const ENDINGS: [&str; 14] = [
+    "password",
+    "passwd",
+    "passphrase",
+    "secret",
+    "token",
+    "jwt",
+    "credential",
+    "credentials",
+    "authorization",
+    "cookie",
+    "apikey",
+    "accesskey",
+    "secretkey",
+    "privatekey",
+];
+
+fn is_secret(name: &str) -> bool {
+    let name = name.replace(['-', '_'], "").to_ascii_lowercase();
+    ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
+/// A config's JSON without passwords, key hashes, and the user and query of any URL.
+pub fn hide_in_config(value: &mut Value) {
+    match value {
+        Value::Object(members) => {
+            for (name, member) in members {
+                match member {
+                    Value::String(_) | Value::Number(_) if is_secret(name) => *member = HIDDEN.into(),
+                    Value::Object(keys) if name == "api_keys" => {
+                        keys.values_mut().for_each(|key| *key = HIDDEN.into())
+                    }
+                    _ => hide_in_config(member),
+                }
+            }
+        }
+        Value::Array(items) => items.iter_mut().for_each(hide_in_config),
+        Value::String(text) => {
+            // Not by the grammar of URLs, as people leave a password's `/` or `?` unescaped.
+            if let Some((scheme, rest)) = text.split_once("://") {
+                let rest = rest.rsplit_once('@').map_or(rest.into(), |(_, host)| format!("{HIDDEN}@{host}"));
+                let rest = rest.split_once('?').map_or(rest.clone(), |(path, _)| format!("{path}?{HIDDEN}"));
+                *text = format!("{scheme}://{rest}");
+            }
+            *text = hide_in_text(text);
+        }
+        _ => {}
+    }
+}
+
+/// `text` without the values that are named like credentials, bearer tokens, and the users of URLs. It is
+/// not parsed, as it may be JSON, a form, XML or events, one within another, and cut off anywhere.
+pub fn hide_in_text(text: &str) -> String {
+    let is_word = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+    let (mut shown, mut rest) = (String::with_capacity(text.len()), text);
+    while let Some(start) = rest.find(is_word) {
+        let (word, after) = split_while(&rest[start..], is_word);
+        let is_closing_tag = rest[..start].ends_with("</");
+        shown.extend([&rest[..start], word]);
+        rest = after;
+        if let Some((value, after)) = credential(word, after).filter(|_| !is_closing_tag) {
+            // As long as it is in quotes, JSON stays JSON.
+            let quote = opening_quote(value).unwrap_or_default();
+            let before = &rest[..rest.len() - value.len() - after.len()];
+            shown.extend([before, quote, HIDDEN, quote]);
+            rest = after;
+        }
+    }
+    shown + rest
+}
+
+/// The credential that `word` announces in the `text` after it, and what follows that.
+fn credential<'a>(word: &str, text: &'a str) -> Option<(&'a str, &'a str)> {
+    if let Some(rest) = text.strip_prefix("://") {
+        let (authority, _) = split_while(rest, |c| !c.is_whitespace() && !"/\"<".contains(c));
+        return authority.rfind('@').map(|at| rest.split_at(at));
+    }
+    if word.eq_ignore_ascii_case("bearer") {
+        let token =
+            split_while(text.strip_prefix(' ')?, |c| c.is_ascii_alphanumeric() || "-._~+/=".contains(c));
+        return Some(token).filter(|(token, _)| !token.is_empty());
+    }
+    if !is_secret(word) {
+        return None;
+    }
+    let (name_quote, rest) = split_while(text, |c| "\\\"'".contains(c));
+    let (separator, rest) = split_while(rest.trim_start(), |c| ":=>".contains(c));
+    let rest = Some(rest.trim_start()).filter(|_| !separator.is_empty())?;
+    let length = match opening_quote(rest) {
+        Some(quote) => string_length(rest, quote),
+        None if rest.starts_with(['{', '[']) => nested_length(rest),
+        None if name_quote.is_empty() => rest.find(['&', '<', '"', '\r', '\n']).unwrap_or(rest.len()),
+        None => rest.find([',', '}', ']']).unwrap_or(rest.len()),
+    };
+    Some(rest.split_at(length)).filter(|_| length > 0)
+}
+
+fn split_while(text: &str, holds: impl Fn(char) -> bool) -> (&str, &str) {
+    text.split_at(text.find(|c| !holds(c)).unwrap_or(text.len()))
+}
+
+/// The quote that `text` starts with, and the backslashes that JSON within JSON puts before it.
+fn opening_quote(text: &str) -> Option<&str> {
+    let (escapes, rest) = split_while(text, |c| c == '\\');
+    rest.starts_with(['"', '\'']).then(|| &text[..=escapes.len()])
+}
+
+fn string_length(text: &str, quote: &str) -> usize {
+    let (mark, mut backslashes) = (quote.as_bytes()[quote.len() - 1], 0);
+    for (at, byte) in text.bytes().enumerate().skip(quote.len()) {
+        // The string's own backslashes come in pairs, each doubled at every level of nesting.
+        if byte == mark && backslashes % (2 * quote.len()) == quote.len() - 1 {
+            return at + 1;
+        }
+        backslashes = if byte == b'\\' { backslashes + 1 } else { 0 };
+    }
+    text.len()
+}
+
+fn nested_length(text: &str) -> usize {
+    let (mut depth, mut rest) = (0, text);
+    while let Some(at) = rest.find(['{', '[', '}', ']', '"', '\\']) {
+        rest = &rest[at..];
+        let length = match (rest.as_bytes()[0], opening_quote(rest)) {
+            (_, Some(quote)) => string_length(rest, quote),
+            (b'\\', _) => split_while(rest, |c| c == '\\').0.len(),
+            (bracket, _) => {
+                depth += if b"{[".contains(&bracket) { 1 } else { -1 };
+                1
+            }
+        };
+        rest = &rest[length..];
+        if depth == 0 {
+            return text.len() - rest.len();
+        }
+    }
+    text.len()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn credentials_are_hidden_in_every_notation_and_nothing_else_is() {
+        for (text, shown) in [
+            (r#"{"apiKey": "a\"b", "max_tokens": 5}"#, r#"{"apiKey": "hidden", "max_tokens": 5}"#),
+            (r#"{"token":12,"n":1}"#, r#"{"token":hidden,"n":1}"#),
+            ("user=a&client_secret=b,c&n=1", "user=a&client_secret=hidden&n=1"),
+            ("<Password>a b</Password><n>1</n>", "<Password>hidden</Password><n>1</n>"),
+            ("Authorization: Basic YQ==\nn: 1", "Authorization: hidden\nn: 1"),
+            ("use Bearer a.b-c at amqp://u:p@host/x@y", "use Bearer hidden at amqp://hidden@host/x@y"),
+            ("a token is no secret", "a token is no secret"),
+        ] {
+            assert_eq!(hide_in_text(text), shown);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_nesting_or_cut_shows_a_credential(
+            noise in r#"[\\"'{}\[\],: é\n]{0,8}"#, is_object: bool, levels in 0..3, cut in 0usize..200,
+        ) {
+            let secret = format!("{noise}§{noise}§");
+            let secret = if is_object { json!({"a": [secret], "b": secret}) } else { json!(secret) };
+            let text = json!({"password": secret, "kept": "¶"}).to_string();
+            let text = (0..levels).fold(text, |text, _| json!({"text": text}).to_string());
+            prop_assert!(hide_in_text(&text).contains('¶'));
+            prop_assert!(!hide_in_text(&text).contains('§'));
+            prop_assert!(!hide_in_text(&text[..text.floor_char_boundary(cut)]).contains('§'));
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Shows calls to those who watch, and remembers the last ones that failed.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use serde::{Serialize, Serializer};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+use super::Side;
+use super::secrets::hide_in_text;
+use crate::error::{Code, Result};
+
+const MAX_WATCHERS: usize = 16;
+/// A watcher that is this many calls behind loses the next ones.
+const BEHIND: usize = 256;
+const FAILURES: usize = 1000;
+const EXCERPT: usize = 4 << 10;
+
+/// What the most curious watcher wants.
+const NOTHING: u8 = 0;
+const CALLS: u8 = 1;
+const PAYLOADS: u8 = 2;
+
+#[derive(Default)]
+pub struct Tap {
+    wanted: AtomicU8,
+    watchers: Mutex<Vec<Arc<Watcher>>>,
+    failures: Mutex<VecDeque<Arc<Ended>>>,
+}
+
+/// A call that has ended. It has no header, path or query, as any of them may hold a credential.
+#[derive(Serialize)]
+pub struct Ended {
+    #[serde(serialize_with = "rfc3339")]
+    pub time: SystemTime,
+    pub side: Side,
+    pub peer: String,
+    pub action: String,
+    pub message_id: String,
+    pub session_id: String,
+    pub trace_id: String,
+    pub status: Option<u16>,
+    pub error: Option<&'static str>,
+    pub cause: Option<String>,
+    pub duration_ms: f64,
+    pub tries: u32,
+}
+
+fn rfc3339<S: Serializer>(time: &SystemTime, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_str(&humantime::format_rfc3339_millis(*time.max(&SystemTime::UNIX_EPOCH)))
+}
+
+/// Marks a call that began while someone watched.
+pub struct Tapped {
+    /// The request's and the response's, if someone wanted them.
+    pub payloads: Option<[Arc<Excerpt>; 2]>,
+}
+
+/// The start of a body, and its length so far.
+#[derive(Default)]
+pub struct Excerpt(Mutex<(Vec<u8>, u64)>);
+
+impl Excerpt {
+    pub fn add(&self, data: &[u8]) {
+        let (start, length) = &mut *self.0.lock();
+        start.extend_from_slice(&data[..data.len().min(EXCERPT - start.len())]);
+        *length += data.len() as u64;
+    }
+
+    fn describe(&self) -> Value {
+        let (start, length) = &*self.0.lock();
+        let text = match str::from_utf8(start) {
+            // The cut may fall within a character.
+            Err(error) if error.error_len().is_none() => str::from_utf8(&start[..error.valid_up_to()]).ok(),
+            text => text.ok(),
+        };
+        // Binary formats can be valid UTF-8, and there, as in a multipart form, a credential cannot be told.
+        let text = text.filter(|text| !text.contains(|c| c < '\t') && !is_multipart(text));
+        json!({"bytes": length, "text": text.map(hide_in_text), "truncated": *length > start.len() as u64})
+    }
+}
+
+fn is_multipart(text: &str) -> bool {
+    text.starts_with("--") && text.to_ascii_lowercase().contains("\ncontent-")
+}
+
+type Filter = Box<dyn Fn(&Ended) -> bool + Send + Sync>;
+type Shown = (Arc<Ended>, Option<[Arc<Excerpt>; 2]>);
+
+struct Watcher {
+    filter: Filter,
+    wants_payloads: bool,
+    queue: mpsc::Sender<Shown>,
+    lost: AtomicU64,
+}
+
+/// One watcher's end of the tap, which stops watching when it is dropped.
+pub struct Watch {
+    tap: Arc<Tap>,
+    watcher: Arc<Watcher>,
+    queue: mpsc::Receiver<Shown>,
+}
+
+impl Tap {
+    /// All that a call pays while no one watches.
+    pub(super) fn begin(&self) -> Option<Box<Tapped>> {
+        match self.wanted.load(Relaxed) {
+            NOTHING => None,
+            wanted => Some(Box::new(Tapped { payloads: (wanted == PAYLOADS).then(Default::default) })),
+        }
+    }
+
+    pub(super) fn end(&self, call: Ended, tapped: Option<&Tapped>) {
+        let call = Arc::new(call);
+        if let Some(Tapped { payloads }) = tapped {
+            for watcher in self.watchers.lock().iter().filter(|watcher| (watcher.filter)(&call)) {
+                let payloads = payloads.clone().filter(|_| watcher.wants_payloads);
+                if watcher.queue.try_send((call.clone(), payloads)).is_err() {
+                    watcher.lost.fetch_add(1, Relaxed);
+                }
+            }
+        }
+        if call.error.is_some() {
+            let mut failures = self.failures.lock();
+            failures.truncate(FAILURES - 1);
+            failures.push_front(call);
+        }
+    }
+
+    /// The last calls that failed, newest first.
+    pub fn failures(&self) -> Vec<Arc<Ended>> {
+        self.failures.lock().iter().cloned().collect()
+    }
+
+    pub fn watchers(&self) -> usize {
+        self.watchers.lock().len()
+    }
+
+    pub fn watch(self: &Arc<Self>, filter: Filter, wants_payloads: bool) -> Result<Watch> {
+        let (sender, queue) = mpsc::channel(BEHIND);
+        let watcher = Arc::new(Watcher { filter, wants_payloads, queue: sender, lost: 0.into() });
+        let mut watchers = self.watchers.lock();
+        if watchers.len() == MAX_WATCHERS {
+            return Err(Code::Overloaded.because(format!("{MAX_WATCHERS} taps are open already; close one")));
+        }
+        watchers.push(watcher.clone());
+        self.announce(&watchers);
+        Ok(Watch { tap: self.clone(), watcher, queue })
+    }
+
+    fn announce(&self, watchers: &[Arc<Watcher>]) {
+        let wanted = watchers.iter().map(|watcher| if watcher.wants_payloads { PAYLOADS } else { CALLS });
+        self.wanted.store(wanted.max().unwrap_or(NOTHING), Relaxed);
+    }
+}
+
+impl Watch {
+    /// The next call, or word of those that were lost.
+    pub async fn next(&mut self) -> Option<Value> {
+        if let count @ 1.. = self.watcher.lost.swap(0, Relaxed) {
+            return Some(json!({"event": "lost", "count": count}));
+        }
+        let (call, payloads) = self.queue.recv().await?;
+        let mut event = json!({"event": "call"});
+        event.as_object_mut()?.append(json!(call).as_object_mut()?);
+        if let Some([request, response]) = payloads {
+            (event["request"], event["response"]) = (request.describe(), response.describe());
+        }
+        Some(event)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let mut watchers = self.tap.watchers.lock();
+        watchers.retain(|other| !Arc::ptr_eq(other, &self.watcher));
+        self.tap.announce(&watchers);
+    }
+}

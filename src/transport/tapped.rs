@@ -1,0 +1,24 @@
+//! Lets the tap see a body pass.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http_body::Frame;
+
+use super::{Body, Watcher};
+use crate::telemetry::Excerpt;
+
+impl Body {
+    /// Copies the body's start to `excerpt` as it is read, if there is one.
+    pub fn tap(&mut self, excerpt: Option<&Arc<Excerpt>>) {
+        if let Some(excerpt) = excerpt {
+            *self = std::mem::take(self).watch(excerpt.clone());
+        }
+    }
+}
+
+impl Watcher for Arc<Excerpt> {
+    fn saw(&mut self, frame: &Frame<Bytes>) {
+        frame.data_ref().into_iter().for_each(|data| self.add(data));
+    }
+}
