@@ -18,6 +18,7 @@ mod inbound;
 mod outbound;
 
 mod protocol;
+mod seal;
 
 mod discovery;
 

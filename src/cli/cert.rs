@@ -1,4 +1,4 @@
-//! `cert init` and `cert issue`.
+//! `cert init`, `cert issue` and `cert rekey`.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::client::any_version;
 use super::print;
 use crate::config::{DEFAULT_TRUST_DOMAIN, trust_domain};
 use crate::envelope::Agent;
-use crate::identity::{Authority, write_new};
+use crate::identity::{Authority, SealFiles, write_new};
 
 #[derive(clap::Subcommand)]
 pub enum Cert {
@@ -28,11 +29,18 @@ pub enum Cert {
         #[arg(long, value_name = "DOMAIN", default_value = DEFAULT_TRUST_DOMAIN, value_parser = trust_domain)]
         trust_domain: String,
     },
+    /// Add a key for encrypted messages to NAME.seal.key in DIR, and write it to NAME.seal.pub
+    Rekey {
+        dir: PathBuf,
+        /// The agent. All its versions share their keys
+        #[arg(value_name = "NAME", value_parser = any_version)]
+        agent: Agent,
+    },
 }
 
 impl Cert {
     pub fn run(self) -> Result<ExitCode> {
-        let (cert, key) = match self {
+        let (public, private) = match self {
             Self::Init { dir } => {
                 Authority::init(&dir)?;
                 (dir.join("ca.crt"), dir.join("ca.key"))
@@ -47,9 +55,15 @@ impl Cert {
                 let (cert, key) = (stem.with_extension("crt"), stem.with_extension("key"));
                 write_new(&key, &pem.key, 0o600)?;
                 write_new(&cert, &pem.cert, 0o644)?;
+                SealFiles::new(&dir, &agent).ensure()?;
                 (cert, key)
             }
+            Self::Rekey { dir, agent } => {
+                let files = SealFiles::new(&dir, &agent);
+                files.rotate()?;
+                (files.public, files.private)
+            }
         };
-        print(&format!("wrote {} and {}", cert.display(), key.display()))
+        print(&format!("wrote {} and {}", public.display(), private.display()))
     }
 }

@@ -68,7 +68,9 @@ enum Command {
     Bar(Target),
     /// Lift a bar
     Unbar(Target),
-    /// Remove an agent's tokens, subscriptions, split and instances, and free its name
+    /// Give an agent a new key for encrypted messages. Those that wait stay readable
+    Rekey(Target),
+    /// Remove an agent's tokens, keys, subscriptions, split and instances, and free its name
     Forget(Target),
     /// Show instances, splits, subscriptions, tokens and bars
     Status {
@@ -121,6 +123,7 @@ impl Registry {
             }
             Some(Command::Bar(target)) => ("/bar", target, "is barred, and its tokens are revoked"),
             Some(Command::Unbar(target)) => ("/unbar", target, "is no longer barred"),
+            Some(Command::Rekey(target)) => ("/rekey", target, "has a new key for encrypted messages"),
             Some(Command::Forget(target)) => ("/forget", target, "is forgotten"),
         };
         let order = order(target, None);

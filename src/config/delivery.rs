@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::yaml::Invalid;
-use super::{Senders, Span, Template};
+use super::{Seal, Senders, Span, Template};
 use crate::envelope::{Agent, Topic};
 
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
@@ -101,6 +101,8 @@ pub struct TopicPolicy {
     /// Who may subscribe. The publisher's sidecar checks it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_subscribers: Option<Vec<Senders>>,
+    /// The least that a publisher seals events with, and that a subscriber takes.
+    pub seal: Seal,
 }
 
 impl TopicPolicy {

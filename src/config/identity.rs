@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::yaml::Invalid;
+use crate::scalar::keywords;
 
 pub const DEFAULT_TRUST_DOMAIN: &str = "a2a.local";
 
@@ -21,9 +22,17 @@ pub struct Identity {
     pub key: Option<PathBuf>,
     /// Instead of `cert` and `key`: a join token or a service account's token, for the registry to issue them.
     pub token_file: Option<PathBuf>,
+    /// The folder with `NAME.seal.key` and `NAME.seal.pub`, for `seal: encrypt` over a broker. By default that of `key`.
+    pub seal_keys: Option<PathBuf>,
     /// Certificates name agents as `spiffe://TRUST_DOMAIN/agent/NAME/VERSION`.
     #[serde(default = "default_trust_domain")]
     pub trust_domain: String,
+}
+
+keywords! {
+    /// Each level includes the one before it.
+    #[derive(Default, PartialOrd, Ord)]
+    Seal { #[default] None = "none", Sign = "sign", Encrypt = "encrypt" }
 }
 
 fn default_trust_domain() -> String {
@@ -42,8 +51,8 @@ impl Identity {
             }
             _ => return Err(Invalid::at(&["identity"], "give `ca`, `cert` and `key`, or else `token_file`")),
         }
-        for path in [&mut self.ca, &mut self.cert, &mut self.key, &mut self.token_file].into_iter().flatten()
-        {
+        let paths = [&mut self.ca, &mut self.cert, &mut self.key, &mut self.token_file, &mut self.seal_keys];
+        for path in paths.into_iter().flatten() {
             *path = folder.join(&path);
         }
         self.trust_domain = trust_domain(&self.trust_domain)

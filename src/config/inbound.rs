@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::yaml::Invalid;
-use super::{Concurrency, Jwt, KeyHashes, Rule, Senders, Span};
+use super::{Concurrency, Jwt, KeyHashes, Rule, Seal, Senders, Span};
 use crate::envelope::Agent;
 use crate::scalar::keywords;
 
@@ -17,6 +17,8 @@ use crate::scalar::keywords;
 pub struct Inbound {
     /// The senders that may call at all.
     pub allow: Vec<Rule>,
+    /// The least that a call must be sealed with.
+    pub seal: Seal,
     /// What becomes of a call that matches no action, once any action has an `allow`.
     pub unmatched: Unmatched,
     /// Calls that may await the start of the agent's response at once, or `adaptive` to find that out.
@@ -42,6 +44,7 @@ impl Default for Inbound {
     fn default() -> Self {
         Self {
             allow: vec![Senders::All.into()],
+            seal: Seal::None,
             unmatched: Unmatched::Deny,
             concurrency: Concurrency::Fixed(NonZeroUsize::MIN.saturating_add(255)),
             queue: 1024,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value, json};
 
 use super::yaml::{self, Invalid};
-use super::{Fault, ReplyTimeout, Share, Span, Timeout};
+use super::{Fault, ReplyTimeout, Seal, Share, Span, Timeout};
 use crate::envelope::Agent;
 use crate::scalar::{keywords, scalar};
 
@@ -31,6 +31,8 @@ pub struct Route {
     pub breaker: Breaker,
     /// `durable` sends every call through the outbox, as `requires_ack` does.
     pub delivery: Mode,
+    /// `sign` signs each message with the certificate, and `encrypt` also encrypts it to its recipient.
+    pub seal: Seal,
     /// Whether calls are safe to repeat even if the agent may have seen them.
     pub idempotent: bool,
     /// Where a call goes after a system error: another agent, or a fixed `{status, body}`.
@@ -172,10 +174,14 @@ impl Default for Routes {
 impl Routes {
     /// The policy for calls to `to`: its own route's, its name's, or the default.
     pub fn get(&self, to: &Agent) -> &Route {
-        static DEFAULT: std::sync::LazyLock<Route> = std::sync::LazyLock::new(Route::default);
         let own = || self.exact(to).or_else(|| self.exact(&to.unversioned()));
         let own = if self.by_key.len() > 1 { own() } else { None };
-        own.or_else(|| self.by_key.get(&RouteKey::Default)).unwrap_or(&DEFAULT)
+        own.unwrap_or_else(|| self.default_route())
+    }
+
+    pub fn default_route(&self) -> &Route {
+        static DEFAULT: std::sync::LazyLock<Route> = std::sync::LazyLock::new(Route::default);
+        self.by_key.get(&RouteKey::Default).unwrap_or(&DEFAULT)
     }
 
     /// The split for `to`. One on `agent://NAME` leaves callers who pin a version alone.

@@ -113,6 +113,9 @@ impl Delivery {
         let (timeout_ms, max_id) =
             (message.timeout_ms, if peer.is_some() { config.limits.id.0 } else { usize::MAX });
         let mut call = message.into_call(peer, max_id)?;
+        if peer.is_some() && crate::seal::concerns(config, &call.envelope) {
+            Box::pin(self.outbound.sealer.open_hop(config, &self.holder, &mut call)).await?;
+        }
         let (key, mut outcome) = (Key::at_receiver(&call), None);
         if peer.is_some() {
             outcome = self.admit_call(config, &mut call).await.inspect_err(|error| {

@@ -72,7 +72,11 @@ impl Delivery {
                 ..Batch::default()
             };
             let tickets = taken.into_iter().map(|(ticket, _)| Some(ticket)).collect();
-            let response = delivery.post(place.as_ref(), Batch { items, ..head.clone() }, fault).await;
+            let response =
+                match delivery.seal_items(&config, held.lane.to.as_ref().zip(place.as_ref()), items) {
+                    Ok(items) => delivery.post(place.as_ref(), Batch { items, ..head.clone() }, fault).await,
+                    Err(error) => Err(error),
+                };
             drop((memory, config));
             tokio::select! {
                 biased;

@@ -20,6 +20,7 @@ mod owned;
 mod pending;
 #[cfg(test)]
 mod plans;
+mod sealed;
 mod shared;
 mod status;
 mod ticket;

@@ -4,7 +4,7 @@ mod address;
 pub mod document;
 pub mod json;
 pub mod names;
-mod payload;
+pub mod payload;
 mod text;
 mod trace;
 

@@ -35,6 +35,8 @@ names! {
     SPAN_ID = "envelope-span-id";
     /// As JSON, the unknown members of a document that no header of their own can carry.
     EXTRA = "envelope-extra";
+    /// A JWS that holds the message as its sender sealed it.
+    SEAL = "envelope-seal";
     TRACEPARENT = "traceparent";
     TRACESTATE = "tracestate";
     FORWARDED_PREFIX = "x-forwarded-prefix";

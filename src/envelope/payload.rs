@@ -75,7 +75,7 @@ pub fn body(document: &Bytes, payload: &RawValue, content_type: &str, is_base64:
     Ok(text.into_owned().into())
 }
 
-fn is_json(content_type: &str) -> bool {
+pub fn is_json(content_type: &str) -> bool {
     let kind = content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
     kind == JSON || kind.ends_with("+json")
 }

@@ -20,6 +20,7 @@ use rustls::{
 use tokio_util::sync::CancellationToken;
 
 use super::Subject;
+use super::signature::Signatures;
 use crate::envelope::{Agent, unix_time};
 
 /// How long a connection made with replaced credentials may still start calls, while it is being closed.
@@ -39,6 +40,7 @@ pub struct Credentials {
     pub server: Arc<ServerConfig>,
     /// Like `server`, but a client may come without a certificate.
     pub open_server: Arc<ServerConfig>,
+    pub signatures: Signatures,
     /// Cancelled once other credentials are in force.
     pub superseded: CancellationToken,
     /// In seconds since the Unix epoch.
@@ -75,7 +77,8 @@ impl Credentials {
             trust_domain: trust_domain.to_owned(),
             client: for_http2(client),
             server: server(verifier.clone())?,
-            open_server: server(verifier.allow_unauthenticated())?,
+            open_server: server(verifier.clone().allow_unauthenticated())?,
+            signatures: Signatures::new(chain, key, verifier.build()?, trust_domain),
             superseded: CancellationToken::new(),
             pem,
         })
@@ -129,7 +132,7 @@ pub(super) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     }
 }
 
-fn without_bom(pem: &[u8]) -> &[u8] {
+pub(super) fn without_bom(pem: &[u8]) -> &[u8] {
     pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }
 

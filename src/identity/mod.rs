@@ -4,6 +4,8 @@ mod authority;
 mod certificate;
 mod credentials;
 mod home;
+mod seal_keys;
+mod signature;
 mod token;
 
 use std::path::PathBuf;
@@ -18,6 +20,7 @@ pub use self::authority::{Authority, signing_request, write_new};
 pub use self::certificate::Subject;
 pub use self::credentials::{Credentials, Pem, anonymous_client, roots};
 pub use self::home::Home;
+pub use self::seal_keys::{SealFiles, SealKey};
 pub use self::token::JoinToken;
 use crate::config::{self, Config, DEFAULT_TRUST_DOMAIN};
 use crate::envelope::{Agent, unix_time};

@@ -66,6 +66,7 @@ impl Inbound {
             speaks: String::new(),
             idempotent: Vec::new(),
             versions,
+            seal_key: String::new(),
         };
         let inbound = Self {
             chains: Chains::default(),
@@ -204,6 +205,10 @@ impl Inbound {
     fn app(&self, config: &Config) -> Result<Arc<AppClient>> {
         let absent = || format!("{} only makes calls: its sidecar has no `app`", config.agent);
         self.app.load_full().ok_or_else(|| Code::AppUnreachable.because(absent()).key("app.url"))
+    }
+
+    pub fn offer_key(&self, key: &str) {
+        self.greeting.send_modify(|greeting| greeting.seal_key = key.to_owned());
     }
 
     pub fn greetings(&self) -> watch::Receiver<Greeting> {

@@ -104,38 +104,10 @@ impl Node {
         &self,
         config: &Config,
         sender: &Agent,
-        mut head: Head,
+        head: Head,
         document: &bytes::Bytes,
     ) -> Result<Call> {
-        if head.headers.contains_key(CONTENT_ENCODING) {
-            return Err(Code::InvalidEnvelope.because("an envelope cannot be sent compressed"));
-        }
-        let parts = document::parse(document, config.limits.json_depth)?;
-        let field = |name, key: &str| {
-            let text = parts.headers.get(name).map(|value| Text::from(value.clone()).decode().into_owned());
-            text.filter(|text| !text.is_empty())
-                .ok_or_else(|| Code::InvalidEnvelope.because(format!("`header.{key}` is missing")))
-        };
-        let invalid =
-            |key: &str, cause: String| Code::InvalidEnvelope.because(format!("`header.{key}`: {cause}"));
-        let recipient: Recipient =
-            field(names::RECIPIENT, "recipient")?.parse().map_err(|cause| invalid("recipient", cause))?;
-        if let Recipient::Agent(_) = recipient {
-            field(names::ACTION, "action")?;
-        }
-        if let Ok(claimed) = field(names::SENDER, "sender") {
-            let claimed: Agent = claimed.parse().map_err(|cause| invalid("sender", cause))?;
-            if !claimed.covers(sender) {
-                return Err(Code::Forbidden
-                    .because(format!("`header.sender` says {claimed}, but the caller is {sender}")));
-            }
-        }
-        let body = parts.replace(&mut head.headers).into();
-        // The reply goes into a document, where it must be readable.
-        head.headers.remove(ACCEPT_ENCODING);
-        check_limits(&head.headers, &config.limits, 0)?;
-        let envelope = Envelope::take(&mut head.headers, sender.clone(), recipient, config.limits.id.0)?;
-        Ok(Call { envelope, head: Head::for_message(head.host, head.headers), body })
+        call_of(config, sender, parse(config, &head, document)?, head)
     }
 
     /// Answers a document with a document.
@@ -169,4 +141,45 @@ impl Node {
             Err(error) => exchange.fail(&error, &Form::Document, envelope),
         }
     }
+}
+
+pub(super) fn parse(config: &Config, head: &Head, document: &bytes::Bytes) -> Result<document::Parts> {
+    if head.headers.contains_key(CONTENT_ENCODING) {
+        return Err(Code::InvalidEnvelope.because("an envelope cannot be sent compressed"));
+    }
+    document::parse(document, config.limits.json_depth)
+}
+
+/// The call that a document of the proven `sender` stands for.
+pub(super) fn call_of(
+    config: &Config,
+    sender: &Agent,
+    parts: document::Parts,
+    mut head: Head,
+) -> Result<Call> {
+    let field = |name, key: &str| {
+        let text = parts.headers.get(name).map(|value| Text::from(value.clone()).decode().into_owned());
+        text.filter(|text| !text.is_empty())
+            .ok_or_else(|| Code::InvalidEnvelope.because(format!("`header.{key}` is missing")))
+    };
+    let invalid =
+        |key: &str, cause: String| Code::InvalidEnvelope.because(format!("`header.{key}`: {cause}"));
+    let recipient: Recipient =
+        field(names::RECIPIENT, "recipient")?.parse().map_err(|cause| invalid("recipient", cause))?;
+    if let Recipient::Agent(_) = recipient {
+        field(names::ACTION, "action")?;
+    }
+    if let Ok(claimed) = field(names::SENDER, "sender") {
+        let claimed: Agent = claimed.parse().map_err(|cause| invalid("sender", cause))?;
+        if !claimed.covers(sender) {
+            return Err(Code::Forbidden
+                .because(format!("`header.sender` says {claimed}, but the caller is {sender}")));
+        }
+    }
+    let body = parts.replace(&mut head.headers).into();
+    // The reply goes into a document, where it must be readable.
+    head.headers.remove(ACCEPT_ENCODING);
+    check_limits(&head.headers, &config.limits, 0)?;
+    let envelope = Envelope::take(&mut head.headers, sender.clone(), recipient, config.limits.id.0)?;
+    Ok(Call { envelope, head: Head::for_message(head.host, head.headers), body })
 }

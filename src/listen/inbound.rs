@@ -111,11 +111,16 @@ impl Node {
             Ok(envelope) => envelope,
             Err(error) => return refuse(error, Form::Problem),
         };
+        let (mut call, mut admitted) = (Call { envelope, head, body }, Admitted::default());
+        if crate::seal::concerns(&config, &call.envelope)
+            && let Err(error) = Box::pin(self.open_call(&config, &mut call)).await
+        {
+            return refuse(error, Form::Problem);
+        }
         if let Some(&instance) = peer.instance.get() {
-            self.context.requests.pin(sender, envelope.message_id.spelling(), instance);
+            self.context.requests.pin(sender, call.envelope.message_id.spelling(), instance);
         }
 
-        let (mut call, mut admitted) = (Call { envelope, head, body }, Admitted::default());
         let mut exchange = self.begin(&config, Side::Inbound, &mut call);
         let mut response = match self.receive(&config, &mut call, &mut exchange, &mut admitted).await {
             Ok(response) => exchange.respond(response),
@@ -189,12 +194,14 @@ impl Node {
         &self,
         config: &Config,
         sender: &Agent,
-        head: Head,
+        mut head: Head,
         mut body: Body,
     ) -> Result<Response<Body>> {
         check_sender(config, sender, None)?;
         let document = self.holder.hold_request(&mut body).await?;
-        let mut call = self.read_document(config, sender, head, &document)?;
+        let parts = exchange::parse(config, &head, &document)?;
+        let parts = self.open_document(config, sender, &mut head.headers, parts).await?;
+        let mut call = exchange::call_of(config, sender, parts, head)?;
         if !matches!(&call.envelope.recipient, Recipient::Agent(to) if to.covers(&config.agent)) {
             let cause =
                 format!("the envelope is for {}, but this is {}", call.envelope.recipient, config.agent);

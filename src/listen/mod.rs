@@ -11,6 +11,7 @@ mod inbound;
 pub mod inspection;
 mod outbound;
 mod route_center;
+mod sealed;
 mod workflows;
 
 use std::net::SocketAddr;

@@ -91,6 +91,11 @@ impl Instance {
         self.state.lock().greeting.clone()
     }
 
+    /// What a sealed call to this instance is encrypted to.
+    pub fn seal_key(&self) -> String {
+        self.greeting().map(|greeting| greeting.seal_key.clone()).unwrap_or_default()
+    }
+
     pub fn id(&self) -> Option<InstanceId> {
         self.state.lock().greeting.as_ref().map(|greeting| greeting.instance)
     }

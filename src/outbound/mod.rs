@@ -27,16 +27,18 @@ use self::paces::Paces;
 pub use self::places::{Place, Sought};
 use self::search::{Search, Ties};
 use self::tries::{Answered, Safety, Tries};
-use crate::config::{self, Config, Fallback, FixedReply, ReplyTimeout, Route, Speaks};
+use crate::config::{self, Config, Fallback, FixedReply, ReplyTimeout, Route, Seal, Speaks};
 use crate::context::Context;
 use crate::discovery::Discovery;
 use crate::envelope::{Agent, Recipient, Text, names};
 use crate::error::{Class, Delivered, Error, Result};
 use crate::protocol::{self, Meaning};
+use crate::seal::{self, Sealer};
 use crate::telemetry::{Gauges, Record};
 use crate::transport::{self, Body, Call, Holder};
 
 pub struct Outbound {
+    pub sealer: Sealer,
     directory: Arc<Directory>,
     context: Arc<Context>,
     holder: Holder,
@@ -63,12 +65,13 @@ impl Outbound {
         config: config::Live,
         discovery: Arc<Discovery>,
         dialer: Dialer,
+        sealer: Sealer,
         context: Arc<Context>,
         holder: Holder,
     ) -> Self {
         fault::announce(&config.load(), None);
         let directory = Arc::new(Directory::new(config, discovery, dialer));
-        Self { directory, context, holder, paces: Paces::default(), faults: 0.into() }
+        Self { sealer, directory, context, holder, paces: Paces::default(), faults: 0.into() }
     }
 
     /// Sends `call`, whose body must have been made ready by `Body::keep`. After a response, the envelope's
@@ -145,6 +148,12 @@ impl<'a> Sending<'a> {
             self.adopt(for_action(whole_route, self.call, Some(method)), start);
         }
         self.safety.idempotent |= is_idempotent(whole_route, self.call, speaks, &meaning);
+
+        if self.route.seal != Seal::None && !seal::is_stream(&self.call.head) {
+            let hold = outbound.holder.hold_request(&mut self.call.body);
+            let whole = attempt::within(self.call.envelope.deadline, Box::pin(hold).as_mut()).await?;
+            self.call.body = whole.into();
+        }
 
         let Self { config, call, record, route, safety, own_deadline, .. } = self;
         let search = Search { ties: ties(call, &meaning), ..Search::new(outbound, config, route, to, view) };

@@ -12,11 +12,11 @@ use super::attempt::{self, Terms};
 use super::instance::Instance;
 use super::search::{Search, Ties};
 use super::{Outbound, fault};
-use crate::config::{Breaker, Config, Fault, Timeouts};
+use crate::config::{Breaker, Config, Fault, Seal, Timeouts};
 use crate::context::InstanceId;
 use crate::envelope::{Agent, names};
 use crate::error::{Class, Code, Result};
-use crate::transport::{Body, Head};
+use crate::transport::{Body, Call, Head};
 
 /// An instance that has just been reached.
 #[derive(Clone)]
@@ -41,6 +41,12 @@ impl Outbound {
     pub async fn places<'a>(&'a self, config: &'a Config, to: &'a Agent) -> Places<'a> {
         let view = self.directory.view(to, Instant::now(), false).await;
         Places(Search::new(self, config, config.outbound.get(to), to, view))
+    }
+
+    /// `call`, whose body is whole, sealed for the sidecar at `place`.
+    pub fn seal_for(&self, place: &Place, mut call: Call, level: Seal) -> Result<Call> {
+        let (body, instance) = (std::mem::take(&mut call.body), &place.instance);
+        self.sealer.seal_hop(&call, body, level, &instance.endpoint.agent, &instance.seal_key())
     }
 
     /// Posts `body` to the sidecar at `place` itself, and gives the response's body.

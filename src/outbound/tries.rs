@@ -12,7 +12,7 @@ use super::fault;
 use super::instance::Instance;
 use super::paces::Pace;
 use super::search::Search;
-use crate::config::On5xx;
+use crate::config::{On5xx, Seal};
 use crate::envelope::{Agent, Text};
 use crate::error::{Class, Code, Delivered, Error, Result};
 use crate::policy::backoff;
@@ -72,9 +72,15 @@ impl Tries<'_> {
     async fn once(&mut self) -> Result<Answered> {
         let too_long =
             || Code::TooLarge.because("the body is too long to be sent again").key("limits.retry_body");
-        let body = self.call.body.try_clone().ok_or_else(too_long)?;
+        let mut body = self.call.body.try_clone().ok_or_else(too_long)?;
         let link = self.search.link().await?;
         let (instance, agent) = (link.instance.clone(), link.agent().clone());
+        let mut sealed = None;
+        if let level @ (Seal::Sign | Seal::Encrypt) = self.search.route.seal {
+            let sealer = &self.search.outbound.sealer;
+            let mut call = Box::new(sealer.seal_hop(self.call, body, level, &agent, &instance.seal_key())?);
+            (body, sealed) = (std::mem::take(&mut call.body), Some(call));
+        }
         self.record.started(instance.endpoint.address.as_str());
 
         // Assumed until known otherwise, as the deadline may end the try at any point.
@@ -82,7 +88,8 @@ impl Tries<'_> {
         let (mut notes, Search { route, outbound, .. }) = (Notes::default(), &self.search);
         let fault = fault::draw(route).inspect(|fault| outbound.note_fault(fault, self.call));
         let terms = Terms { timeouts: &route.timeouts, pace: self.pace.as_deref(), fault };
-        let outcome = attempt::attempt(link, self.call, body, terms, &outbound.holder, &mut notes).await;
+        let call = sealed.as_deref().unwrap_or(self.call);
+        let outcome = attempt::attempt(link, call, body, terms, &outbound.holder, &mut notes).await;
         if let Some(action) = notes.action {
             self.record.name(action);
         }

@@ -110,7 +110,7 @@ impl Fleet {
                 self.lookups.clear();
                 self.watched.values().for_each(|watchers| drop(watchers.send_replace(Line::default())));
             }
-            Record::Owner { .. } | Record::Token { .. } => {}
+            Record::Owner { .. } | Record::SealKeys { .. } | Record::Token { .. } => {}
         }
     }
 

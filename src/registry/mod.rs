@@ -8,6 +8,7 @@ mod metrics;
 mod operator;
 mod record;
 mod routes;
+mod seal_keys;
 mod store;
 mod watch;
 

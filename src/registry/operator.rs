@@ -16,7 +16,7 @@ use crate::error::{Code, Result};
 use crate::identity::JoinToken;
 use crate::transport::{Body, json_response};
 
-pub const COMMANDS: [&str; 5] = ["/token", "/split", "/bar", "/unbar", "/forget"];
+pub const COMMANDS: [&str; 6] = ["/token", "/split", "/bar", "/unbar", "/rekey", "/forget"];
 
 impl Registry {
     /// `command` is one of `COMMANDS`.
@@ -32,6 +32,7 @@ impl Registry {
                 response = json_response(StatusCode::OK, &json!({"token": token.reveal()}));
             }
             "/split" => self.split(agent.clone(), weights).await?,
+            "/rekey" => self.rekey(&agent).await?,
             "/bar" => {
                 self.store.write(Change::Put(Record::Bar { agent: agent.clone() })).await?;
                 self.delete(&agent, |record| matches!(record, Record::Token { .. })).await?;
@@ -127,6 +128,7 @@ impl Registry {
                 Record::Bar { .. } => ("barred", json!(true)),
                 Record::Owner { namespace: Some(namespace), .. } => ("namespace", json!(namespace)),
                 Record::Owner { .. } => continue,
+                Record::SealKeys { keys, .. } => ("seal_keys", json!(keys.len())),
                 Record::Token { agent, .. } => (
                     "tokens",
                     json!(agents.get(agent).and_then(|known| known["tokens"].as_u64()).unwrap_or(0) + 1),

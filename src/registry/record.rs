@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::discovery::registry::wire::{Instance, Split};
 use crate::envelope::{Agent, Topic};
+use crate::identity::SealKey;
 
 /// The version of the records, of their keys, and of both stores' layouts.
 pub const FORMAT: u32 = 1;
@@ -27,6 +28,11 @@ pub enum Record {
     Owner {
         agent: Agent,
         namespace: Option<String>,
+    },
+    /// Newest first.
+    SealKeys {
+        agent: Agent,
+        keys: Vec<SealKey>,
     },
     /// `expires` is in seconds since the Unix epoch.
     Token {
@@ -54,6 +60,7 @@ impl Record {
             | Self::Subscriptions { agent, .. }
             | Self::Bar { agent }
             | Self::Owner { agent, .. }
+            | Self::SealKeys { agent, .. }
             | Self::Token { agent, .. } => agent,
         }
     }
@@ -67,6 +74,7 @@ impl Record {
             Self::Subscriptions { .. } => format!("{name}subscriptions/{version}"),
             Self::Bar { .. } => format!("{name}bar/{version}"),
             Self::Owner { .. } => format!("{name}owner"),
+            Self::SealKeys { .. } => format!("{name}seal-keys"),
             Self::Token { hash, .. } => token_key(hash),
         }
     }
@@ -105,6 +113,10 @@ mod tests {
             ),
             ("agent/a/bar/v2", r#"{"bar":{"agent":"agent://a/v2"}}"#),
             ("agent/a/owner", r#"{"owner":{"agent":"agent://a","namespace":"shop"}}"#),
+            (
+                "agent/a/seal-keys",
+                r#"{"seal_keys":{"agent":"agent://a","keys":["AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE"]}}"#,
+            ),
             ("token/00", r#"{"token":{"hash":"00","agent":"agent://a","expires":null}}"#),
         ];
         for (key, json) in stored {

@@ -105,6 +105,9 @@ impl Registry {
             (&Method::GET, path) if let Some(subject) = path.strip_prefix("/watch/") => {
                 caller().and_then(|_| self.clone().watch(peer.clone(), subject))
             }
+            (&Method::GET, path) if let Some(name) = path.strip_prefix("/seal-keys/") => {
+                Ok(json_response(StatusCode::OK, &Box::pin(self.seal_keys(caller()?, name)).await?))
+            }
             (&Method::GET, "/status") => operator().map(|()| json_response(StatusCode::OK, &self.status())),
             (&Method::POST, path) if operator::COMMANDS.contains(&path) => {
                 operator()?;

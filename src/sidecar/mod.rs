@@ -28,6 +28,7 @@ use crate::identity::Identity;
 use crate::inbound::Inbound;
 use crate::listen::Node;
 use crate::outbound::{Dialer, Outbound};
+use crate::seal::Sealer;
 use crate::telemetry::{Telemetry, logs};
 use crate::transport::{Holder, Server};
 use crate::workflow::Workflows;
@@ -134,8 +135,16 @@ fn assemble(
         instance: config.app.as_ref().map(|_| instance),
     };
     let config = Arc::new(ArcSwap::from_pointee(config));
-    let outbound =
-        Arc::new(Outbound::new(config.clone(), discovery.clone(), dialer, context.clone(), holder.clone()));
+    let sealer = Sealer::new(config.clone(), identity.clone(), discovery.clone())?;
+    inbound.offer_key(sealer.hop_key());
+    let outbound = Arc::new(Outbound::new(
+        config.clone(),
+        discovery.clone(),
+        dialer,
+        sealer,
+        context.clone(),
+        holder.clone(),
+    ));
     let parts = Parts {
         config: config.clone(),
         context: context.clone(),

@@ -33,6 +33,9 @@ pub struct Greeting {
     pub idempotent: Vec<String>,
     /// The envelope versions that it reads.
     pub versions: Vec<String>,
+    /// The public key that sealed calls to this process are encrypted to.
+    #[serde(default)]
+    pub seal_key: String,
 }
 
 /// The response that follows `greetings` until `stop`.

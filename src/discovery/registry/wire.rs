@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::{HttpsUrl, Span};
 use crate::envelope::{self, Agent, Topic};
 use crate::error::{Code, Result};
+use crate::identity::SealKey;
 
 /// The name in the registry's certificate.
 pub const REGISTRY: &str = "a2a-registry";
@@ -90,6 +91,14 @@ pub struct Issued {
     pub certificate: String,
     pub ca: String,
     pub authority: String,
+}
+
+/// The keys of a name, for encrypted messages.
+#[derive(Deserialize, Serialize)]
+pub struct SealKeys {
+    pub public: String,
+    /// Newest first. Only the agent itself is given them.
+    pub private: Vec<SealKey>,
 }
 
 /// The body of an operator's request.

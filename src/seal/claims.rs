@@ -1,0 +1,95 @@
+//! What a seal says. docs/sealing.md is the format's reference; any change to it needs a new `FORMAT`.
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use http::{HeaderMap, HeaderName, HeaderValue};
+use serde::{Deserialize, Serialize};
+
+use super::cipher::Wrapped;
+use crate::config::Seal;
+use crate::scalar::keywords;
+
+/// The `typ` of the signature.
+pub const FORMAT: &str = "a2a-seal-1";
+
+keywords! {
+    /// What a seal is good for, so that none can stand in for another.
+    Kind { Message = "message", Reply = "reply", Hop = "hop" }
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Claims {
+    pub kind: Kind,
+    /// Both in seconds since the Unix epoch.
+    pub iat: u64,
+    pub exp: u64,
+    /// The message in header form. If it is encrypted, only the fields that stay readable.
+    pub headers: Lines,
+    /// Of the payload as it travels. Only a hop's stream has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encrypted: Option<Encrypted>,
+    /// On a hop: the request's method, host and target.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<String>,
+    /// On a hop: tells two tries of one call apart.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub jti: Option<String>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Encrypted {
+    pub keys: Vec<Wrapped>,
+    /// The other `Lines` as JSON, encrypted, in base64url.
+    pub headers: String,
+}
+
+impl Claims {
+    pub fn level(&self) -> Seal {
+        if self.encrypted.is_some() { Seal::Encrypt } else { Seal::Sign }
+    }
+}
+
+pub fn digest(payload: &[u8]) -> String {
+    BASE64_URL_SAFE_NO_PAD.encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, payload))
+}
+
+/// Headers as pairs of name and value. A value's bytes are read as Latin-1, since they need not be UTF-8.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Lines(Vec<(String, String)>);
+
+impl Lines {
+    pub fn of<'a>(headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>) -> Self {
+        let text = |value: &HeaderValue| value.as_bytes().iter().copied().map(char::from).collect();
+        Self(headers.into_iter().map(|(name, value)| (name.to_string(), text(value))).collect())
+    }
+
+    pub fn headers(&self) -> Option<HeaderMap> {
+        let mut headers = HeaderMap::new();
+        for (name, value) in &self.0 {
+            let bytes: Option<Vec<u8>> = value.chars().map(|c| c.try_into().ok()).collect();
+            let (name, value) = (name.parse::<HeaderName>().ok()?, HeaderValue::from_bytes(&bytes?).ok()?);
+            headers.try_append(name, value).ok()?;
+        }
+        Some(headers)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_header_survives_a_seal(values in prop::collection::vec(prop::collection::vec(0x80u8.., 0..9), 0..4)) {
+            let values = values.iter().map(|value| (http::header::COOKIE, HeaderValue::from_bytes(value).unwrap()));
+            let headers = HeaderMap::from_iter(values);
+            let lines: Lines = serde_json::from_slice(&serde_json::to_vec(&Lines::of(&headers))?)?;
+            prop_assert_eq!(lines.headers(), Some(headers));
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The readable outside of a sealed document.
+//!
+//! A reader takes the message from the seal alone. The cover repeats its fields for brokers and people, and
+//! must agree with it, so that no one is shown one message while another runs.
+
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use serde_json::Value;
+
+use crate::envelope::{document, names, payload};
+
+/// The fields that encryption leaves readable: what it takes to route a message and to find it again.
+const READABLE: [HeaderName; 15] = [
+    names::MESSAGE_ID,
+    names::SESSION_ID,
+    names::CORRELATION_ID,
+    names::TIMESTAMP,
+    names::SENDER,
+    names::RECIPIENT,
+    names::ACTION,
+    names::VERSION,
+    names::PRIORITY,
+    names::REQUIRES_ACK,
+    names::STATUS,
+    names::TRACEPARENT,
+    // So that a recipient which cannot open a message can still tell its sender.
+    HeaderName::from_static("envelope-reply-to"),
+    HeaderName::from_static("envelope-reply-tag"),
+    HeaderName::from_static("envelope-expires"),
+];
+
+pub fn stays_readable(name: &HeaderName) -> bool {
+    READABLE.contains(name)
+}
+
+/// The cover for the `signed` headers and the payload as it travels.
+pub fn of(signed: &HeaderMap, body: &[u8]) -> HeaderMap {
+    let is_field = |name: &HeaderName| name.as_str().starts_with(names::PREFIX) || name == names::TRACEPARENT;
+    let fields = signed.iter().filter(|(name, _)| is_field(name));
+    let mut cover: HeaderMap = fields.map(|(name, value)| (name.clone(), value.clone())).collect();
+    cover.extend(carrier(signed.get(CONTENT_TYPE), body).map(|kind| (CONTENT_TYPE, kind)));
+    cover
+}
+
+/// Whether `cover`, which has lost its seal, says what the `signed` headers do.
+pub fn agrees(cover: &HeaderMap, signed: &HeaderMap, body: &[u8]) -> bool {
+    // Compared as documents, where the order and the spelling of fields do not count.
+    let fields = |headers| serde_json::from_slice::<Value>(&document::write(headers, b"")).ok();
+    cover.get(CONTENT_TYPE) == carrier(signed.get(CONTENT_TYPE), body).as_ref()
+        && fields(cover).is_some_and(|said| Some(said) == fields(signed))
+}
+
+/// A type under which a document carries every byte of `body`: its own, if that will do.
+fn carrier(own: Option<&HeaderValue>, body: &[u8]) -> Option<HeaderValue> {
+    let text = own.and_then(|kind| kind.to_str().ok());
+    let is_json = text.is_some_and(payload::is_json);
+    let fits = match payload::Payload::of(text, body) {
+        payload::Payload::Absent => return None,
+        // As a JSON value it would lose the space around it, and `null` would be no payload at all.
+        payload::Payload::Json(_) => is_json && body.trim_ascii() == body && body != b"null",
+        _ => text.is_some(),
+    };
+    Some(own.filter(|_| fits).cloned().unwrap_or(HeaderValue::from_static("application/octet-stream")))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::envelope::Text;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_cover_and_every_byte_survive_a_document(
+            body in prop_oneof![any::<Vec<u8>>(), r#" ?(null|1|\{\}|"é"|x|)\n?"#.prop_map(String::into_bytes)],
+            kind in prop::option::of("application/(json|x-www-form-urlencoded|a\\+json)|text/plain|image/png"),
+            name in "x[a-z.-]{0,3}",
+            text in "(?s).{0,6}",
+        ) {
+            let mut signed = HeaderMap::new();
+            signed.insert(format!("envelope-{name}").parse::<HeaderName>()?, Text::new(&text).into());
+            signed.extend(kind.map(|kind| (CONTENT_TYPE, kind.parse::<HeaderValue>().unwrap())));
+            let mut read = document::parse(&document::write(&of(&signed, &body), &body), 128)?;
+            prop_assert_eq!(&read.body, &body);
+            prop_assert!(agrees(&read.headers, &signed, &body));
+            read.headers.insert(names::ACTION, Text::new(&text).into());
+            prop_assert!(!agrees(&read.headers, &signed, &body));
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Finds the lasting keys of agents' names: in the folder of keys, and else at the registry.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use http::Method;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::config::Config;
+use crate::discovery::Discovery;
+use crate::discovery::registry::wire::SealKeys;
+use crate::envelope::Agent;
+use crate::error::{Code, Error, Result};
+use crate::identity::{Home, SealFiles, SealKey};
+
+/// How soon a rotation is noticed. It also bounds how often a source is asked.
+const FRESH: Duration = Duration::from_secs(1);
+/// While the registry is away, one message in this time waits for it, for at most `FRESH`.
+const STOPGAP: Duration = Duration::from_secs(10);
+const MAX_NAMES: usize = 4096;
+
+pub struct Keys {
+    discovery: Arc<Discovery>,
+    /// By name: when to ask again, and the last answer.
+    public: Mutex<HashMap<Agent, (Instant, String)>>,
+    /// This agent's own, and when they were read.
+    own: tokio::sync::Mutex<(Option<Instant>, Vec<SealKey>)>,
+}
+
+impl Keys {
+    pub fn new(discovery: Arc<Discovery>) -> Self {
+        Self { discovery, public: Mutex::default(), own: Default::default() }
+    }
+
+    /// The key to encrypt to for `agent`. While its source fails, the last answer stands.
+    pub async fn public(&self, config: &Config, agent: &Agent) -> Result<String> {
+        let name = agent.unversioned();
+        let known = self.public.lock().get(&name).cloned();
+        let key = match known {
+            Some((due, key)) if Instant::now() < due => return Ok(key),
+            Some((_, last)) => {
+                self.remember(&name, STOPGAP, &last);
+                let found = tokio::time::timeout(FRESH, self.find_public(config, &name)).await;
+                let Ok(Ok(key)) = found else { return Ok(last) };
+                key
+            }
+            None => self.find_public(config, &name).await?,
+        };
+        self.remember(&name, FRESH, &key);
+        Ok(key)
+    }
+
+    fn remember(&self, name: &Agent, time: Duration, key: &str) {
+        let mut known = self.public.lock();
+        if known.len() >= MAX_NAMES && !known.contains_key(name) {
+            known.clear();
+        }
+        known.insert(name.clone(), (Instant::now() + time, key.to_owned()));
+    }
+
+    async fn find_public(&self, config: &Config, name: &Agent) -> Result<String> {
+        let files = files(config, name).map_err(unusable)?;
+        if let Some(files) = &files {
+            // All of the local mesh is one user's, so a sender may make the key of an agent that has never run.
+            if config.identity.is_none() && !files.public.exists() {
+                files.ensure().map_err(unusable)?;
+            }
+            if let Some(key) = files.read_public().map_err(unusable)? {
+                return Ok(key);
+            }
+        }
+        let place = files.map_or("the registry".into(), |files| files.public.display().to_string());
+        let cause = format!("there is no key to encrypt to {name}; it is looked for at {place}");
+        let keys = self.ask_registry(name).await?;
+        keys.map(|keys| keys.public)
+            .ok_or_else(|| Code::UnknownAgent.because(cause).key("identity.seal_keys"))
+    }
+
+    /// This agent's private key for the public key `kid`.
+    pub async fn private(&self, config: &Config, kid: &str) -> Result<SealKey> {
+        let (read_at, keys) = &mut *self.own.lock().await;
+        let find = |keys: &[SealKey]| keys.iter().find(|key| key.public == kid).cloned();
+        if find(keys).is_none() && read_at.is_none_or(|then| then.elapsed() > FRESH) {
+            let found = self.find_private(config, kid).await;
+            *read_at = Some(Instant::now());
+            *keys = found?;
+        }
+        // It may only be on its way to this replica, so the message is not given up.
+        let cause = format!("the message is encrypted to a key that {} does not have", config.agent);
+        find(keys).ok_or_else(|| Code::Unreachable.because(cause).key("identity.seal_keys"))
+    }
+
+    async fn find_private(&self, config: &Config, kid: &str) -> Result<Vec<SealKey>> {
+        let files = files(config, &config.agent).map_err(unusable)?;
+        let mut keys = files.map_or(Ok(Vec::new()), |files| files.read_private()).map_err(unusable)?;
+        if keys.iter().all(|key| key.public != kid) {
+            keys.extend(self.ask_registry(&config.agent).await?.into_iter().flat_map(|keys| keys.private));
+        }
+        Ok(keys)
+    }
+
+    async fn ask_registry(&self, agent: &Agent) -> Result<Option<SealKeys>> {
+        let Some(registry) = &self.discovery.registry else { return Ok(None) };
+        let path = format!("/seal-keys/{}", agent.name());
+        let answer = registry.link.call(Method::GET, &path, Default::default()).await;
+        // Whatever the registry's reason, it is no fault of the message.
+        answer.map(|answer| answer.into_body()).map_err(|error| error.recode(Code::Unreachable))
+    }
+}
+
+fn files(config: &Config, agent: &Agent) -> anyhow::Result<Option<SealFiles>> {
+    let folder = match &config.identity {
+        None => Some(Home::open()?.path().to_owned()),
+        Some(identity) => {
+            identity.seal_keys.clone().or_else(|| identity.key.as_ref()?.parent().map(PathBuf::from))
+        }
+    };
+    Ok(folder.map(|folder| SealFiles::new(&folder, agent)))
+}
+
+fn unusable(error: anyhow::Error) -> Error {
+    Code::Unreachable.because(format!("{error:#}")).key("identity.seal_keys")
+}

@@ -1,0 +1,208 @@
+//! Signs a message with this sidecar's certificate, and encrypts it to its readers. See docs/sealing.md.
+
+mod cipher;
+mod claims;
+mod cover;
+mod hop;
+mod keys;
+mod open;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue};
+use parking_lot::Mutex;
+
+use self::cipher::{ContentKey, Part};
+pub use self::claims::Kind;
+use self::claims::{Claims, Encrypted, FORMAT, Lines};
+pub use self::hop::{concerns, is_stream};
+use self::keys::Keys;
+pub use self::open::Opened;
+use crate::config::{self, Config, Seal};
+use crate::discovery::Discovery;
+use crate::envelope::document::Parts;
+use crate::envelope::{Agent, Recipient, names, unix_time};
+use crate::error::{Class, Code, Error, Result};
+use crate::identity::{Identity, SealKey};
+use crate::policy::Recent;
+
+/// At least this many of the latest hops' seals are known again.
+const USED_HOPS: usize = 1 << 16;
+
+pub struct Sealer {
+    config: config::Live,
+    identity: Arc<Identity>,
+    keys: Keys,
+    /// What hops to this process are encrypted to. It ends with the process.
+    hop_key: SealKey,
+    used: Mutex<Recent<()>>,
+    hasher: std::hash::RandomState,
+}
+
+/// How to seal a document.
+pub struct Terms<'a> {
+    pub level: Seal,
+    pub kind: Kind,
+    /// Whom `encrypt` lets read it.
+    pub readers: &'a [Agent],
+    pub life: Duration,
+}
+
+impl Sealer {
+    pub fn new(
+        config: config::Live,
+        identity: Arc<Identity>,
+        discovery: Arc<Discovery>,
+    ) -> anyhow::Result<Self> {
+        Ok(Self {
+            config,
+            identity,
+            keys: Keys::new(discovery),
+            hop_key: SealKey::generate()?,
+            used: Mutex::new(Recent::new(USED_HOPS)),
+            hasher: Default::default(),
+        })
+    }
+
+    /// For this sidecar's greeting.
+    pub fn hop_key(&self) -> &str {
+        &self.hop_key.public
+    }
+
+    /// Gives the parts of the sealed document. `open` gives back every header and every byte of `parts`.
+    pub async fn seal(&self, parts: Parts, terms: Terms<'_>) -> Result<Parts> {
+        if terms.level == Seal::None {
+            return Ok(parts);
+        }
+        let readers = match terms.level {
+            Seal::Encrypt => Some(self.keys_of(terms.readers).await?),
+            _ => None,
+        };
+        let (claims, body) = self.claims(terms.kind, terms.life, parts.headers, Some(parts.body), readers)?;
+        let body = body.unwrap_or_default();
+        // First, as a reader gives only so many unknown fields a header of their own.
+        let mut headers = HeaderMap::from_iter([(names::SEAL, self.sign(&claims)?)]);
+        headers.extend(cover::of(&claims.headers.headers().unwrap_or_default(), &body));
+        Ok(Parts { headers, body })
+    }
+
+    async fn keys_of(&self, readers: &[Agent]) -> Result<Vec<(Agent, String)>> {
+        if readers.is_empty() {
+            let cause = "no subscriber is known to encrypt to; list them under the topic's `subscribers`";
+            return Err(Code::UnknownAgent.because(cause).key("topics"));
+        }
+        let (config, mut keys) = (self.config.load_full(), Vec::new());
+        for reader in readers {
+            keys.push((reader.clone(), self.keys.public(&config, reader).await?));
+        }
+        Ok(keys)
+    }
+
+    /// The claims, and the payload as it travels. With `readers` and their keys, both are encrypted.
+    fn claims(
+        &self,
+        kind: Kind,
+        life: Duration,
+        mut headers: HeaderMap,
+        mut payload: Option<Bytes>,
+        readers: Option<Vec<(Agent, String)>>,
+    ) -> Result<(Claims, Option<Bytes>)> {
+        headers.remove(names::SEAL);
+        headers.insert(names::SENDER, self.identity.agent.header());
+        let (readable, hidden): (Vec<_>, Vec<_>) =
+            headers.iter().partition(|(name, _)| readers.is_none() || cover::stays_readable(name));
+        let encrypted = readers.map(|readers| {
+            let encrypted = self.encrypt(&readers, &Lines::of(hidden), &mut payload);
+            encrypted.ok_or_else(|| Code::Unreachable.because("the recipient's key cannot be encrypted to"))
+        });
+        let (encrypted, now) = (encrypted.transpose()?, unix_time());
+        let claims = Claims {
+            kind,
+            iat: now.as_secs(),
+            exp: now.saturating_add(life).as_secs().saturating_add(1),
+            headers: Lines::of(readable),
+            digest: payload.as_deref().map(claims::digest),
+            encrypted,
+            request: None,
+            jti: None,
+        };
+        Ok((claims, payload))
+    }
+
+    fn encrypt(
+        &self,
+        readers: &[(Agent, String)],
+        hidden: &Lines,
+        payload: &mut Option<Bytes>,
+    ) -> Option<Encrypted> {
+        let content = ContentKey::random();
+        let keys = readers.iter().map(|(to, key)| content.wrap(&self.identity.agent, to, key));
+        let headers = content.encrypt(Part::Headers, &serde_json::to_vec(hidden).ok()?)?;
+        if let Some(payload) = payload {
+            *payload = content.encrypt(Part::Payload, payload)?;
+        }
+        Some(Encrypted {
+            keys: keys.collect::<Option<_>>()?,
+            headers: BASE64_URL_SAFE_NO_PAD.encode(headers),
+        })
+    }
+
+    fn sign(&self, claims: &Claims) -> Result<HeaderValue> {
+        let own = self.identity.credentials();
+        let token = match claims.iat < own.subject.not_after.as_secs() {
+            true => own.signatures.sign(FORMAT, claims),
+            false => Err(format!("the certificate expired at {}", own.subject.expiry())),
+        };
+        let token = token.and_then(|token| HeaderValue::try_from(token).map_err(|error| error.to_string()));
+        token.map_err(|cause| Code::Unreachable.because(format!("cannot sign: {cause}")).key("identity.cert"))
+    }
+}
+
+pub fn is_sealed(headers: &HeaderMap) -> bool {
+    headers.contains_key(names::SEAL)
+}
+
+/// How this sidecar seals a message. For a topic, that is the one copy that goes to a broker.
+pub fn level(config: &Config, recipient: &Recipient, action: &str) -> Seal {
+    let route = match recipient {
+        Recipient::Agent(to) => config.outbound.get(to),
+        Recipient::Topic(_) => config.outbound.default_route(),
+    };
+    route.actions.get(action).unwrap_or(route).seal.max(of_topic(config, recipient))
+}
+
+pub fn of_topic(config: &Config, recipient: &Recipient) -> Seal {
+    match recipient {
+        Recipient::Topic(topic) => config.topics.get(topic).map_or(Seal::None, |policy| policy.seal),
+        Recipient::Agent(_) => Seal::None,
+    }
+}
+
+/// Fails unless a message that came sealed at `level` is sealed enough for this sidecar.
+pub fn require(config: &Config, recipient: &Recipient, level: Seal) -> Result<()> {
+    let wanted = config.inbound.seal.max(of_topic(config, recipient));
+    if level >= wanted {
+        return Ok(());
+    }
+    let key = if wanted == config.inbound.seal {
+        "inbound.seal".into()
+    } else {
+        format!("topics.{recipient}.seal")
+    };
+    let cause = format!("{} requires `seal: {wanted}`, and this came with `seal: {level}`", config.agent);
+    Err(Code::Forbidden.because(cause).key(key))
+}
+
+fn broken(cause: impl std::fmt::Display) -> Error {
+    Code::Unauthenticated.because(format!("the seal is not valid: {cause}"))
+}
+
+pub fn log_refusal(peer: Option<&Agent>, error: &Error) {
+    if error.code.class() == Class::Business || error.code == Code::Expired {
+        let rule = error.key.as_deref().unwrap_or("seal");
+        tracing::warn!(peer = peer.map(Agent::as_str), rule, cause = error.detail, "refused");
+    }
+}
