@@ -1,0 +1,3 @@
+module a2a-sidecar/sdk/go
+
+go 1.22
