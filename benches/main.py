@@ -23,6 +23,7 @@ import overheads
 import overload
 import scale
 import streams
+import workflows
 from rig import CPUS, LOAD_CPU, ROOT, Failed, Rig
 
 # Each program, with the Debian package that has it. Envoy comes from requirements.txt.
@@ -60,6 +61,7 @@ GROUPS = {
     "streams": Group("Streams", streams.measure, [*PEERS, "wrk"]),
     "overload": Group("Overload", overload.measure, []),
     "durable": Group("Durable messages", durable.measure, ["nginx", "wrk", "redis-server"]),
+    "workflows": Group("Workflows", workflows.measure, ["nginx", "wrk"]),
     "registry": Group("Registry", measure_registry, []),
     "backlog": Group("Backlog", backlog.measure, ["nginx"]),
 }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST};
-use http::{Method, Request, Response};
+use http::{HeaderMap, Method, Request, Response};
 use percent_encoding::utf8_percent_encode;
 use serde::de::IgnoredAny;
 
@@ -100,12 +100,24 @@ pub fn encode(text: &str) -> String {
 
 /// One request with a JSON body, and its whole response.
 pub fn request(address: &str, method: Method, target: &str, body: Bytes) -> Result<Response<Bytes>> {
-    block_on(async { whole(address, open(address, method, target, body).await?).await })
+    block_on(async { whole(address, open(address, method, target, HeaderMap::new(), body).await?).await })
 }
 
 /// The JSON that a request with no body is answered with, or the sidecar's error.
 pub fn json(address: &str, method: Method, target: &str) -> Result<String> {
-    let response = request(address, method, target, Bytes::new())?;
+    json_with(address, method, target, HeaderMap::new(), Bytes::new())
+}
+
+/// Like `json`, for a request with headers and a body.
+pub fn json_with(
+    address: &str,
+    method: Method,
+    target: &str,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<String> {
+    let response =
+        block_on(async { whole(address, open(address, method, target, headers, body).await?).await })?;
     if !response.status().is_success() || serde_json::from_slice::<IgnoredAny>(response.body()).is_err() {
         return Err(refusal(address, &response));
     }
@@ -115,7 +127,7 @@ pub fn json(address: &str, method: Method, target: &str) -> Result<String> {
 /// Hands each line of a response to `each`, for as long as that says to go on. Says whether `each` ended it.
 pub fn follow(address: &str, target: &str, mut each: impl FnMut(&str) -> Result<bool>) -> Result<bool> {
     block_on(async {
-        let mut response = open(address, Method::GET, target, Bytes::new()).await?;
+        let mut response = open(address, Method::GET, target, HeaderMap::new(), Bytes::new()).await?;
         if response.headers().get(CONTENT_TYPE).is_none_or(|kind| kind != "application/x-ndjson") {
             return Err(refusal(address, &whole(address, response).await?));
         }
@@ -136,9 +148,16 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
-async fn open(address: &str, method: Method, target: &str, body: Bytes) -> Result<Response<Body>> {
+async fn open(
+    address: &str,
+    method: Method,
+    target: &str,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Response<Body>> {
     let request = Request::builder().method(method).uri(target).header(HOST, address);
-    let request = request.header(CONTENT_TYPE, "application/json").body(Body::from(body))?;
+    let mut request = request.header(CONTENT_TYPE, "application/json").body(Body::from(body))?;
+    request.headers_mut().extend(headers);
     let client = http1_client::Client::new(address, (&Limits::default()).into(), false);
     client.send(request).await.map_err(|error| silence(address, &error))
 }

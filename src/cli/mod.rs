@@ -14,6 +14,7 @@ mod send;
 mod status;
 mod tap;
 mod terminal;
+mod workflow;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -59,6 +60,8 @@ enum Command {
     Graph(graph::Graph),
     /// List, show, replay or drop the durable messages that were given up
     DeadLetters(dead_letters::DeadLetters),
+    /// Start, list, show, cancel or retry the runs of workflows
+    Workflow(workflow::Workflow),
     /// Add sidecars to a Kubernetes manifest, or serve the webhook that adds them to pods
     Inject(inject::Inject),
     /// Print a shell's completions for these commands
@@ -75,6 +78,7 @@ pub fn main() -> ExitCode {
         Command::Send(command) => command.run(),
         Command::Publish(command) => command.run(),
         Command::DeadLetters(command) => command.run(),
+        Command::Workflow(command) => command.run(),
         Command::Status(command) => command.run(),
         Command::Tap(command) => command.run(),
         Command::Graph(command) => command.run(),

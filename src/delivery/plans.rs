@@ -1,10 +1,10 @@
-//! Holds that no statement in this folder gets slower as a backlog or a session grows.
+//! Holds that no statement of messages or workflows gets slower as a backlog or a session grows.
 
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
 
 /// The ways to a row that pass no others.
-const NARROW: [&str; 8] = [
+const NARROW: [&str; 12] = [
     "(rowid=?)",
     "_by_id (id=?",
     "outbox_by_session (session=?)",
@@ -14,10 +14,15 @@ const NARROW: [&str; 8] = [
     // Recovery reads all that were in a lane's hands, which its window bounds.
     "outbox_in_order (state=?)",
     "(subquery-",
+    "_definitions_1 (digest=?)",
+    "runs_by_state (workflow=? AND state=?",
+    "runs_due (due",
+    "run_values_by_slot (run=?",
 ];
 
 fn statements() -> Vec<String> {
-    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/delivery")).unwrap();
+    let folder = |name| std::fs::read_dir(format!("{}/src/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let files = folder("delivery").chain(folder("workflow"));
     let sources: Vec<_> =
         files.filter_map(|file| std::fs::read_to_string(file.unwrap().path()).ok()).collect();
     let is_sql = |text: &&str| {

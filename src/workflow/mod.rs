@@ -4,6 +4,7 @@
 //! command) is one `turn`, inside the transaction that records it: the pure `machine` says what comes next,
 //! and `send` puts that in the outbox. Between turns a run has no task and no memory.
 
+mod commands;
 mod data;
 mod failure;
 mod machine;

@@ -138,3 +138,42 @@ fn to_json(value: &cel::Value) -> Result<Json, Failure> {
         other => return Err(Failure::expression(format!("JSON has no form for {other:?}"))),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn evaluate(expression: &str, input: &str) -> Result<Bytes, Failure> {
+        let mut scope = Scope::new();
+        scope.set("input", input.to_owned().into());
+        scope.evaluate(&Expression::parse(&expression.into()).unwrap(), usize::MAX)
+    }
+
+    fn json() -> impl Strategy<Value = Json> {
+        let scalar = prop_oneof![
+            Just(Json::Null),
+            any::<i64>().prop_map(Json::from),
+            any::<u64>().prop_map(Json::from),
+            any::<i16>().prop_map(|number| Json::from(f64::from(number) / 8.0)),
+            ".{0,5}".prop_map(Json::from),
+        ];
+        scalar.prop_recursive(3, 20, 4, |inner| {
+            let object = prop::collection::vec((".{0,3}", inner.clone()), 0..4).prop_map(Json::from_iter);
+            prop_oneof![prop::collection::vec(inner, 0..4).prop_map(Json::from), object]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_value_is_the_same_picked_or_computed(value in json()) {
+            let input = serde_json::json!({"a": value}).to_string();
+            prop_assert_eq!(evaluate("input.a", &input).unwrap(), value.to_string());
+            let computed = evaluate("[input.a][0]", &input).unwrap();
+            prop_assert_eq!(serde_json::from_slice::<Json>(&computed).unwrap(), value);
+        }
+    }
+}

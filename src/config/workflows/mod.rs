@@ -1,6 +1,7 @@
 //! `workflows`, as they are written. `plan` checks and compiles them.
 
 mod expression;
+mod needs;
 mod plan;
 
 use std::collections::BTreeMap;
@@ -102,6 +103,20 @@ struct Compensation {
     action: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     input: Option<Value>,
+}
+
+/// The keys that lead to a place in the config.
+#[derive(Clone)]
+struct At(Vec<String>);
+
+impl At {
+    fn key(&self, key: impl ToString) -> Self {
+        Self([&self.0[..], &[key.to_string()]].concat())
+    }
+
+    fn fault(&self, cause: impl std::fmt::Display) -> Invalid {
+        Invalid::at(&self.0.iter().map(String::as_str).collect::<Vec<_>>(), cause)
+    }
 }
 
 /// Steps that could start together start in the order written, and are undone in its reverse.

@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::{Compensation, Expression, STEP_PREFIX, Step, Workflow};
+use super::needs::{Sight, sort};
+use super::{At, Compensation, Expression, Step, Workflow};
 use crate::config::yaml::{self, Invalid};
 use crate::envelope::{Agent, Recipient, Topic};
-use crate::error::quoted;
 
 /// A run's progress is rewritten at each outcome, and these keep it small.
 const MAX_STEPS: usize = 256;
@@ -97,66 +97,12 @@ impl Plan {
     }
 }
 
-/// The keys that lead to a place in the config.
-#[derive(Clone)]
-struct At(Vec<String>);
-
-impl At {
-    fn key(&self, key: impl ToString) -> Self {
-        Self([&self.0[..], &[key.to_string()]].concat())
-    }
-
-    fn fault(&self, cause: impl std::fmt::Display) -> Invalid {
-        Invalid::at(&self.0.iter().map(String::as_str).collect::<Vec<_>>(), cause)
-    }
-}
-
 fn check_name(name: &str, at: &At) -> Result<(), Invalid> {
     let fits = name.len() <= MAX_NAME
         && name.starts_with(|c: char| c.is_ascii_alphabetic())
         && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b));
     let rule = format!("a name starts with a letter, and has up to {MAX_NAME} letters, digits, `_` and `-`");
     if fits { Ok(()) } else { Err(at.fault(rule)) }
-}
-
-fn unknown_step(name: &str, names: &[&str]) -> String {
-    let nearest = names.iter().max_by_key(|known| (strsim::jaro_winkler(name, known) * 1e6) as u64);
-    format!("there is no step {}; the nearest is `{}`", quoted(name), nearest.unwrap_or(&""))
-}
-
-/// The steps in the order written, except that each comes after those that it needs.
-fn sort<'a>(steps: &'a [(String, Step)], at: &At) -> Result<Vec<&'a (String, Step)>, Invalid> {
-    let names: Vec<&str> = steps.iter().map(|(name, _)| name.as_str()).collect();
-    for (name, step) in steps {
-        if let Some((i, need)) =
-            step.needs.iter().enumerate().find(|(_, need)| !names.contains(&need.as_str()))
-        {
-            return Err(at.key(name).key("needs").key(i).fault(unknown_step(need, &names)));
-        }
-    }
-    let (mut sorted, mut left) = (Vec::new(), Vec::from_iter(steps));
-    while !left.is_empty() {
-        let unmet =
-            |step: &Step| step.needs.iter().find_map(|need| left.iter().position(|(name, _)| name == need));
-        if let Some(ready) = left.iter().position(|(_, step)| unmet(step).is_none()) {
-            sorted.push(left.remove(ready));
-            continue;
-        }
-        // Each that is left needs another that is, so a walk along their needs must come round.
-        let mut walk = vec![0];
-        while let Some(next) = walk.last().and_then(|&last| unmet(&left[last].1)) {
-            if let Some(start) = walk.iter().position(|&seen| seen == next) {
-                let round: Vec<&str> =
-                    walk[start..].iter().chain([&next]).map(|&i| left[i].0.as_str()).collect();
-                return Err(at
-                    .key(round[0])
-                    .key("needs")
-                    .fault(format!("a loop: {}", round.join(" needs "))));
-            }
-            walk.push(next);
-        }
-    }
-    Ok(sorted)
 }
 
 fn compile(
@@ -177,7 +123,10 @@ fn compile(
     let default = Value::from(if step.for_each.is_some() { "item" } else { "input" });
     let input = call_sight.expression(step.input.as_ref().unwrap_or(&default), &at.key("input"))?;
     let undo = |written: &Option<Compensation>, call: &PlannedCall, at: &At| {
-        written.as_ref().map(|written| undo_sight.undo(written, call, &at.key("compensate"))).transpose()
+        written
+            .as_ref()
+            .map(|written| compensation(written, call, &undo_sight, &at.key("compensate")))
+            .transpose()
     };
     let branches = match (recipient(&step.call, &step.publish, at)?, &step.race) {
         (Some(to), None) => {
@@ -239,51 +188,17 @@ fn planned(
     Ok(PlannedCall { to, action, input })
 }
 
-/// What an expression may read.
-#[derive(Clone)]
-struct Sight<'a> {
-    names: &'a [&'a str],
-    steps: BTreeSet<usize>,
-    has_item: bool,
-}
-
-impl Sight<'_> {
-    fn expression(&self, written: &Value, at: &At) -> Result<Expression, Invalid> {
-        let expression = Expression::parse(written).map_err(|cause| at.fault(cause))?;
-        let unseen = expression.variables().into_iter().find_map(|variable| self.refusal(variable));
-        unseen.map_or(Ok(expression), |cause| Err(at.fault(cause)))
+fn compensation(
+    written: &Compensation,
+    call: &PlannedCall,
+    sight: &Sight,
+    at: &At,
+) -> Result<PlannedCall, Invalid> {
+    // A topic's default action would repeat the very event that is to be undone.
+    if written.action.is_none() && written.publish.is_none() {
+        return Err(at.fault("the key `action` is missing"));
     }
-
-    fn optional(&self, written: &Option<Value>, at: &At) -> Result<Option<Expression>, Invalid> {
-        written.as_ref().map(|written| self.expression(written, at)).transpose()
-    }
-
-    fn refusal(&self, variable: &str) -> Option<String> {
-        match (variable, variable.strip_prefix(STEP_PREFIX)) {
-            ("input" | "steps", _) => None,
-            ("item" | "index", _) if self.has_item => None,
-            ("item" | "index", _) => {
-                Some(format!("`{variable}` is known only to an `input` under `for_each`"))
-            }
-            (_, None) => Some(format!(
-                "there is no variable `{variable}`; read `input` or `steps`, or for text write \"'{variable}'\""
-            )),
-            (_, Some(step)) => match self.names.iter().position(|name| *name == step) {
-                None => Some(unknown_step(step, self.names)),
-                Some(place) if self.steps.contains(&place) => None,
-                Some(_) => Some(format!("`{variable}` is read, but `needs` does not lead to `{step}`")),
-            },
-        }
-    }
-
-    fn undo(&self, written: &Compensation, call: &PlannedCall, at: &At) -> Result<PlannedCall, Invalid> {
-        let to = recipient(&written.call, &written.publish, at)?.unwrap_or(call.to.clone());
-        let input = self.optional(&written.input, &at.key("input"))?.unwrap_or(call.input.clone());
-        let undo = planned(to, written.action.as_ref(), input, at)?;
-        match written.action.is_none() && written.publish.is_none() {
-            // It would be the very event that it is to undo.
-            true => Err(at.fault("the key `action` is missing")),
-            false => Ok(undo),
-        }
-    }
+    let to = recipient(&written.call, &written.publish, at)?.unwrap_or(call.to.clone());
+    let input = sight.optional(&written.input, &at.key("input"))?.unwrap_or(call.input.clone());
+    planned(to, written.action.as_ref(), input, at)
 }

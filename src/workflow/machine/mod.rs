@@ -1,76 +1,20 @@
 //! What a run does next, as a state machine with no I/O, no clock and no payloads.
 //!
 //! Its driver reports what has happened, then carries out each `next` command until there is none.
-//! The names in `serde` attributes are part of the store's format.
+//! A machine is stored as JSON, so the names of its fields are part of the store's format.
 
+mod step;
 #[cfg(test)]
 mod tests;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::Plan;
+pub use self::step::{Call, Phase, Step};
+use crate::config::{Plan, PlannedStep};
 use crate::scalar::keywords;
 
 keywords! {
     State { Running = "running", Completed = "completed", Compensated = "compensated", Failed = "failed" }
-}
-
-keywords! {
-    #[derive(Default)]
-    Phase {
-        #[default] Pending = "pending",
-        Running = "running",
-        Completed = "completed",
-        Skipped = "skipped",
-        Failed = "failed",
-        Cancelled = "cancelled",
-    }
-}
-
-/// One message of a step, and then its compensation. One letter each, as a step may have a thousand.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-pub enum Call {
-    #[serde(rename = "s")]
-    Sent,
-    /// Asked to stop, and not yet ended.
-    #[serde(rename = "r")]
-    Recalled,
-    #[serde(rename = "k")]
-    Succeeded,
-    #[serde(rename = "f")]
-    Failed,
-    #[serde(rename = "F")]
-    FailedInDoubt,
-    #[serde(rename = "c")]
-    Cancelled,
-    #[serde(rename = "C")]
-    CancelledInDoubt,
-    #[serde(rename = "u")]
-    Undoing,
-    #[serde(rename = "R")]
-    UndoRecalled,
-    #[serde(rename = "K")]
-    Undone,
-    #[serde(rename = "x")]
-    UndoFailed,
-    #[serde(rename = "a")]
-    UndoAgain,
-    #[serde(rename = "p")]
-    UndoSkipped,
-}
-
-impl Call {
-    fn is_open(self) -> bool {
-        matches!(self, Self::Sent | Self::Recalled)
-    }
-
-    pub fn is_undoing(self) -> bool {
-        matches!(self, Self::Undoing | Self::UndoRecalled)
-    }
-
-    fn needs_undoing(self) -> bool {
-        matches!(self, Self::Succeeded | Self::FailedInDoubt | Self::CancelledInDoubt | Self::UndoAgain)
-    }
 }
 
 /// How a message ended.
@@ -95,43 +39,6 @@ pub enum Command {
     Undo(usize, Vec<(usize, bool)>),
     /// Make the output, and report `concluded` or `fail`.
     Conclude,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Step {
-    pub phase: Phase,
-    pub calls: Vec<Call>,
-    pub began: Option<i64>,
-    pub ended: Option<i64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub winner: Option<usize>,
-    /// How often its compensations were retried.
-    pub retries: u32,
-    /// Of the step while it runs, and then of its open compensations.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    deadline: Option<i64>,
-}
-
-impl Step {
-    fn end(&mut self, phase: Phase, now: i64) {
-        (self.phase, self.ended, self.deadline) = (phase, Some(now), None);
-    }
-
-    fn is_done(&self) -> bool {
-        matches!(self.phase, Phase::Completed | Phase::Skipped)
-    }
-
-    pub fn has(&self, test: impl Fn(Call) -> bool) -> bool {
-        self.calls.iter().copied().any(test)
-    }
-
-    /// Gives the calls that it changed.
-    fn turn(&mut self, from: Call, to: Call) -> Vec<usize> {
-        let chosen: Vec<_> = (0..self.calls.len()).filter(|&call| self.calls[call] == from).collect();
-        chosen.iter().for_each(|&call| self.calls[call] = to);
-        chosen
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -292,7 +199,7 @@ impl Machine {
 
     /// Holds once `next` has nothing more.
     pub fn state(&self, plan: &Plan) -> State {
-        let is_awaited = |(step, planned): (&Step, &crate::config::PlannedStep)| {
+        let is_awaited = |(step, planned): (&Step, &PlannedStep)| {
             // A loser with nothing to undo does not keep a run from completing.
             let matters = |call| self.course == Course::Back || planned.branch(call).undo.is_some();
             step.calls.iter().enumerate().any(|(i, call)| call.is_undoing() || call.is_open() && matters(i))

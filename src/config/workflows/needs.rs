@@ -1,0 +1,87 @@
+//! What follows from `needs`: the order of the steps, and which of them an expression may read.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::{At, Expression, STEP_PREFIX, Step};
+use crate::config::yaml::Invalid;
+use crate::error::quoted;
+
+fn unknown_step(name: &str, names: &[&str]) -> String {
+    let nearest = names.iter().max_by_key(|known| (strsim::jaro_winkler(name, known) * 1e6) as u64);
+    format!("there is no step {}; the nearest is `{}`", quoted(name), nearest.unwrap_or(&""))
+}
+
+/// The steps in the order written, except that each comes after those that it needs.
+pub(super) fn sort<'a>(steps: &'a [(String, Step)], at: &At) -> Result<Vec<&'a (String, Step)>, Invalid> {
+    let names: Vec<&str> = steps.iter().map(|(name, _)| name.as_str()).collect();
+    for (name, step) in steps {
+        if let Some((i, need)) =
+            step.needs.iter().enumerate().find(|(_, need)| !names.contains(&need.as_str()))
+        {
+            return Err(at.key(name).key("needs").key(i).fault(unknown_step(need, &names)));
+        }
+    }
+    let (mut sorted, mut left) = (Vec::new(), Vec::from_iter(steps));
+    while !left.is_empty() {
+        let unmet =
+            |step: &Step| step.needs.iter().find_map(|need| left.iter().position(|(name, _)| name == need));
+        if let Some(ready) = left.iter().position(|(_, step)| unmet(step).is_none()) {
+            sorted.push(left.remove(ready));
+            continue;
+        }
+        // Each that is left needs another that is, so a walk along their needs must come round.
+        let mut walk = vec![0];
+        while let Some(next) = walk.last().and_then(|&last| unmet(&left[last].1)) {
+            if let Some(start) = walk.iter().position(|&seen| seen == next) {
+                let round: Vec<&str> =
+                    walk[start..].iter().chain([&next]).map(|&i| left[i].0.as_str()).collect();
+                return Err(at
+                    .key(round[0])
+                    .key("needs")
+                    .fault(format!("a loop: {}", round.join(" needs "))));
+            }
+            walk.push(next);
+        }
+    }
+    Ok(sorted)
+}
+
+/// What an expression may read.
+#[derive(Clone)]
+pub struct Sight<'a> {
+    pub names: &'a [&'a str],
+    pub steps: BTreeSet<usize>,
+    pub has_item: bool,
+}
+
+impl Sight<'_> {
+    pub(super) fn expression(&self, written: &Value, at: &At) -> Result<Expression, Invalid> {
+        let expression = Expression::parse(written).map_err(|cause| at.fault(cause))?;
+        let unseen = expression.variables().into_iter().find_map(|variable| self.refusal(variable));
+        unseen.map_or(Ok(expression), |cause| Err(at.fault(cause)))
+    }
+
+    pub(super) fn optional(&self, written: &Option<Value>, at: &At) -> Result<Option<Expression>, Invalid> {
+        written.as_ref().map(|written| self.expression(written, at)).transpose()
+    }
+
+    fn refusal(&self, variable: &str) -> Option<String> {
+        match (variable, variable.strip_prefix(STEP_PREFIX)) {
+            ("input" | "steps", _) => None,
+            ("item" | "index", _) if self.has_item => None,
+            ("item" | "index", _) => {
+                Some(format!("`{variable}` is known only to an `input` under `for_each`"))
+            }
+            (_, None) => Some(format!(
+                "there is no variable `{variable}`; read `input` or `steps`, or for text write \"'{variable}'\""
+            )),
+            (_, Some(step)) => match self.names.iter().position(|name| *name == step) {
+                None => Some(unknown_step(step, self.names)),
+                Some(place) if self.steps.contains(&place) => None,
+                Some(_) => Some(format!("`{variable}` is read, but `needs` does not lead to `{step}`")),
+            },
+        }
+    }
+}
