@@ -95,6 +95,7 @@ impl Code {
             detail: cause.to_string(),
             delivered: Delivered::No,
             key: None,
+            path: None,
             retry_after_ms: None,
         }))
     }
@@ -113,6 +114,9 @@ pub struct Details {
     /// The config key that would change the outcome.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
+    /// The part of the payload that is at fault, as a JSON Pointer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     retry_after_ms: Option<u64>,
 }
@@ -120,6 +124,11 @@ pub struct Details {
 impl Error {
     pub fn key(mut self, key: impl Into<String>) -> Self {
         self.0.key = Some(key.into());
+        self
+    }
+
+    pub fn path(mut self, path: String) -> Self {
+        self.0.path = Some(path);
         self
     }
 

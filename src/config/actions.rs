@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use http::Method;
@@ -9,8 +10,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Rule;
-use super::yaml::Invalid;
+use super::yaml::{Invalid, Origins};
+use super::{App, ProtobufTypes, Rule, SchemaFiles, Shape, schemas};
 use crate::envelope::json;
 use crate::error::quoted;
 use crate::scalar::scalar;
@@ -24,6 +25,8 @@ pub struct Actions {
     by_name: BTreeMap<String, Action>,
     #[serde(skip)]
     guarded: bool,
+    #[serde(skip)]
+    schema_files: Vec<PathBuf>,
     #[serde(skip)]
     by_path: Branch,
 }
@@ -47,6 +50,19 @@ pub struct Action {
     pub allow: Option<Vec<Rule>>,
     /// Whether it is safe to repeat even if the agent may have seen it.
     pub idempotent: bool,
+    /// A file with the JSON Schema of its payload, or `{payload, reply}`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schema: Option<SchemaFiles>,
+    /// Its Protobuf messages, for converting them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub protobuf: Option<ProtobufTypes>,
+    /// A file with the Avro schema of its payload, or `{payload, reply}`, for converting them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub avro: Option<SchemaFiles>,
+    #[serde(skip)]
+    pub payload: Shape,
+    #[serde(skip)]
+    pub reply: Shape,
 }
 
 impl Actions {
@@ -73,6 +89,27 @@ impl Actions {
     /// Whether any action has an `allow`.
     pub fn are_guarded(&self) -> bool {
         self.guarded
+    }
+
+    pub fn have_schemas(&self) -> bool {
+        !self.schema_files.is_empty()
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+        self.schema_files.iter().cloned()
+    }
+
+    pub(super) fn load_schemas(&mut self, app: Option<&App>, origins: &Origins) -> Result<(), Invalid> {
+        for action in self.by_name.values_mut() {
+            let files = schemas::compile(action, origins)?;
+            if let Some(app) = app.filter(|_| !files.is_empty()) {
+                app.check_has_payloads(&["actions", &action.name])?;
+            }
+            self.schema_files.extend(files);
+        }
+        self.schema_files.sort();
+        self.schema_files.dedup();
+        Ok(())
     }
 
     pub(super) fn complete(&mut self) -> Result<(), Invalid> {

@@ -7,8 +7,8 @@ use http::{HeaderValue, Uri};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Dial;
 use super::yaml::Invalid;
+use super::{Dial, MediaType};
 use crate::error::quoted;
 use crate::scalar::{keywords, scalar};
 
@@ -25,6 +25,9 @@ pub struct App {
     pub host: Option<HostMode>,
     /// A path that answers 2xx or 3xx while the agent is well. Without one, the port must accept.
     pub health: Option<String>,
+    /// The payload encodings that the agent reads. Payloads in another are converted to the first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub accepts: Vec<MediaType>,
     /// For A2A and MCP: the one path that takes JSON-RPC. Without it, every path may.
     pub rpc_path: Option<String>,
     /// For A2A: whether a signed card gets the caller's address and loses its signatures, or is kept as it is.
@@ -55,6 +58,14 @@ keywords! {
 }
 
 impl App {
+    /// Fails for the other protocols, whose bodies are messages of their own and not payloads.
+    pub(super) fn check_has_payloads(&self, key: &[&str]) -> Result<(), Invalid> {
+        match self.speaks {
+            Speaks::Http | Speaks::Envelope => Ok(()),
+            _ => Err(Invalid::at(key, "needs `speaks: http` or `speaks: envelope`")),
+        }
+    }
+
     pub(super) fn complete(&mut self) -> Result<(), Invalid> {
         // MCP servers refuse a foreign `Host`, to guard against DNS rebinding.
         self.host.get_or_insert(if self.speaks == Speaks::Mcp { HostMode::Own } else { HostMode::Preserve });
@@ -63,6 +74,9 @@ impl App {
         }
         if self.signed_card == SignedCard::Keep && self.speaks != Speaks::A2a {
             return Err(Invalid::at(&["app", "signed_card"], "needs `speaks: a2a`"));
+        }
+        if !self.accepts.is_empty() {
+            self.check_has_payloads(&["app", "accepts"])?;
         }
         check_path("health", self.health.as_deref(), "/healthz", &[])?;
         check_path("rpc_path", self.rpc_path.as_deref(), "/mcp", &['?', '#'])

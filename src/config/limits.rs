@@ -25,6 +25,8 @@ pub struct Limits {
     /// Envelopes in one array, and items of a workflow's `for_each`.
     pub batch: usize,
     pub json_depth: usize,
+    /// Values in one payload that is checked or converted, counting each item and member.
+    pub payload_values: usize,
     /// Calls open at once, in both directions together.
     pub streams: usize,
     /// The store of durable messages. One peer's may take half of it.
@@ -47,6 +49,7 @@ impl Default for Limits {
             id: Size(256),
             batch: 1000,
             json_depth: 128,
+            payload_values: 1_000_000,
             streams: 10_000,
             store: Size(10 << 30),
             run_data: Size(4 << 20),
@@ -67,6 +70,7 @@ impl Limits {
             ("batch", self.batch, 1, 1 << 20),
             ("json_depth", self.json_depth, 2, 1 << 20),
             ("run_data", self.run_data.0, 1 << 10, 256 << 20),
+            ("payload_values", self.payload_values, 64, 1 << 30),
             ("streams", self.streams, 1, 1 << 24),
         ];
         match ranges.into_iter().find(|(_, value, min, max)| !(min..=max).contains(&value)) {

@@ -74,6 +74,7 @@ fn compile(mut tree: Value, origins: &Origins) -> Result<Config, Invalid> {
     config.outbound.check()?;
     config.inbound.complete(origins.folder_of(&["inbound", "jwt"]))?;
     config.actions.complete()?;
+    config.actions.load_schemas(config.app.as_ref(), origins)?;
     config.delivery.check()?;
     config.workflows.complete()?;
     super::check_subscriptions(&config.subscribe, config.app.is_some())?;

@@ -5,6 +5,7 @@ mod adaptive;
 mod app;
 mod delivery;
 mod discovery;
+mod encodings;
 mod fault;
 mod identity;
 mod inbound;
@@ -15,6 +16,7 @@ mod outbound;
 mod peers;
 pub mod registry;
 mod rules;
+mod schemas;
 mod telemetry;
 mod values;
 mod workflows;
@@ -34,6 +36,7 @@ pub use self::adaptive::*;
 pub use self::app::*;
 pub use self::delivery::*;
 pub use self::discovery::*;
+pub use self::encodings::*;
 pub use self::fault::*;
 pub use self::identity::*;
 pub use self::inbound::*;
@@ -43,6 +46,7 @@ pub use self::load::Source;
 pub use self::outbound::*;
 pub use self::peers::*;
 pub use self::rules::*;
+pub use self::schemas::*;
 pub use self::telemetry::*;
 pub use self::values::*;
 pub use self::workflows::*;
@@ -120,9 +124,19 @@ impl Config {
         self.app.as_ref().map_or(Speaks::Http, |app| app.speaks)
     }
 
+    /// The payload encodings that the agent reads. With none, it gets each payload as it was sent.
+    pub fn accepts(&self) -> &[MediaType] {
+        self.app.as_ref().map_or(&[], |app| &app.accepts)
+    }
+
     /// Files besides the config itself whose change calls for a reload.
     pub fn files(&self) -> Vec<PathBuf> {
-        self.identity.iter().flat_map(Identity::files).chain(self.inbound.files()).collect()
+        self.identity
+            .iter()
+            .flat_map(Identity::files)
+            .chain(self.inbound.files())
+            .chain(self.actions.files())
+            .collect()
     }
 }
 

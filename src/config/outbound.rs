@@ -11,8 +11,8 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value, json};
 
 use super::yaml::{self, Invalid};
-use super::{Fault, ReplyTimeout, Seal, Share, Span, Timeout};
-use crate::envelope::Agent;
+use super::{Fault, HopEncoding, ReplyTimeout, Seal, Share, Span, Timeout};
+use crate::envelope::{Agent, Recipient};
 use crate::scalar::{keywords, scalar};
 
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
@@ -31,6 +31,8 @@ pub struct Route {
     pub breaker: Breaker,
     /// `durable` sends every call through the outbox, as `requires_ack` does.
     pub delivery: Mode,
+    /// `msgpack` packs JSON payloads for the way between the two sidecars.
+    pub encoding: HopEncoding,
     /// `sign` signs each message with the certificate, and `encrypt` also encrypts it to its recipient.
     pub seal: Seal,
     /// Whether calls are safe to repeat even if the agent may have seen them.
@@ -182,6 +184,15 @@ impl Routes {
     pub fn default_route(&self) -> &Route {
         static DEFAULT: std::sync::LazyLock<Route> = std::sync::LazyLock::new(Route::default);
         self.by_key.get(&RouteKey::Default).unwrap_or(&DEFAULT)
+    }
+
+    /// The policy for one action of `to`. A topic's is the default.
+    pub fn for_action(&self, to: &Recipient, action: &str) -> Option<&Route> {
+        let route = match to {
+            Recipient::Agent(agent) => self.get(agent),
+            Recipient::Topic(_) => self.by_key.get(&RouteKey::Default)?,
+        };
+        route.actions.get(action).or(Some(route))
     }
 
     /// The split for `to`. One on `agent://NAME` leaves callers who pin a version alone.

@@ -14,6 +14,7 @@ use super::outbox::State;
 use crate::config::Config;
 use crate::envelope::names;
 use crate::error::Result;
+use crate::protocol::payloads::hop;
 use crate::store::{Sql, Totals, Tx};
 use crate::transport::{self, Body, Call};
 
@@ -73,6 +74,7 @@ impl Delivery {
         let wanted = follow_up.clone();
         let Ok(Some(_)) = self.store.run(move |tx| wanted.request(tx)).await else { return Ok(None) };
 
+        hop::unpack_request(&config.limits, &self.holder, call).await?;
         let body = self.holder.hold_request(&mut call.body).await?;
         let mut headers = HeaderMap::from_iter(
             call.head.headers.get(CONTENT_TYPE).map(|kind| (CONTENT_TYPE, kind.clone())),

@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::envelope::{Agent, Envelope, Recipient, Text, document, names};
 use crate::error::{Code, Error, Result};
+use crate::protocol::payloads;
 use crate::transport::{Call, Head};
 
 /// A call at rest.
@@ -198,15 +199,7 @@ impl Outcome {
 }
 
 fn says_accepted(headers: &HeaderMap, body: &[u8]) -> bool {
-    /// Such an answer is a few members, and looking for one should not cost a long reply a parse.
-    const SHORT: usize = 1000;
-    #[derive(serde::Deserialize)]
-    struct Answer {
-        status: String,
-    }
-    headers.get(names::STATUS).is_some_and(|status| status == "accepted")
-        || body.len() < SHORT
-            && serde_json::from_slice(body).is_ok_and(|Answer { status }| status == "accepted")
+    headers.get(names::STATUS).is_some_and(|status| status == "accepted") || payloads::says_accepted(body)
 }
 
 fn lines<'a>(headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>) -> Bytes {

@@ -1,6 +1,6 @@
 //! Who may call, and which action.
 
-use super::conditions::Facts;
+use super::conditions::{Facts, Payload};
 use crate::config::{Action, Config, Rule, Unmatched};
 use crate::envelope::Agent;
 use crate::error::{Code, Error, Result};
@@ -27,12 +27,13 @@ pub async fn check_call(
     call: &mut Call,
     matches: &[Option<&Action>],
 ) -> Result<()> {
+    let payload = Payload { config, holder, actions: matches };
     if !allows_always(&config.inbound.allow, &call.envelope.sender) {
         Box::pin(check_conditions(
             &config.inbound.allow,
             "inbound.allow",
             config.agent.as_str(),
-            holder,
+            &payload,
             call,
         ))
         .await?;
@@ -45,7 +46,7 @@ pub async fn check_call(
             action.allow.as_ref().filter(|rules| !allows_always(rules, &call.envelope.sender))
         {
             let (key, what) = (format!("actions.{}.allow", action.name), format!("`{}`", action.name));
-            Box::pin(check_conditions(rules, &key, &what, holder, call)).await?;
+            Box::pin(check_conditions(rules, &key, &what, &payload, call)).await?;
         }
     }
     if config.inbound.unmatched == Unmatched::Deny
@@ -65,7 +66,7 @@ async fn check_conditions(
     rules: &[Rule],
     key: &str,
     what: &str,
-    holder: &Holder,
+    payload: &Payload<'_>,
     call: &mut Call,
 ) -> Result<()> {
     let sender = call.envelope.sender.clone();
@@ -75,7 +76,7 @@ async fn check_conditions(
         return Err(refuse(call, key, format!("{sender} may not call {what}")));
     };
     let needs_payload = conditions.iter().any(|(_, when)| when.program.references().has_variable("payload"));
-    let facts = Facts::of(call, holder, needs_payload).await?;
+    let facts = Facts::of(call, needs_payload.then_some(payload)).await?;
     let outcomes: Vec<_> = conditions.iter().map(|(_, when)| facts.test(when)).collect();
     let why = match (outcomes[0], facts.payload) {
         _ if outcomes.contains(&Some(true)) => return Ok(()),

@@ -8,9 +8,10 @@ use cel::{Context, Env, Value};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
-use crate::config::Condition;
+use crate::config::{Action, Condition, Config};
 use crate::envelope::json;
 use crate::error::Result;
+use crate::protocol::payloads;
 use crate::transport::{Call, Holder};
 
 /// A parsed payload takes many times its size, on the thread that serves all calls.
@@ -26,20 +27,40 @@ pub struct Facts {
     action: String,
 }
 
-impl Facts {
+/// What it takes to read a call's payload.
+pub struct Payload<'a> {
+    pub config: &'a Config,
+    pub holder: &'a Holder,
+    /// The actions that the call may be.
+    pub actions: &'a [Option<&'a Action>],
+}
+
+impl Payload<'_> {
     /// The payload is the body that the agent will get, and only where it cannot be read in two ways.
-    pub async fn of(call: &mut Call, holder: &Holder, needs_payload: bool) -> Result<Self> {
-        let types: Vec<_> = call.head.headers.get_all(CONTENT_TYPE).iter().collect();
+    async fn read(&self, call: &mut Call) -> Result<Result<Value, &'static str>> {
+        payloads::convert(self.config, self.holder, call, self.actions).await?;
+        let headers = &call.head.headers;
+        let types: Vec<_> = headers.get_all(CONTENT_TYPE).iter().collect();
         let is_json = matches!(types[..], [only] if only.to_str().is_ok_and(is_utf8_json));
-        let payload = if !needs_payload {
-            Ok(Value::Null)
-        } else if !is_json || call.head.headers.contains_key(CONTENT_ENCODING) {
-            Err("the payload is not uncompressed application/json")
-        } else {
-            match holder.peek_request(&mut call.body, MAX_PAYLOAD).await? {
-                Some(body) => parse(&body),
-                None => Err("the payload is over 1 MiB"),
-            }
+        if !(is_json || payloads::is_binary(headers)) || headers.contains_key(CONTENT_ENCODING) {
+            return Ok(Err(
+                "the payload is not uncompressed application/json, MessagePack, Protobuf or Avro",
+            ));
+        }
+        let Some(body) = self.holder.peek_request(&mut call.body, MAX_PAYLOAD).await? else {
+            return Ok(Err("the payload is over 1 MiB"));
+        };
+        let json = payloads::as_json(self.config, headers, body, self.actions);
+        Ok(json.map_err(|_| "the payload has no exact equivalent in JSON").and_then(|json| parse(&json)))
+    }
+}
+
+impl Facts {
+    /// `payload` is given if a condition needs it.
+    pub async fn of(call: &mut Call, payload: Option<&Payload<'_>>) -> Result<Self> {
+        let payload = match payload {
+            Some(payload) => payload.read(call).await?,
+            None => Ok(Value::Null),
         };
         let action = call.envelope.action.as_ref().map(|action| action.decode().into_owned());
         Ok(Self { payload, sender: call.envelope.sender.to_string(), action: action.unwrap_or_default() })

@@ -28,7 +28,7 @@ use crate::config::Config;
 use crate::context::{Chain, Chains, InstanceId};
 use crate::envelope::{self, Envelope, Recipient, Text};
 use crate::error::{Code, Delivered, Result};
-use crate::protocol;
+use crate::protocol::{self, payloads};
 use crate::telemetry::{Gauges, Record};
 use crate::transport::greeting::Greeting;
 use crate::transport::{Body, Call, Head, Holder};
@@ -125,6 +125,10 @@ impl Inbound {
         record: Option<&mut Record>,
     ) -> Result<Admitted> {
         self.admit_sender(config, call)?;
+        let reads_payload = payloads::are_read(config);
+        if reads_payload || payloads::hop::is_packed(&call.head.headers) {
+            Box::pin(payloads::prepare(config, &self.holder, call)).await?;
+        }
         let naming = match &call.envelope.recipient {
             Recipient::Agent(_) => protocol::name(config, &self.holder, call).await?,
             Recipient::Topic(topic) => {
@@ -137,6 +141,9 @@ impl Inbound {
         access::check_call(config, &self.holder, call, &naming.matches).await?;
         if let Some(limit) = config.inbound.rate_limit {
             self.rate_limits.check(limit, &call.envelope.sender)?;
+        }
+        if reads_payload {
+            Box::pin(payloads::check(config, &self.holder, call, &naming.matches)).await?;
         }
         protocol::redirect_notifications(config.speaks(), call, self.outbound);
         Ok(Admitted { name: naming.name, idempotent: naming.idempotent })
@@ -155,6 +162,7 @@ impl Inbound {
             true => Turn::InLine,
             false => self.check_chain(config, &call.envelope, &chain)?,
         };
+        let expected = if payloads::are_read(config) { payloads::Expected::take(config, call) } else { None };
         let (deadline, mut delivered) = (call.envelope.deadline, Delivered::No);
         let outcome = {
             let work = std::pin::pin!(async {
@@ -166,10 +174,16 @@ impl Inbound {
                 record.started(app.config.url.address.as_str());
                 delivered = Delivered::Maybe;
                 let response =
-                    protocol::exchange(&app.config, &self.holder, call, |head, body| app.send(head, body))
-                        .await?;
+                    protocol::exchange(&app.config, &config.limits, &self.holder, call, |head, body| {
+                        app.send(head, body)
+                    })
+                    .await?;
                 permit.answered(response.status());
-                Ok(response.map(|body| body.keeping(serving)))
+                let response = response.map(|body| body.keeping(serving));
+                match expected {
+                    None => Ok(response),
+                    Some(expected) => Box::pin(expected.apply(&self.holder, response)).await,
+                }
             });
             match deadline {
                 None => Some(work.await),

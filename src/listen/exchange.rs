@@ -10,6 +10,7 @@ use crate::config::Config;
 use crate::context::OpenCall;
 use crate::envelope::{Agent, Envelope, Recipient, Text, document, names};
 use crate::error::{Code, Delivered, Error, Result};
+use crate::protocol::payloads;
 use crate::telemetry::{Record, Side};
 use crate::transport::headers::check_limits;
 use crate::transport::{Body, Call, Head, Watcher};
@@ -107,7 +108,8 @@ impl Node {
         head: Head,
         document: &bytes::Bytes,
     ) -> Result<Call> {
-        call_of(config, sender, parse(config, &head, document)?, head)
+        let parts = payloads::document::unpack(parse(config, &head, document)?, &config.limits)?;
+        call_of(config, sender, parts, head)
     }
 
     /// Answers a document with a document.
@@ -147,7 +149,7 @@ pub(super) fn parse(config: &Config, head: &Head, document: &bytes::Bytes) -> Re
     if head.headers.contains_key(CONTENT_ENCODING) {
         return Err(Code::InvalidEnvelope.because("an envelope cannot be sent compressed"));
     }
-    document::parse(document, config.limits.json_depth)
+    payloads::document::parse(document, &config.limits)
 }
 
 /// The call that a document of the proven `sender` stands for.

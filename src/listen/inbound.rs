@@ -17,6 +17,7 @@ use crate::envelope::{Agent, Envelope, MESSAGE_PATH, Recipient, names};
 use crate::error::{Code, Error, Result};
 use crate::identity::Subject;
 use crate::inbound::{Admitted, bearer, check_sender};
+use crate::protocol::payloads::{document, hop};
 use crate::telemetry::Side;
 use crate::transport::headers::{check_limits, strip_marks};
 use crate::transport::tls::{self, Session};
@@ -146,6 +147,7 @@ impl Node {
         admitted: &mut Admitted,
     ) -> Result<Response<Body>> {
         exchange.admit(self, config)?;
+        let takes_packed = call.head.headers.remove(hop::TAKES_PACKED).is_some();
         if call.envelope.correlation_id.is_some()
             && let Ok(delivery) = &self.delivery
             && let Some(receipt) = Box::pin(delivery.take_as_reply(config, call)).await?
@@ -156,7 +158,11 @@ impl Node {
         if call.envelope.requires_ack {
             return Box::pin(self.store_for_peer(config, call)).await;
         }
-        self.inbound.deliver(config, call, &mut exchange.record).await
+        let response = self.inbound.deliver(config, call, &mut exchange.record).await?;
+        match takes_packed {
+            true => Ok(Box::pin(hop::pack_response(&config.limits, &self.holder, response)).await),
+            false => Ok(response),
+        }
     }
 
     /// Answers a peer that has no certificate. It may only post documents.
@@ -194,12 +200,27 @@ impl Node {
         &self,
         config: &Config,
         sender: &Agent,
-        mut head: Head,
+        head: Head,
         mut body: Body,
     ) -> Result<Response<Body>> {
         check_sender(config, sender, None)?;
-        let document = self.holder.hold_request(&mut body).await?;
-        let parts = exchange::parse(config, &head, &document)?;
+        let posted = self.holder.hold_request(&mut body).await?;
+        let answer = self.receive_document(config, sender, head, &posted).await;
+        if !document::is_binary(&posted) {
+            return answer;
+        }
+        let refuse = |error| self.refuse(config, Side::Inbound, sender, &error, &Form::Document);
+        Ok(document::binary_response(answer.unwrap_or_else(refuse), &config.limits))
+    }
+
+    async fn receive_document(
+        &self,
+        config: &Config,
+        sender: &Agent,
+        mut head: Head,
+        posted: &bytes::Bytes,
+    ) -> Result<Response<Body>> {
+        let parts = exchange::parse(config, &head, posted)?;
         let parts = self.open_document(config, sender, &mut head.headers, parts).await?;
         let mut call = exchange::call_of(config, sender, parts, head)?;
         if !matches!(&call.envelope.recipient, Recipient::Agent(to) if to.covers(&config.agent)) {

@@ -14,8 +14,9 @@ use super::errors::{self, Form};
 use super::exchange::{self, Exchange};
 use super::{Node, channels, egress, route_center, workflows};
 use crate::config::{Config, Egress};
-use crate::envelope::{Agent, Envelope, MESSAGE_PATH, Recipient, Topic, document, names};
+use crate::envelope::{Agent, Envelope, MESSAGE_PATH, Recipient, Topic, names};
 use crate::error::{Code, Error, Result, quoted};
+use crate::protocol::payloads::document;
 use crate::telemetry::Side;
 use crate::transport::headers::{check_limits, strip_marks};
 use crate::transport::{self, Body, Call, Handler, Head};
@@ -49,11 +50,13 @@ impl Node {
         let error = match destination {
             Ok(Destination::Agent(to, prefix)) => {
                 strip_marks(&mut head.headers);
-                match self.is_document(&head, &mut body).await {
+                match self.is_document(&config, &head, &mut body).await {
                     Ok(None) => {
                         return self.plain_call(&config, Recipient::Agent(to), prefix, head, body).await;
                     }
-                    Ok(Some(document)) => return Box::pin(self.document_call(&config, head, document)).await,
+                    Ok(Some(document)) => {
+                        return Box::pin(self.posted_document(&config, head, document)).await;
+                    }
                     Err(error) => error,
                 }
             }
@@ -85,12 +88,12 @@ impl Node {
     }
 
     /// A body posted to an agent's `/api/v1/message` is a document only if it names a recipient.
-    async fn is_document(&self, head: &Head, body: &mut Body) -> Result<Option<Bytes>> {
+    async fn is_document(&self, config: &Config, head: &Head, body: &mut Body) -> Result<Option<Bytes>> {
         if !head.is_for_message() {
             return Ok(None);
         }
         let held = Box::pin(self.holder.hold_request(body)).await?;
-        Ok(document::has_field(&held, &["recipient"]).then_some(held))
+        Ok(document::has_field(&held, &["recipient"], &config.limits).then_some(held))
     }
 
     /// The sidecar's own routes.
@@ -115,7 +118,7 @@ impl Node {
             },
             (&Method::POST, MESSAGE_PATH) => {
                 return match self.holder.hold_request(&mut body).await {
-                    Ok(document) => self.document_call(config, head, document).await,
+                    Ok(document) => self.posted_document(config, head, document).await,
                     Err(error) => self.refuse(config, Side::Outbound, &config.agent, &error, &Form::Document),
                 };
             }
@@ -170,6 +173,13 @@ impl Node {
                 exchange.fail(&error, &form, &call.envelope)
             }
         }
+    }
+
+    /// Like `document_call`, but a binary document gets a binary answer.
+    async fn posted_document(&self, config: &Config, head: Head, posted: Bytes) -> Response<Body> {
+        let is_binary = document::is_binary(&posted);
+        let response = self.document_call(config, head, posted).await;
+        if is_binary { document::binary_response(response, &config.limits) } else { response }
     }
 
     /// Sends the `document` that came with `head`, and answers with a document, errors included.

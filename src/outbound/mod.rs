@@ -27,11 +27,12 @@ use self::paces::Paces;
 pub use self::places::{Place, Sought};
 use self::search::{Search, Ties};
 use self::tries::{Answered, Safety, Tries};
-use crate::config::{self, Config, Fallback, FixedReply, ReplyTimeout, Route, Seal, Speaks};
+use crate::config::{self, Config, Fallback, FixedReply, HopEncoding, ReplyTimeout, Route, Seal, Speaks};
 use crate::context::Context;
 use crate::discovery::Discovery;
 use crate::envelope::{Agent, Recipient, Text, names};
 use crate::error::{Class, Delivered, Error, Result};
+use crate::protocol::payloads::hop;
 use crate::protocol::{self, Meaning};
 use crate::seal::{self, Sealer};
 use crate::telemetry::{Gauges, Record};
@@ -156,13 +157,24 @@ impl<'a> Sending<'a> {
         }
 
         let Self { config, call, record, route, safety, own_deadline, .. } = self;
-        let search = Search { ties: ties(call, &meaning), ..Search::new(outbound, config, route, to, view) };
         let is_hurried = call.envelope.deadline == *own_deadline;
         let pace = (route.timeouts.reply == ReplyTimeout::Adaptive).then(|| {
             outbound.paces.of(config, &route.timeouts, to, call, meaning.actions.first().map(String::as_str))
         });
-        let Answered { response, instance, agent } =
-            Tries { search, call, record, safety, is_hurried, pace }.run().await?;
+        let (limits, holder, mut unpacked) = (&config.limits, &outbound.holder, None);
+        if route.encoding == HopEncoding::MessagePack {
+            let deadline = call.envelope.deadline;
+            let mut packing = Box::pin(async { Ok(hop::pack_request(limits, holder, call).await) });
+            unpacked = Some(attempt::within(deadline, packing.as_mut()).await?);
+        }
+        let search = Search { ties: ties(call, &meaning), ..Search::new(outbound, config, route, to, view) };
+        let answered = Tries { search, call, record, safety, is_hurried, pace }.run().await;
+        let is_packed = unpacked.map(|unpacked| unpacked.restore(call)).is_some();
+        let Answered { mut response, instance, agent } = answered?;
+        if is_packed {
+            safety.may_have_run = true;
+            response = Box::pin(hop::unpack_response(limits, holder, response)).await?;
+        }
         call.envelope.recipient = Recipient::Agent(agent);
         Ok(protocol::follow(speaks, &meaning, response, || outbound.learner(&instance)))
     }

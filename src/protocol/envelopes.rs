@@ -3,8 +3,8 @@
 use http::Response;
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 
-use super::{Dialect, Meaning, template};
-use crate::config::{Action, Actions};
+use super::{Dialect, Meaning, payloads, template};
+use crate::config::{Action, Actions, App, Encoding, Limits};
 use crate::envelope::{Text, document, names};
 use crate::error::{Code, Delivered, Result};
 use crate::transport::{Body, Call, Head, Holder};
@@ -38,7 +38,13 @@ impl Dialect for Envelopes {
 }
 
 /// Turns a request in header form into a document.
-pub async fn wrap(holder: &Holder, head: &mut Head, body: &mut Body) -> Result<()> {
+pub async fn wrap(
+    app: &App,
+    limits: &Limits,
+    holder: &Holder,
+    head: &mut Head,
+    body: &mut Body,
+) -> Result<()> {
     if head.headers.contains_key(names::UPGRADE) {
         return Err(Code::InvalidRequest
             .because("an agent that speaks envelopes takes no upgrade")
@@ -54,17 +60,27 @@ pub async fn wrap(holder: &Holder, head: &mut Head, body: &mut Body) -> Result<(
         head.headers.insert(names::QUERY, Text::new(query).into());
     }
     head.headers.remove(ACCEPT_ENCODING);
-    *body = document::wrap(&mut head.headers, &payload).into();
+    let document = document::wrap(&mut head.headers, &payload);
+    let reads = |encoding| app.accepts.iter().any(|accepted| accepted.encoding == encoding);
+    *body = match reads(Encoding::MessagePack) && !reads(Encoding::Json) {
+        true => payloads::document::rewrite(&mut head.headers, document, limits).into(),
+        false => document.into(),
+    };
     *head = Head::for_message(head.host.clone(), std::mem::take(&mut head.headers));
     Ok(())
 }
 
 /// Turns a response that is a document into header form.
-pub async fn unwrap(holder: &Holder, mut response: Response<Body>) -> Result<Response<Body>> {
+pub async fn unwrap(
+    limits: &Limits,
+    holder: &Holder,
+    mut response: Response<Body>,
+) -> Result<Response<Body>> {
     let reply = holder.hold(response.body_mut()).await.map_err(|error| error.delivered(Delivered::Maybe))?;
     // One that is not valid is still the agent's answer, so it passes as a bare payload.
-    if document::has_field(&reply, &MARKS)
-        && let Ok(parts) = document::parse(&reply, usize::MAX)
+    if payloads::document::has_field(&reply, &MARKS, limits)
+        && let Ok(parts) = payloads::document::parse(&reply, &Limits { json_depth: usize::MAX, ..*limits })
+        && let Ok(parts) = payloads::document::unpack(parts, limits)
     {
         *response.body_mut() = parts.replace(response.headers_mut()).into();
     }

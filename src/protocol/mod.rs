@@ -7,6 +7,7 @@ mod grpc;
 mod jsonrpc;
 mod mcp;
 mod paths;
+pub mod payloads;
 mod plain;
 pub mod protobuf;
 mod rules;
@@ -19,7 +20,7 @@ use http::Response;
 use http_body::Body as _;
 
 pub use self::asker::{Asker, Rpc};
-use crate::config::{Action, Actions, App, Config, Speaks};
+use crate::config::{Action, Actions, App, Config, Limits, Speaks};
 use crate::envelope::Text;
 use crate::error::Result;
 use crate::transport::{Body, Call, Head, Holder};
@@ -128,7 +129,7 @@ pub async fn name<'a>(config: &'a Config, holder: &Holder, call: &mut Call) -> R
     let asked = call.envelope.action.take().filter(|_| call.head.is_for_message());
     match (speaks, &asked) {
         (Speaks::Envelope, _) => envelopes::address(call, asked.as_ref()),
-        (_, Some(action)) => Box::pin(template::fill(actions, holder, &action.decode(), call)).await?,
+        (_, Some(action)) => Box::pin(template::fill(config, holder, &action.decode(), call)).await?,
         (_, None) => {}
     }
 
@@ -171,6 +172,7 @@ fn are_marked<'a>(mut actions: impl ExactSizeIterator<Item = Option<&'a Action>>
 /// response in header form.
 pub async fn exchange<F>(
     app: &App,
+    limits: &Limits,
     holder: &Holder,
     call: &mut Call,
     send: impl FnOnce(Head, Body) -> F,
@@ -191,9 +193,9 @@ where
     if app.speaks != Speaks::Envelope {
         return send(head, body).await;
     }
-    Box::pin(envelopes::wrap(holder, &mut head, &mut body)).await?;
+    Box::pin(envelopes::wrap(app, limits, holder, &mut head, &mut body)).await?;
     let response = send(head, body).await?;
-    Box::pin(envelopes::unwrap(holder, response)).await
+    Box::pin(envelopes::unwrap(limits, holder, response)).await
 }
 
 /// For the receiver: has the agent send the notifications that a named call asks for through `outbound`,

@@ -18,7 +18,7 @@ pub struct Plain;
 impl Dialect for Plain {
     fn matches<'a>(&self, head: &Head, _: &Meaning, actions: &'a Actions) -> Result<Vec<Option<&'a Action>>> {
         let (readings, methods) = (paths::readings(head.target.path()), paths::methods(head));
-        if actions.are_guarded() {
+        if actions.are_guarded() || actions.have_schemas() {
             paths::refuse_dot_segments(&readings)?;
             if methods.len() > MAX_METHODS {
                 return Err(Code::InvalidRequest.because("the request overrides its method too many times"));

@@ -6,8 +6,8 @@ use http::Method;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use percent_encoding::utf8_percent_encode;
 
-use super::paths;
-use crate::config::{Action, Actions, SEGMENT, Template};
+use super::{paths, payloads};
+use crate::config::{Action, Actions, Config, SEGMENT, Template};
 use crate::envelope::json::{self, Object};
 use crate::error::{Code, Error, Result, quoted};
 use crate::transport::{Body, Call, Holder};
@@ -20,29 +20,35 @@ pub fn declared<'a>(actions: &'a Actions, name: &str) -> Result<&'a Action> {
 }
 
 /// Gives `call` the method and target of `action`.
-pub async fn fill(actions: &Actions, holder: &Holder, action: &str, call: &mut Call) -> Result<()> {
-    let declared = if actions.is_empty() { None } else { declared(actions, action)?.http.as_ref() };
-    let (method, mut target) = match declared {
+pub async fn fill(config: &Config, holder: &Holder, action: &str, call: &mut Call) -> Result<()> {
+    let declared = if config.actions.is_empty() { None } else { Some(declared(&config.actions, action)?) };
+    let (method, mut target) = match declared.and_then(|action| action.http.as_ref()) {
         Some(template) => (template.method.clone(), template.target.clone()),
         None => {
             (Method::POST, Template::path_of(action).map_err(|cause| Code::InvalidEnvelope.because(cause))?)
         }
     };
+    let is_blank = call.body.whole().is_some_and(|body| body.is_empty() || body == "{}");
+    let is_bodiless = payloads::is_bodiless(&method);
+    // The payload may be gone by the time that others are checked.
+    if is_bodiless {
+        payloads::check(config, holder, call, &[declared]).await?;
+    }
     if target.contains('{') {
+        payloads::convert(config, holder, call, &[declared]).await?;
         let payload = holder.hold_request(&mut call.body).await?;
+        let payload = payloads::as_json(config, &call.head.headers, payload, &[declared])?;
         let invalid =
             |cause: String| Code::InvalidPayload.because(cause).key(format!("actions.{action}.http"));
         let fields = Object::parse(&payload)
             .map_err(|cause| invalid(format!("the payload must be an object: {cause}")))?;
         let (filled, used) = expand(&target, &fields).map_err(invalid)?;
         // Many servers refuse a GET with a body, and here the target says it all.
-        if !matches!(method, Method::POST | Method::PUT | Method::PATCH) && used == fields.0.len() {
+        if is_bodiless && used == fields.0.len() {
             drop_body(call);
         }
         target = filled;
-    } else if matches!(method, Method::GET | Method::HEAD | Method::DELETE)
-        && call.body.whole().is_some_and(|body| body.is_empty() || body == "{}")
-    {
+    } else if is_bodiless && is_blank {
         drop_body(call);
     }
     call.head.target = target.parse().map_err(too_long)?;

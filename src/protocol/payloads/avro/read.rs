@@ -1,0 +1,110 @@
+//! From a datum to a value.
+
+use apache_avro::schema::Schema;
+use prost::encoding::decode_varint;
+
+use super::{Type, padding, resolve, without_padding};
+use crate::config::AvroSchema;
+use crate::protocol::payloads::codec::{Budget, cut_short, take, take_array, text};
+use crate::protocol::payloads::number::{Number, does_not_fit};
+use crate::protocol::payloads::value::{Fault, Result, Value};
+
+pub fn datum(all: &AvroSchema, schema: &Schema, input: &mut &[u8], budget: Budget) -> Result<Value> {
+    let value = match resolve(all, schema)? {
+        Type::Union(branches) => return datum(all, choice(branches, input)?, input, budget),
+        Type::Null => Value::Null,
+        Type::Boolean => match take_array(input)? {
+            [byte @ (0 | 1)] => Value::Bool(byte == 1),
+            _ => return Err(other_schema()),
+        },
+        Type::Int => Value::integer(i32::try_from(long(input)?).map_err(|_| does_not_fit("an int"))?),
+        Type::Long => Value::integer(long(input)?),
+        Type::Float => Value::Number(Number::Single(f32::from_le_bytes(take_array(input)?))),
+        Type::Double => Value::Number(Number::Double(f64::from_le_bytes(take_array(input)?))),
+        Type::String => Value::Text(text(bytes(None, input)?)?.to_owned()),
+        Type::Bytes(size) => Value::declared_bytes(bytes(size, input)?),
+        Type::Decimal { size, scale, .. } => Value::Number(decimal(bytes(size, input)?, scale)?),
+        Type::Enum(symbols) => Value::Text(choice(symbols, input)?.clone()),
+        Type::Array(items) => {
+            let budget = budget.deeper()?;
+            Value::List(blocks(input, |index, input| {
+                datum(all, items, input, budget).map_err(|fault| fault.within(index))
+            })?)
+        }
+        Type::Map(values) => {
+            let budget = budget.deeper()?;
+            Value::map(blocks(input, |_, input| {
+                let key = text(bytes(None, input)?)?;
+                Ok((key.to_owned(), datum(all, values, input, budget).map_err(|fault| fault.within(key))?))
+            })?)?
+        }
+        Type::Record(fields) => {
+            let budget = budget.deeper()?;
+            let members = fields.iter().map(|field| {
+                let member = datum(all, &field.schema, input, budget);
+                Ok((field.name.clone(), member.map_err(|fault| fault.within(&field.name))?))
+            });
+            Value::Map(members.collect::<Result<_>>()?)
+        }
+    };
+    budget.spend(1).map(|()| value)
+}
+
+/// A varint as in Protobuf, with the sign in its lowest bit.
+fn long(input: &mut &[u8]) -> Result<i64> {
+    let zigzag = decode_varint(input).map_err(|_| cut_short())?;
+    Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+}
+
+fn choice<'a, T>(options: &'a [T], input: &mut &[u8]) -> Result<&'a T> {
+    usize::try_from(long(input)?).ok().and_then(|index| options.get(index)).ok_or_else(other_schema)
+}
+
+fn bytes<'a>(size: Option<usize>, input: &mut &'a [u8]) -> Result<&'a [u8]> {
+    let length = match size {
+        Some(size) => size,
+        None => long(input)?.try_into().map_err(|_| other_schema())?,
+    };
+    take(input, length)
+}
+
+/// The members of an array or a map. They may take no bytes at all, so only the budget ends a false count.
+fn blocks<T>(input: &mut &[u8], mut member: impl FnMut(usize, &mut &[u8]) -> Result<T>) -> Result<Vec<T>> {
+    let mut members = Vec::new();
+    loop {
+        let count = long(input)?;
+        // After a negative count comes the block's size, by which a reader may skip it.
+        let size = if count < 0 { Some(long(input)?) } else { None };
+        let before = input.len();
+        for _ in 0..count.unsigned_abs() {
+            members.push(member(members.len(), input)?);
+        }
+        if size.is_some_and(|size| size != (before - input.len()) as i64) {
+            return Err(other_schema());
+        }
+        if count == 0 {
+            return Ok(members);
+        }
+    }
+}
+
+fn decimal(integer: &[u8], scale: usize) -> Result<Number> {
+    let (integer, mut wide) = (without_padding(integer), [padding(integer); size_of::<i128>()]);
+    let start = wide.len().checked_sub(integer.len()).ok_or_else(|| does_not_fit("38 digits"))?;
+    wide[start..].copy_from_slice(integer);
+    let unscaled = i128::from_be_bytes(wide);
+    let mut text = unscaled.unsigned_abs().to_string();
+    if scale > 0 {
+        text.insert_str(0, &"0".repeat((scale + 1).saturating_sub(text.len())));
+        text.insert(text.len() - scale, '.');
+    }
+    let text = format!("{}{text}", if unscaled < 0 { "-" } else { "" });
+    // A double may stand for it only if it gives back these very digits.
+    Ok(Some(Number::parse(&text))
+        .filter(|n| n.scaled(scale) == Some(unscaled))
+        .unwrap_or(Number::Decimal(text)))
+}
+
+fn other_schema() -> Fault {
+    Fault::new("the data was not written with this schema")
+}

@@ -1,0 +1,163 @@
+//! From a value to a datum.
+
+use std::borrow::Cow;
+
+use apache_avro::schema::{RecordField, Schema};
+use prost::encoding::encode_varint;
+
+use super::{Type, padding, resolve, without_padding};
+use crate::config::AvroSchema;
+use crate::protocol::payloads::codec::{Budget, Codec};
+use crate::protocol::payloads::json::Json;
+use crate::protocol::payloads::number::{Number, does_not_fit};
+use crate::protocol::payloads::value::{Fault, Result, Value};
+
+pub fn datum(all: &AvroSchema, value: &Value, budget: Budget) -> Result<Vec<u8>> {
+    let mut writer = Writer { all, output: Vec::new(), in_default: false };
+    writer.value(&all.root, value, budget).map(|()| writer.output)
+}
+
+struct Writer<'a> {
+    all: &'a AvroSchema,
+    output: Vec<u8>,
+    /// A field's default spells bytes with one character for each.
+    in_default: bool,
+}
+
+impl Writer<'_> {
+    fn value(&mut self, schema: &Schema, value: &Value, budget: Budget) -> Result<()> {
+        match resolve(self.all, schema)? {
+            Type::Union(branches) => return self.union(branches, value, budget),
+            Type::Null if *value == Value::Null => {}
+            Type::Null => return Err(value.is_not("null")),
+            Type::Boolean => self.output.push(value.as_bool()?.into()),
+            Type::Int => self.long(value.as_number()?.to_integer::<i32>("an int")?.into()),
+            Type::Long => self.long(value.as_number()?.to_integer("a long")?),
+            Type::Float => self.output.extend(value.as_number()?.to_single()?.to_le_bytes()),
+            Type::Double => self.output.extend(value.as_number()?.to_double()?.to_le_bytes()),
+            Type::String => self.bytes(None, value.as_text()?.as_bytes())?,
+            Type::Bytes(size) | Type::Decimal { size, .. } if self.in_default => {
+                self.bytes(size, &Vec::from_iter(value.as_text()?.chars().map(|byte| byte as u8)))?
+            }
+            Type::Bytes(size) => self.bytes(size, &value.as_bytes()?)?,
+            Type::Decimal { size, precision, scale } => {
+                self.bytes(size, &decimal(value.as_number()?, size, precision, scale)?)?
+            }
+            Type::Enum(symbols) => {
+                let text = value.as_text()?;
+                let index = symbols.iter().position(|symbol| symbol == text);
+                self.long(index.ok_or_else(|| Fault::new("not one of the enum's symbols"))? as i64);
+            }
+            Type::Array(items) => self.block(value.as_list()?, |writer, index, item| {
+                writer.value(items, item, budget.deeper()?).map_err(|fault| fault.within(index))
+            })?,
+            Type::Map(values) => self.block(value.as_map()?, |writer, _, (key, member)| {
+                writer.bytes(None, key.as_bytes())?;
+                writer.value(values, member, budget.deeper()?).map_err(|fault| fault.within(key))
+            })?,
+            Type::Record(fields) => self.record(fields, value.as_map()?, budget.deeper()?)?,
+        }
+        budget.spend(1)
+    }
+
+    /// Takes the first branch that holds the value, preferring those of its own kind.
+    fn union(&mut self, branches: &[Schema], value: &Value, budget: Budget) -> Result<()> {
+        let mut order = Vec::from_iter(branches.iter().enumerate());
+        order
+            .sort_by_key(|(_, branch)| !resolve(self.all, branch).is_ok_and(|kind| is_own_kind(kind, value)));
+        let (start, mut nearest) = (self.output.len(), None::<Fault>);
+        for (index, branch) in order {
+            self.long(index as i64);
+            match self.value(branch, value, budget) {
+                Err(fault) if fault.limit.is_none() => {
+                    self.output.truncate(start);
+                    // Unions in unions could otherwise be tried without end.
+                    budget.spend(1)?;
+                    let is_nearer = nearest.as_ref().is_none_or(|other| fault.depth() > other.depth());
+                    if is_nearer && !matches!(branch, Schema::Null) {
+                        nearest = Some(fault);
+                    }
+                }
+                outcome => return outcome,
+            }
+        }
+        Err(nearest.unwrap_or_else(|| value.is_not("null")))
+    }
+
+    fn record(&mut self, fields: &[RecordField], members: &[(String, Value)], budget: Budget) -> Result<()> {
+        if let Some((key, _)) = members.iter().find(|(key, _)| !fields.iter().any(|field| field.name == *key))
+        {
+            return Err(Fault::new("the record has no such field").within(key));
+        }
+        for field in fields {
+            let given = members.iter().find(|(key, _)| *key == field.name).map(|(_, member)| member);
+            self.field(field, given, budget).map_err(|fault| fault.within(&field.name))?;
+        }
+        Ok(())
+    }
+
+    fn field(&mut self, field: &RecordField, given: Option<&Value>, budget: Budget) -> Result<()> {
+        let value = match (given, &field.default) {
+            (Some(given), _) => Cow::Borrowed(given),
+            (None, Some(default)) => {
+                Cow::Owned(budget.lend(|budget| Json.read(default.to_string().as_bytes(), budget))?)
+            }
+            (None, None) if field.is_nullable() => Cow::Owned(Value::Null),
+            (None, None) => return Err(Fault::new("the field is required")),
+        };
+        let was_in_default = self.in_default;
+        self.in_default |= given.is_none();
+        let outcome = self.value(&field.schema, &value, budget);
+        self.in_default = was_in_default;
+        outcome
+    }
+
+    fn block<T>(&mut self, members: &[T], write: impl Fn(&mut Self, usize, &T) -> Result<()>) -> Result<()> {
+        if !members.is_empty() {
+            self.long(members.len() as i64);
+        }
+        members.iter().enumerate().try_for_each(|(index, member)| write(self, index, member))?;
+        self.long(0);
+        Ok(())
+    }
+
+    fn long(&mut self, long: i64) {
+        encode_varint(((long << 1) ^ (long >> 63)) as u64, &mut self.output);
+    }
+
+    fn bytes(&mut self, size: Option<usize>, bytes: &[u8]) -> Result<()> {
+        match size {
+            Some(size) if size != bytes.len() => return Err(Fault::new(format!("expected {size} bytes"))),
+            Some(_) => {}
+            None => self.long(bytes.len() as i64),
+        }
+        self.output.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
+fn is_own_kind(kind: Type, value: &Value) -> bool {
+    matches!(
+        (kind, value),
+        (Type::Null, Value::Null)
+            | (Type::Boolean, Value::Bool(_))
+            | (Type::Int | Type::Long, Value::Number(Number::Integer(_)))
+            | (Type::Float, Value::Number(Number::Single(_)))
+            | (Type::Double, Value::Number(Number::Double(_)))
+            | (Type::Decimal { .. }, Value::Number(_))
+            | (Type::String | Type::Enum(_), Value::Text(_))
+            | (Type::Bytes(_), Value::Bytes { .. })
+            | (Type::Array(_), Value::List(_))
+            | (Type::Map(_) | Type::Record(_), Value::Map(_))
+    )
+}
+
+fn decimal(number: &Number, size: Option<usize>, precision: usize, scale: usize) -> Result<Vec<u8>> {
+    let unscaled =
+        number.scaled(scale).filter(|unscaled| unscaled.unsigned_abs().to_string().len() <= precision);
+    let wide = unscaled.ok_or_else(|| does_not_fit(&format!("decimal({precision}, {scale})")))?.to_be_bytes();
+    let integer = without_padding(&wide);
+    let mut bytes = vec![padding(integer); size.unwrap_or_default().saturating_sub(integer.len())];
+    bytes.extend_from_slice(integer);
+    Ok(bytes)
+}

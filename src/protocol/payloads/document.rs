@@ -1,0 +1,164 @@
+//! The document form in MessagePack. All but the payload is read and written by way of the JSON form, so
+//! the two cannot differ.
+//!
+//! `parse` and `write` keep a payload's bytes, and one that stands for JSON is packed (see `hop`).
+//! `unpack` and `rewrite` are for the edges, where it is JSON.
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, Response};
+use rmp::encode;
+
+use super::codec::{self, Budget, check_ended};
+use super::json::Json;
+use super::msgpack::{self, Token};
+use super::value::{self, Fault, Value};
+use super::{content_type, hop, media_type};
+use crate::config::{Encoding, Limits, MediaType};
+use crate::envelope::document::{self, Parts};
+use crate::envelope::json::{self, Object};
+use crate::error::{Code, Result};
+use crate::transport::Body;
+
+const NIL: [u8; 1] = [0xc0];
+
+/// Whether `document` starts as a MessagePack map, which no JSON does.
+pub fn is_binary(document: &[u8]) -> bool {
+    matches!(document.first(), Some(0x80..=0x8f | 0xde | 0xdf))
+}
+
+/// Whether `body` is a document of either form, by having one of `fields` under `header`.
+pub fn has_field(body: &[u8], fields: &[&str], limits: &Limits) -> bool {
+    match is_binary(body) {
+        true => split(body, limits).is_ok_and(|(outline, _)| document::has_field(&outline, fields)),
+        false => document::has_field(body, fields),
+    }
+}
+
+/// The document without its payload as JSON, and the payload as it is.
+fn split<'a>(mut input: &'a [u8], limits: &Limits) -> value::Result<(Vec<u8>, Option<&'a [u8]>)> {
+    let Token::Map(length) = msgpack::token(&mut input)? else { return Err(Fault::new("expected a map")) };
+    let (mut members, mut payload) = (Vec::new(), None);
+    Budget::grant(limits, |budget| {
+        (0..length).try_for_each(|_| {
+            let key = msgpack::key(&mut input)?;
+            let member = match key {
+                "payload" if payload.is_some() => Err(Fault::new("the key is given twice")),
+                "payload" => msgpack::skip(&mut input).map(|bytes| payload = Some(bytes)),
+                _ => msgpack::read(&mut input, budget).map(|value| members.push((key.to_owned(), value))),
+            };
+            member.map_err(|fault| fault.within(key))
+        })
+    })?;
+    check_ended(input)?;
+    Ok((codec::write(&Json, &Value::Map(members), limits)?, payload))
+}
+
+/// Takes apart a document of either form.
+pub fn parse(document: &Bytes, limits: &Limits) -> Result<Parts> {
+    if !is_binary(document) {
+        return document::parse(document, limits.json_depth);
+    }
+    let (outline, payload) = split(document, limits).map_err(|fault| {
+        let code = if fault.limit.is_some() { Code::TooLarge } else { Code::InvalidEnvelope };
+        fault.into_error("the envelope is not valid", None).recode(code)
+    })?;
+    let outline = Bytes::from(outline);
+    let Parts { mut headers, body } = document::parse(&outline, limits.json_depth)?;
+    let Some(payload) = payload.filter(|payload| *payload != NIL) else {
+        return Ok(Parts { headers, body });
+    };
+    let header = Object::parse(&outline).ok().and_then(|top| Object::of(top.get("header")?).ok());
+    let field = |key| json::string(header.as_ref()?.get(key)?);
+    let invalid = |cause: &str| Code::InvalidEnvelope.because(cause);
+    let kind = field("content_type").unwrap_or(MediaType::JSON.name.into());
+    let as_given = HeaderValue::from_str(&kind).ok();
+    let (kind, body) = match (
+        MediaType::of(&kind).map(|kind| kind.encoding),
+        msgpack::token(&mut { payload }),
+    ) {
+        (_, Ok(Token::Text(text))) if field("payload_encoding").is_some() => {
+            let bytes = Value::Text(String::from_utf8_lossy(text).into_owned())
+                .as_bytes()
+                .map(|bytes| bytes.into_owned());
+            (as_given, bytes.map_err(|_| invalid("`payload` is not base64"))?.into())
+        }
+        (Some(Encoding::MessagePack), _) => (as_given, document.slice_ref(payload)),
+        (_, Ok(Token::Bytes(bytes))) => (as_given, document.slice_ref(bytes)),
+        (Some(Encoding::Json), _) => (hop::packed_type(&kind), document.slice_ref(payload)),
+        (_, Ok(Token::Text(text))) => (as_given, document.slice_ref(text)),
+        _ => {
+            return Err(invalid(
+                "`payload` must be bytes or a string, for a `content_type` that is not JSON or MessagePack",
+            ));
+        }
+    };
+    headers.insert(CONTENT_TYPE, kind.ok_or_else(|| invalid("`content_type` is not a media type"))?);
+    Ok(Parts { headers, body })
+}
+
+/// Makes a payload that stands for JSON be JSON.
+pub fn unpack(mut parts: Parts, limits: &Limits) -> Result<Parts> {
+    if hop::is_packed(&parts.headers) {
+        let (kind, json) = hop::unpack(limits, &parts.headers, &parts.body)?;
+        parts.headers.insert(CONTENT_TYPE, kind);
+        parts.body = json.into();
+    }
+    Ok(parts)
+}
+
+/// Writes the binary form. What that cannot hold exactly, such as a huge number in an unknown field, gets
+/// the JSON form, which every reader of documents takes too.
+pub fn write(headers: &HeaderMap, body: &[u8], limits: &Limits) -> Bytes {
+    write_binary(headers, body, limits).map_or_else(|_| document::write(headers, body), Bytes::from)
+}
+
+fn write_binary(headers: &HeaderMap, body: &[u8], limits: &Limits) -> value::Result<Vec<u8>> {
+    let is_msgpack = media_type(headers).is_some_and(|kind| kind.encoding == Encoding::MessagePack);
+    let is_one_value = || msgpack::skip(&mut { body }).is_ok_and(|value| value.len() == body.len());
+    let kind = hop::real_type(headers).or(content_type(headers)).unwrap_or("application/octet-stream");
+    // A lone nil would be read back as no payload.
+    if is_msgpack && !body.is_empty() && (!is_one_value() || body == NIL) {
+        return Err(Fault::new("the payload cannot be a member"));
+    }
+    let outline = codec::read(&Json, &document::write(headers, b""), limits)?;
+    let Value::Map(mut members) = outline else { return Err(outline.is_not("an object")) };
+    if let Some((_, Value::Map(header))) = members.first_mut()
+        && !body.is_empty()
+        && !(is_msgpack && kind == MediaType::JSON.name)
+    {
+        header.push(("content_type".into(), Value::Text(kind.into())));
+    }
+    let mut output = Vec::with_capacity(body.len() + 512);
+    _ = encode::write_map_len(&mut output, members.len() as u32);
+    for (key, member) in &members {
+        _ = encode::write_str(&mut output, key);
+        match &**key {
+            "payload" if is_msgpack && !body.is_empty() => output.extend_from_slice(body),
+            "payload" if !body.is_empty() => _ = encode::write_bin(&mut output, body),
+            _ => msgpack::write(member, &mut output)?,
+        }
+    }
+    Ok(output)
+}
+
+/// Gives the JSON `document` that `headers` describe the binary form.
+pub fn rewrite(headers: &mut HeaderMap, document: Bytes, limits: &Limits) -> Bytes {
+    let Ok(Parts { headers: mut fields, body }) = document::parse(&document, usize::MAX) else {
+        return document;
+    };
+    let body = hop::pack(limits, &mut fields, &body).unwrap_or(body);
+    let Ok(binary) = write_binary(&fields, &body, limits) else { return document };
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(MediaType::MESSAGE_PACK.name));
+    headers.insert(CONTENT_LENGTH, binary.len().into());
+    binary.into()
+}
+
+/// Gives a response that is a JSON document the binary form.
+pub fn binary_response(response: Response<Body>, limits: &Limits) -> Response<Body> {
+    let (mut head, mut body) = response.into_parts();
+    if let Some(document) = body.whole().cloned() {
+        body = rewrite(&mut head.headers, document, limits).into();
+    }
+    Response::from_parts(head, body)
+}

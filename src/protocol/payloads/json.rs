@@ -1,0 +1,179 @@
+//! JSON.
+
+use std::fmt;
+use std::io::Write;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+
+use super::codec::{Budget, Codec};
+use super::number::Number;
+use super::value::{Fault, Result, Value};
+
+pub struct Json;
+
+impl Codec for Json {
+    fn read(&self, bytes: &[u8], budget: Budget) -> Result<Value> {
+        let bytes = without_bom(bytes);
+        let (mut parser, mut state) =
+            (serde_json::Deserializer::from_slice(bytes), State { unread: bytes, fault: None });
+        let value = Reader { state: &mut state, budget }.deserialize(&mut parser);
+        value.and_then(|value| parser.end().map(|()| value)).map_err(|error| state.take_fault(&error))
+    }
+
+    fn write(&self, value: &Value, _: Budget) -> Result<Vec<u8>> {
+        let mut output = Vec::new();
+        write(value, &mut output).map(|()| output)
+    }
+}
+
+pub fn without_bom(json: &[u8]) -> &[u8] {
+    json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
+}
+
+/// What serde has no way to pass on: a number's own digits, and an error with a path.
+struct State<'a> {
+    /// The text after the last number.
+    unread: &'a [u8],
+    fault: Option<Fault>,
+}
+
+impl State<'_> {
+    /// The number that the parser has just passed. All text up to it is known to be valid.
+    fn next_number(&mut self) -> Number {
+        let (mut in_string, mut escaped) = (false, false);
+        let start = self.unread.iter().position(|&byte| {
+            match byte {
+                _ if escaped => escaped = false,
+                b'\\' => escaped = true,
+                b'"' => in_string = !in_string,
+                _ => return !in_string && matches!(byte, b'-' | b'0'..=b'9'),
+            }
+            false
+        });
+        let rest = &self.unread[start.unwrap_or_default()..];
+        let length = rest.iter().take_while(|byte| byte.is_ascii_digit() || b"+-.eE".contains(byte)).count();
+        self.unread = &rest[length..];
+        Number::parse(&String::from_utf8_lossy(&rest[..length]))
+    }
+
+    fn fail<E: Error>(&mut self, fault: Fault) -> E {
+        self.fault = Some(fault);
+        E::custom("")
+    }
+
+    fn fail_within<E: Error>(&mut self, key: impl fmt::Display, error: &E) -> E {
+        let fault = self.take_fault(error).within(key);
+        self.fail(fault)
+    }
+
+    fn take_fault(&mut self, error: &impl fmt::Display) -> Fault {
+        self.fault.take().unwrap_or_else(|| Fault::new(format!("not valid JSON: {error}")))
+    }
+}
+
+struct Reader<'s, 'a> {
+    state: &'s mut State<'a>,
+    budget: Budget<'s>,
+}
+
+impl<'de> DeserializeSeed<'de> for Reader<'_, '_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> std::result::Result<Value, D::Error> {
+        match self.budget.spend(1) {
+            Ok(()) => from.deserialize_any(self),
+            Err(fault) => Err(self.state.fail(fault)),
+        }
+    }
+}
+
+impl<'de> Visitor<'de> for Reader<'_, '_> {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    fn visit_unit<E>(self) -> std::result::Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, flag: bool) -> std::result::Result<Value, E> {
+        Ok(Value::Bool(flag))
+    }
+
+    fn visit_i64<E>(self, _: i64) -> std::result::Result<Value, E> {
+        Ok(Value::Number(self.state.next_number()))
+    }
+
+    fn visit_u64<E>(self, _: u64) -> std::result::Result<Value, E> {
+        Ok(Value::Number(self.state.next_number()))
+    }
+
+    fn visit_f64<E>(self, _: f64) -> std::result::Result<Value, E> {
+        Ok(Value::Number(self.state.next_number()))
+    }
+
+    fn visit_str<E>(self, text: &str) -> std::result::Result<Value, E> {
+        Ok(Value::Text(text.to_owned()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut from: A) -> std::result::Result<Value, A::Error> {
+        let (state, mut items) = (self.state, Vec::new());
+        let budget = self.budget.deeper().map_err(|fault| state.fail::<A::Error>(fault))?;
+        loop {
+            match from.next_element_seed(Reader { state, budget }) {
+                Ok(Some(item)) => items.push(item),
+                Ok(None) => return Ok(Value::List(items)),
+                Err(error) => return Err(state.fail_within(items.len(), &error)),
+            }
+        }
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut from: A) -> std::result::Result<Value, A::Error> {
+        let (state, mut members) = (self.state, Vec::new());
+        let budget = self.budget.deeper().map_err(|fault| state.fail::<A::Error>(fault))?;
+        while let Some(key) = from.next_key::<String>()? {
+            match from.next_value_seed(Reader { state, budget }) {
+                Ok(value) => members.push((key, value)),
+                Err(error) => return Err(state.fail_within(key, &error)),
+            }
+        }
+        Value::map(members).map_err(|fault| state.fail(fault))
+    }
+}
+
+fn write(value: &Value, output: &mut Vec<u8>) -> Result<()> {
+    match value {
+        Value::Null => output.extend(b"null"),
+        Value::Bool(flag) => _ = write!(output, "{flag}"),
+        Value::Number(number) if number.is_finite() => _ = write!(output, "{number}"),
+        Value::Number(_) => return Err(Fault::new("JSON has no NaN or infinity")),
+        Value::Text(text) => _ = serde_json::to_writer(output, text),
+        Value::Bytes { bytes, is_declared: true } => {
+            _ = write!(output, "\"{}\"", BASE64_STANDARD.encode(bytes))
+        }
+        Value::Bytes { .. } => return Err(Fault::new("JSON has no bytes")),
+        Value::List(items) => {
+            output.push(b'[');
+            for (index, item) in items.iter().enumerate() {
+                output.extend((index > 0).then_some(b','));
+                write(item, output).map_err(|fault| fault.within(index))?;
+            }
+            output.push(b']');
+        }
+        Value::Map(members) => {
+            output.push(b'{');
+            for (index, (key, member)) in members.iter().enumerate() {
+                output.extend((index > 0).then_some(b','));
+                _ = serde_json::to_writer(&mut *output, key);
+                output.push(b':');
+                write(member, output).map_err(|fault| fault.within(key))?;
+            }
+            output.push(b'}');
+        }
+    }
+    Ok(())
+}
