@@ -26,8 +26,22 @@ pub struct Keys {
     discovery: Arc<Discovery>,
     /// By name: when to ask again, and the last answer.
     public: Mutex<HashMap<Agent, (Instant, String)>>,
-    /// This agent's own, and when they were read.
-    own: tokio::sync::Mutex<(Option<Instant>, Vec<SealKey>)>,
+    own: tokio::sync::Mutex<Own>,
+}
+
+/// This agent's private keys, as each source last gave them.
+#[derive(Default)]
+struct Own {
+    from_file: Vec<SealKey>,
+    from_registry: Vec<SealKey>,
+    read_at: Option<Instant>,
+    failure: Option<Error>,
+}
+
+impl Own {
+    fn find(&self, kid: &str) -> Option<&SealKey> {
+        self.from_file.iter().chain(&self.from_registry).find(|key| key.public == kid)
+    }
 }
 
 impl Keys {
@@ -79,27 +93,25 @@ impl Keys {
             .ok_or_else(|| Code::UnknownAgent.because(cause).key("identity.seal_keys"))
     }
 
-    /// This agent's private key for the public key `kid`.
-    pub async fn private(&self, config: &Config, kid: &str) -> Result<SealKey> {
-        let (read_at, keys) = &mut *self.own.lock().await;
-        let find = |keys: &[SealKey]| keys.iter().find(|key| key.public == kid).cloned();
-        if find(keys).is_none() && read_at.is_none_or(|then| then.elapsed() > FRESH) {
-            let found = self.find_private(config, kid).await;
-            *read_at = Some(Instant::now());
-            *keys = found?;
+    /// This agent's private key for the public key `kid`, or `None` if every source has answered without it.
+    pub async fn private(&self, config: &Config, kid: &str) -> Result<Option<SealKey>> {
+        let mut own = self.own.lock().await;
+        if own.find(kid).is_none() && own.read_at.is_none_or(|then| then.elapsed() > FRESH) {
+            let mut failure = None;
+            match files(config, &config.agent).and_then(|files| files.map(|f| f.read_private()).transpose()) {
+                Ok(keys) => own.from_file = keys.unwrap_or_default(),
+                Err(error) => failure = Some(unusable(error)),
+            }
+            match self.ask_registry(&config.agent).await {
+                Ok(keys) => own.from_registry = keys.map(|keys| keys.private).unwrap_or_default(),
+                Err(error) => failure = failure.or(Some(error)),
+            }
+            (own.read_at, own.failure) = (Some(Instant::now()), failure);
         }
-        // It may only be on its way to this replica, so the message is not given up.
-        let cause = format!("the message is encrypted to a key that {} does not have", config.agent);
-        find(keys).ok_or_else(|| Code::Unreachable.because(cause).key("identity.seal_keys"))
-    }
-
-    async fn find_private(&self, config: &Config, kid: &str) -> Result<Vec<SealKey>> {
-        let files = files(config, &config.agent).map_err(unusable)?;
-        let mut keys = files.map_or(Ok(Vec::new()), |files| files.read_private()).map_err(unusable)?;
-        if keys.iter().all(|key| key.public != kid) {
-            keys.extend(self.ask_registry(&config.agent).await?.into_iter().flat_map(|keys| keys.private));
+        match (own.find(kid), &own.failure) {
+            (None, Some(error)) => Err(error.clone()),
+            (key, _) => Ok(key.cloned()),
         }
-        Ok(keys)
     }
 
     async fn ask_registry(&self, agent: &Agent) -> Result<Option<SealKeys>> {

@@ -12,10 +12,12 @@ use super::{Kind, Sealer, broken, cover, log_refusal, require};
 use crate::config::{Config, Seal, Span};
 use crate::envelope::document::Parts;
 use crate::envelope::{Agent, Recipient, names, unix_time};
-use crate::error::{Code, Result, quoted};
+use crate::error::{Code, Error, Result, quoted};
 
 /// How far a signer's clock may be ahead, in seconds. Certificates allow as much.
 const SKEW: u64 = 5 * 60;
+/// How many seconds a new key may take to reach a replica. Kubernetes updates a mounted secret within about 90.
+const KEY_DELAY: u64 = 2 * 60;
 
 /// A message as its sender sealed it. It may be a copy: only a record of what has run can tell.
 pub struct Opened {
@@ -116,7 +118,7 @@ impl Sealer {
             Kind::Hop => {
                 return Err(Code::Overloaded.because("the call is encrypted to another process's key"));
             }
-            _ => self.keys.private(config, &ours.kid).await?,
+            _ => self.keys.private(config, &ours.kid).await?.ok_or_else(|| no_key(config, &seal.claims))?,
         };
         let content = ContentKey::unwrap(ours, &seal.sender, &key);
         content
@@ -145,6 +147,14 @@ fn expiry(config: &Config, claims: &Claims) -> Result<Duration> {
         return Err(Code::Expired.because(cause).key("delivery.max_age"));
     }
     Ok(expires)
+}
+
+/// A recent message waits for its key. An older one is given up, or it would hold up its queue until it expires.
+fn no_key(config: &Config, claims: &Claims) -> Error {
+    let is_recent = claims.iat.abs_diff(unix_time().as_secs()) < KEY_DELAY;
+    let cause = format!("the message is encrypted to a key that {} does not have", config.agent);
+    let code = if is_recent { Code::Unreachable } else { Code::Forbidden };
+    code.because(cause).key("identity.seal_keys")
 }
 
 fn decrypt(key: &ContentKey, encrypted: &Encrypted, Parts { mut headers, body }: Parts) -> Option<Parts> {
