@@ -5,16 +5,35 @@ use serde_json::{Map, Value, json};
 use crate::config::{Config, Source, yaml};
 use crate::telemetry::hide_in_config;
 
+/// A key that a reload has changed, and that takes effect only after a restart.
+pub struct Pending {
+    /// Where it is in the config's JSON.
+    pub pointer: String,
+    pub in_force: Value,
+}
+
+impl Pending {
+    pub fn key(&self) -> String {
+        self.pointer[1..].replace('/', ".")
+    }
+}
+
 /// All of it but its secrets.
-pub fn shown(config: &Config) -> Value {
+pub fn in_force(config: &Config, pending: &[Pending]) -> Value {
     let mut shown = json!(config);
+    for Pending { pointer, in_force } in pending {
+        let (section, key) = pointer.rsplit_once('/').unwrap_or_default();
+        if let Some(Value::Object(section)) = shown.pointer_mut(section) {
+            section.insert(key.to_owned(), in_force.clone());
+        }
+    }
     hide_in_config(&mut shown);
     shown
 }
 
 /// The keys that someone chose: those that differ from their default, or from what they inherit.
-pub fn chosen(config: &Config) -> Value {
-    let (mut shown, mut required) = (shown(config), json!({"agent": config.agent}));
+pub fn chosen(config: &Config, pending: &[Pending]) -> Value {
+    let (mut shown, mut required) = (in_force(config, pending), json!({"agent": config.agent}));
     if let Some(app) = &config.app {
         required["app"] = json!({"url": app.url});
     }

@@ -15,8 +15,10 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use http::{Method, Request, Response, StatusCode};
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
+pub use self::config::Pending;
 use crate::discovery::Entry;
 use crate::envelope::Recipient;
 use crate::error::{Code, Result, quoted};
@@ -29,6 +31,7 @@ const TEXT: &str = "text/plain; charset=utf-8";
 pub struct Admin {
     pub node: Arc<Node>,
     pub addresses: Entry,
+    pub pending: Arc<Mutex<Vec<Pending>>>,
 }
 
 /// A recipient as an operator types it: a URI, `NAME` or `NAME/VERSION`.
@@ -89,7 +92,7 @@ impl Admin {
         let answer = match head.target.path() {
             "/tap" => return tap::answer(&self.node, head),
             "/status" => self.status(),
-            "/config" => config::shown(&self.node.config.load()),
+            "/config" => config::in_force(&self.node.config.load(), &self.pending.lock()),
             "/probe" => probe::answer(&self.node, head).await?,
             "/graph" => graph::answer(&self.node).await,
             path if let Some(id) = path.strip_prefix("/messages/") => self.message(id).await?,

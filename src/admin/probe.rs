@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(8);
 pub async fn answer(node: &Node, head: &Head) -> Result<Value> {
     let missing = || Code::InvalidRequest.because("write /probe?uri=agent://NAME");
     let (Named(uri), config) = (parameter(head, "uri")?.ok_or_else(missing)?, node.config.load_full());
-    let routes = config::shown(&config)["outbound"].take();
+    let routes = config::in_force(&config, &[])["outbound"].take();
     let topic = match &uri {
         Recipient::Agent(to) => return Ok(explain(node, &config, &routes, to).await),
         Recipient::Topic(topic) => topic,

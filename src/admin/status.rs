@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
-use super::{Admin, config};
+use super::{Admin, Pending, config};
 use crate::config::Config;
 use crate::discovery::Entry;
 use crate::envelope::unix_time;
@@ -28,7 +28,7 @@ impl Admin {
         let (node, Entry { agent, inbound, outbound, admin, metrics }) = (&*self.node, &self.addresses);
         let (config, credentials) = (node.config.load(), node.identity.credentials());
         let expires_in = credentials.subject.not_after.as_secs() as i64 - unix_time().as_secs() as i64;
-        let mut failures = node.telemetry.tap.failures();
+        let (pending, mut failures) = (self.pending.lock(), node.telemetry.tap.failures());
         failures.truncate(LAST_FAILURES);
         json!({
             "agent": agent,
@@ -42,12 +42,13 @@ impl Admin {
             "inbox_backlog": node.delivery.as_ref().map_or(0, |delivery| delivery.inbox_backlog()),
             "store_error": node.delivery.as_ref().err(),
             "reload_failed": node.telemetry.metrics.last_reload_failed(),
+            "needs_restart": pending.iter().map(Pending::key).collect::<Value>(),
             "taps": node.telemetry.tap.watchers(),
             "faults": faults(&config),
             "buckets_ms": BOUNDS.map(|bound| bound * 1000.0),
             "peers": peers(node),
             "failures": failures,
-            "config": config::chosen(&config),
+            "config": config::chosen(&config, &pending),
         })
     }
 

@@ -1,6 +1,6 @@
 //! `graph`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -68,8 +68,7 @@ fn text(graph: &Value) -> String {
             format!("calls that came back to an agent that waited for them: {count}, by {agents}"),
         ));
     }
-    let ends: std::collections::HashSet<_> =
-        edges.iter().flat_map(|edge| [&edge["from"], &edge["to"]]).collect();
+    let ends: HashSet<_> = edges.iter().flat_map(|edge| [&edge["from"], &edge["to"]]).collect();
     let idle =
         list(&mut items(&graph["nodes"]).iter().map(|node| &node["id"]).filter(|id| !ends.contains(id)));
     if !idle.is_empty() {
@@ -77,6 +76,7 @@ fn text(graph: &Value) -> String {
     }
     lines.extend(gaps(graph).iter().map(|gap| paint(NOTABLE, gap)));
     lines.push(paint(FAINT, format!("sidecars that answered: {}", cell(&graph["sidecars"]))));
+    lines.extend(edges.first().map(|_| paint(FAINT, terminal::LEGEND)));
     lines.join("\n")
 }
 

@@ -6,31 +6,40 @@ use anyhow::{Result, ensure};
 use http::Method;
 use serde_json::Value;
 
-use super::terminal::{self, BAD, GOOD, NOTABLE, STRONG, cause, cell, harmless, items, paint};
-use super::{client, tap};
+use super::terminal::{self, BAD, GOOD, NOTABLE, STRONG, cause, cell, items, paint};
+use super::{client, print, tap};
 use crate::error::{Code, Error, quoted};
 
 /// Shows what each of these sidecars knows of the message.
 pub fn run(admins: &[String], id: &str, as_json: bool) -> Result<ExitCode> {
-    let mut shown = Vec::new();
+    let mut known: Vec<Value> = Vec::new();
     for admin in admins {
         match client::json(admin, Method::GET, &format!("/messages/{}", client::encode(id))) {
-            Ok(json) if as_json => shown.push(harmless(json.trim_end())),
-            Ok(json) => shown.push(describe(&serde_json::from_str(&json)?) + "\n"),
+            Ok(json) => known.push(serde_json::from_str(&json)?),
             Err(error) if error.downcast_ref::<Error>().is_some_and(|error| error.code == Code::NotFound) => {
             }
             Err(error) if admins.len() > 1 => super::complain(NOTABLE, "warning", &error),
             Err(error) => return Err(error),
         }
     }
-    ensure!(
-        !shown.is_empty(),
-        "no durable message and no recent failure has the id {} at {}. A direct call that succeeded leaves no \
-         record; watch the next one with `a2a-sidecar tap`, or set `telemetry.access_log: all`",
+    let (id, asked) = (
         quoted(id),
-        admins.join(", ")
+        match admins {
+            [only] => format!("the sidecar at {only} has no"),
+            all => format!("none of the {} sidecars here has a", all.len()),
+        },
     );
-    terminal::show(&shown.join("\n"))
+    ensure!(
+        !known.is_empty(),
+        "{asked} durable message or recent failure with the id {id}\nA direct call that succeeded leaves no \
+         record; watch the next one with `a2a-sidecar tap`, or set `telemetry.access_log: all`"
+    );
+    // The sender first, as the message went.
+    known.sort_by_key(|history| items(&history["sent"]).is_empty());
+    match as_json {
+        true => print(&known.iter().map(Value::to_string).collect::<Vec<_>>().join("\n")),
+        false => terminal::show(&known.iter().map(describe).collect::<Vec<_>>().join("\n\n")),
+    }
 }
 
 fn describe(history: &Value) -> String {

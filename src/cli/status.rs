@@ -1,7 +1,6 @@
 //! `status`.
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::Result;
 use http::Method;
@@ -63,6 +62,8 @@ fn describe(status: &Value) -> Result<String> {
     let mut sections = vec![summary(status), peers(status, "outbound"), peers(status, "inbound")];
     if items(&status["peers"]).is_empty() {
         sections.push("no calls yet; `a2a-sidecar status URI` tests the way to a recipient".into());
+    } else {
+        sections.push(paint(FAINT, terminal::LEGEND));
     }
     sections.extend([failures(status), config]);
     sections.retain(|section| !section.is_empty());
@@ -100,6 +101,10 @@ fn summary(status: &Value) -> String {
     if status["reload_failed"] == true {
         rows.push(("reload", paint(BAD, "failed, so the files are not what is in force; the log says why")));
     }
+    if let keys @ [_, ..] = items(&status["needs_restart"]) {
+        let keys = keys.iter().map(cell).collect::<Vec<_>>().join(", ");
+        rows.push(("restart", paint(NOTABLE, format!("needed for the changes to {keys}"))));
+    }
     if !status["store_error"].is_null() {
         rows.push(("store", paint(BAD, format!("none: {}", cell(&status["store_error"])))));
     }
@@ -112,10 +117,11 @@ fn summary(status: &Value) -> String {
     table(&[], rows.into_iter().map(|(name, text)| vec![name.to_owned(), text]).collect())
 }
 
-/// The two largest units of a span of time.
+/// A span of time in its largest unit, of which it has at least two.
 fn roughly(seconds: i64) -> String {
-    let exact = humantime::format_duration(Duration::from_secs(seconds.max(0) as u64)).to_string();
-    exact.split(' ').take(2).collect::<Vec<_>>().join(" ")
+    let units = [(86_400, "days"), (3600, "hours"), (60, "minutes")];
+    let (size, unit) = units.into_iter().find(|(size, _)| seconds >= 2 * size).unwrap_or((1, "s"));
+    format!("{} {unit}", seconds / size)
 }
 
 fn peers(status: &Value, side: &str) -> String {

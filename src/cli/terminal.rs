@@ -73,6 +73,7 @@ pub fn duration(millis: &Value) -> String {
 
 /// The titles of what `figures` gives.
 pub const FIGURES: [&str; 6] = ["CALLS", "RATE", "ERRORS", "P50", "P95", "P99"];
+pub const LEGEND: &str = "CALLS counts from the start; RATE, ERRORS and P50 to P99 are of the last minute";
 
 /// All calls of a peer or an edge, and its last minute.
 pub fn figures(subject: &Value) -> [String; 6] {

@@ -70,7 +70,7 @@ async fn serve(config: Config, reloader: Reloader, command: &[OsString]) -> Resu
     for (port, listener) in listeners.ports {
         node.serve_outbound(listener, Some(port));
     }
-    Arc::new(Admin { node: node.clone(), addresses: addresses.clone() })
+    Arc::new(Admin { node: node.clone(), addresses: addresses.clone(), pending: reloader.pending.clone() })
         .serve(listeners.admin, listeners.metrics);
     let inbound = node.inbound.clone();
     tokio::spawn(async move { inbound.watch_health().await });

@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 use tokio::signal::unix::Signal;
 
+use crate::admin::Pending;
 use crate::config::{Config, Source};
 use crate::discovery::Discovery;
 use crate::listen::Node;
@@ -41,13 +43,14 @@ type Stamp = Option<(u64, u64, i64, i64)>;
 
 pub struct Reloader {
     pub source: Source,
+    pub pending: Arc<Mutex<Vec<Pending>>>,
     /// The config files', from before they were first read.
     first: Vec<Stamp>,
 }
 
 impl Reloader {
     pub fn new(source: Source) -> Self {
-        Self { first: source.files.iter().map(|file| stamp(file)).collect(), source }
+        Self { first: source.files.iter().map(|file| stamp(file)).collect(), source, pending: Arc::default() }
     }
 
     pub async fn watch(mut self, node: Arc<Node>, discovery: Arc<Discovery>, mut hangup: Signal) {
@@ -118,27 +121,23 @@ impl Reloader {
             "`identity.token_file` comes or goes only with a restart"
         );
         let (old, new) = (serde_json::to_value(started)?, serde_json::to_value(&config)?);
-        let mut pending: Vec<_> = FIXED
-            .iter()
-            .filter(|key| old.pointer(key) != new.pointer(key))
-            .map(|key| key[1..].replace('/', "."))
-            .collect();
-        pending.extend(
-            config
-                .listen
-                .ports
-                .keys()
-                .filter(|port| !started.listen.ports.contains_key(port))
-                .map(|port| format!("listen.ports.{port}")),
-        );
+        let ports = config.listen.ports.keys().filter(|port| !started.listen.ports.contains_key(port));
+        let changed =
+            FIXED.iter().filter(|key| old.pointer(key) != new.pointer(key)).map(|key| key.to_string());
+        let pending = changed
+            .chain(ports.map(|port| format!("/listen/ports/{port}")))
+            .map(|pointer| Pending { in_force: old.pointer(&pointer).cloned().unwrap_or_default(), pointer });
+        let pending: Vec<_> = pending.collect();
         if !pending.is_empty() {
-            tracing::warn!(keys = pending.join(", "), "these keys take effect only after a restart");
+            let keys: Vec<_> = pending.iter().map(Pending::key).collect();
+            tracing::warn!(keys = keys.join(", "), "these keys take effect only after a restart");
         }
         config.limits = started.limits.clone();
         super::durable::apply(node, &config)?;
         node.inbound.configure(&config);
         crate::outbound::fault::announce(&config, Some(&node.config.load_full()));
         node.config.store(Arc::new(config));
+        *self.pending.lock() = pending;
         discovery.changed();
         Ok(())
     }
