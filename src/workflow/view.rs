@@ -92,22 +92,31 @@ pub struct Filter {
 impl Workflows {
     /// Waits up to `wait` for the run to end.
     pub async fn show(self: &Arc<Self>, name: &RunName, wait: Duration) -> Result<Shown> {
-        let look = || {
-            let (workflows, name) = (self.clone(), name.clone());
-            let found = self.delivery.store().run(move |tx| match workflows.find(tx, &name)? {
-                Ok(run) => values(tx, run.seq).map(|values| Ok((run, values))),
-                Err(error) => Ok(Err(error)),
-            });
-            async move { found.await? }
-        };
-        let has_ended = |(run, _): &(Run, Values)| run.state != State::Running;
-        let (run, values) = self.delivery.poll(&poll_key(&name.id), wait, look, has_ended).await?;
+        if !wait.is_zero() {
+            // Only the state, so that those who wait hold none of the run's data.
+            let look = || self.read(name, |_, run| Ok(run.state));
+            self.delivery.poll(&poll_key(&name.id), wait, look, |state| *state != State::Running).await?;
+        }
+        let (values, run) = self.read(name, |tx, run| Ok((values(tx, run.seq)?, run))).await?;
         Ok(Shown {
             summary: Summary::of(&run),
             input: json(&values, Slot::Input),
             output: json(&values, Slot::Output),
             steps: (0..run.plan.steps.len()).map(|place| step(&run, &values, place)).collect(),
         })
+    }
+
+    async fn read<T: Send + 'static>(
+        self: &Arc<Self>,
+        name: &RunName,
+        take: fn(&Tx, Run) -> Sql<T>,
+    ) -> Result<T> {
+        let (workflows, name) = (self.clone(), name.clone());
+        let read = move |tx: &mut Tx| match workflows.find(tx, &name)? {
+            Ok(run) => take(tx, run).map(Ok),
+            Err(error) => Ok(Err(error)),
+        };
+        self.delivery.store().run(read).await?
     }
 
     /// The newest first. It reads the head of each part of one index, however many runs there are.
@@ -177,6 +186,8 @@ fn step(run: &Run, values: &Values, place: usize) -> (String, ShownStep) {
         compensation_error: json(values, Slot::UndoError(place, call)),
     };
     let Ok(output) = run.output_of(place, |slot| Ok::<_, Infallible>(values.get(&slot.columns()).cloned()));
+    // A crash can set the store's clock back a little.
+    let since_start = |time: i64| (time.max(step.began.unwrap_or(time)) - run.record.created).max(0);
     let shown = ShownStep {
         kind: match planned.branch(0).call.to {
             _ if planned.is_race() => "race",
@@ -186,8 +197,8 @@ fn step(run: &Run, values: &Values, place: usize) -> (String, ShownStep) {
         },
         needs: planned.needs.iter().map(|&need| run.plan.steps[need].name.clone()).collect(),
         state: step_state(step),
-        started_ms: step.began.map(|time| time - run.record.created),
-        ended_ms: step.ended.map(|time| time - run.record.created),
+        started_ms: step.began.map(since_start),
+        ended_ms: step.ended.map(since_start),
         output: serde_json::from_slice(&output).ok().filter(|_| step.phase == Phase::Completed),
         error: run.record.error.clone().filter(|_| step.phase == Phase::Failed),
         calls: step.calls.iter().enumerate().map(call).collect(),

@@ -8,6 +8,7 @@ import time
 
 import pytest
 from harness import Reply, wait_for
+from registry.center import Center
 from workflows.support import SHOP, Run, is_marked, step
 
 STEPS = {
@@ -98,6 +99,36 @@ def test_a_kill_at_each_boundary_loses_and_repeats_nothing(shop, victim, moment)
                 shop.release("y")
         run.ends(state)
         check(of(shop, number), state)
+
+
+def test_an_event_goes_out_after_a_restart_while_the_registry_is_down(mesh):
+    center, hears = Center(mesh).start(), mesh.agent()
+    identity = {name: mesh.identity(name) for name in ["shop", "orders"]}
+    shop = center.sidecar("shop", hears, subscribe={"topic://news": None}, identity=identity["shop"])
+    wait_for(lambda: center.status().get(SHOP, {}).get("topics"), "the subscription")
+    steps = {"wait": step("wait", call="agent://absent"), "tell": {"needs": ["wait"], "publish": "topic://news"}}
+    orders = center.sidecar("orders", workflows={"w": {"steps": steps}}, identity=identity["orders"])
+    run = Run(orders, "hello")
+    center.kill()
+    orders.kill()
+    absent = mesh.sidecar("absent", mesh.agent(), identity=mesh.identity("absent"))
+    known = {"agent://absent/v1": [absent.inbound], SHOP: [shop.inbound]}
+    orders.start().reload(discovery={"static": known, "registry": center.url})
+    run.ends("completed")
+    assert wait_for(lambda: hears.requests)[0].json == "hello"
+
+
+def test_a_sidecar_that_is_stopped_goes_on_with_its_runs_at_its_next_start(shop):
+    shop.hold("each")
+    orders = shop.runner(STEPS, drain="100ms")
+    run = Run(orders, 0)
+    shop.got("each", 2)
+    assert orders.stop() == 0
+    shop.release("each")
+    orders.start()
+    run.ends("completed")
+    check(of(shop, 0), "completed")
+    assert not any(map(is_marked, shop.got("each")))
 
 
 def test_kills_at_random_moments_of_many_runs_lose_and_repeat_nothing(shop, background):
