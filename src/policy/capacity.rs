@@ -48,6 +48,8 @@ pub struct Capacity {
     /// Calls at the limit until the next dip.
     until_dip: f64,
     dip: Option<Dip>,
+    /// Whether any dip has found the agent queueing.
+    has_found_queue: bool,
 }
 
 /// Sums over the calls that have ended under one limit.
@@ -72,7 +74,15 @@ struct Dip {
 impl Default for Capacity {
     fn default() -> Self {
         let round = Round::default();
-        Self { limit: FIRST_LIMIT, unhindered: None, round, stale: 0, until_dip: 0.0, dip: None }
+        Self {
+            limit: FIRST_LIMIT,
+            unhindered: None,
+            round,
+            stale: 0,
+            until_dip: 0.0,
+            dip: None,
+            has_found_queue: false,
+        }
     }
 }
 
@@ -100,8 +110,8 @@ impl Capacity {
         }
         round.load += load as f64;
         round.at_limit += f64::from(load >= self.limit);
-        if round.is_complete() {
-            let round = std::mem::take(round);
+        if self.is_round_over() {
+            let round = std::mem::take(&mut self.round);
             let limit = self.next_limit(&round).max(1);
             if std::mem::replace(&mut self.limit, limit) != limit {
                 self.stale = load - 1;
@@ -109,13 +119,37 @@ impl Capacity {
         }
     }
 
+    fn is_round_over(&self) -> bool {
+        let round = &self.round;
+        round.calls() >= MIN_CALLS.max(round.mean_load())
+            && (round.has_failed()
+                || round.calls() >= MAX_CALLS
+                || round.error() <= PRECISION
+                || self.has_room())
+    }
+
+    /// Whether the round shows already that the agent has room. One that has never been seen to queue is
+    /// held back no longer than that.
+    fn has_room(&self) -> bool {
+        let (time, error) = (self.round.mean_time(), self.round.error());
+        match (&self.dip, self.unhindered) {
+            _ if self.has_found_queue => false,
+            (Some(dip), _) => time * (1.0 - error) * QUEUEING > dip.time_before,
+            (None, Some(usual)) => {
+                self.round.is_at_limit()
+                    && (usual / QUEUEING..usual * QUEUEING / (1.0 + error)).contains(&time)
+            }
+            (None, None) => false,
+        }
+    }
+
     fn next_limit(&mut self, round: &Round) -> usize {
-        let (load, is_at_limit) = (round.load / round.calls(), round.at_limit * 2.0 > round.calls());
+        let (load, is_at_limit) = (round.mean_load(), round.is_at_limit());
         if round.has_failed() {
             self.dip = None;
             return if is_at_limit { (self.limit as f64 * RETREAT) as usize } else { self.limit };
         }
-        let time = round.seconds / round.answered;
+        let time = round.mean_time();
         // By Little's law.
         let rate = load / time;
         let (half, can_halve) = (load.round() as usize / 2, load >= 1.5);
@@ -133,7 +167,8 @@ impl Capacity {
             // A limit that was far too high may still be.
             let is_settled = limit as f64 * QUEUEING >= dip.limit_before as f64;
             self.until_dip = if is_settled { DIP_EVERY * round.calls() } else { 0.0 };
-            self.unhindered = Some(time);
+            self.unhindered = Some(time.min(dip.time_before));
+            self.has_found_queue |= was_queueing;
             return limit;
         }
 
@@ -168,10 +203,20 @@ impl Round {
         self.failed > self.answered
     }
 
-    fn is_complete(&self) -> bool {
-        // The square of the mean's standard error, as a part of the mean.
-        let error = || self.squares / self.seconds.powi(2) - 1.0 / self.answered;
-        self.calls() >= MIN_CALLS.max(self.load / self.calls())
-            && (self.has_failed() || self.calls() >= MAX_CALLS || error() <= PRECISION.powi(2))
+    fn is_at_limit(&self) -> bool {
+        self.at_limit * 2.0 > self.calls()
+    }
+
+    fn mean_load(&self) -> f64 {
+        self.load / self.calls()
+    }
+
+    fn mean_time(&self) -> f64 {
+        self.seconds / self.answered
+    }
+
+    /// The standard error of the mean time, as a part of it.
+    fn error(&self) -> f64 {
+        (self.squares / self.seconds.powi(2) - 1.0 / self.answered).max(0.0).sqrt()
     }
 }

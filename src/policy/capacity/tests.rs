@@ -81,6 +81,16 @@ proptest! {
 }
 
 #[test]
+fn an_agent_with_room_is_not_held_back_for_long() {
+    let has_climbed = |&seed: &u64| {
+        let mut capacity = Capacity::default();
+        run(&mut capacity, Agent { workers: 5000, mean: 1_000_000, spread: 1.0 }, 2000, seed);
+        capacity.limit() > 4 * FIRST_LIMIT
+    };
+    assert!((0..20).filter(has_climbed).count() >= 18);
+}
+
+#[test]
 fn it_retreats_from_an_agent_that_refuses_or_never_answers() {
     for ending in [Ending::Refused, Ending::Unanswered] {
         let mut capacity = Capacity::default();
