@@ -1,6 +1,7 @@
 //! An action's `schema`, `protobuf` and `avro`: the files that describe its payload and its reply.
 
 use std::collections::HashMap;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use jsonschema::{Retrieve, Uri, Validator};
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, percent_decode_str, utf8_percent_encode};
 use prost_reflect::{DescriptorPool, MessageDescriptor};
+use protox::file::{File, FileResolver, GoogleFileResolver};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::Value;
@@ -120,9 +122,12 @@ impl SchemaFiles {
     }
 }
 
+fn read_text(file: &Path) -> std::io::Result<String> {
+    Ok(std::fs::read_to_string(file)?.trim_start_matches('\u{feff}').to_owned())
+}
+
 fn read_json(file: &Path) -> Result<Value> {
-    let text = std::fs::read_to_string(file)?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).context("not valid JSON")
+    serde_json::from_str(&read_text(file)?).context("not valid JSON")
 }
 
 fn json_schema(file: &Path, read: &mut Vec<PathBuf>) -> Result<Validator> {
@@ -174,15 +179,28 @@ impl ProtobufTypes {
 }
 
 fn descriptors(file: &Path, read: &mut Vec<PathBuf>) -> Result<DescriptorPool> {
-    let (content, file) = (std::fs::read(file)?, std::path::absolute(file)?);
+    let content = std::fs::read(file)?;
     if !file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("proto")) {
-        read.push(file);
+        read.push(file.to_owned());
         return DescriptorPool::decode(&content[..]).context("not named *.proto, and not a descriptor set");
     }
+    let folder = file.parent().unwrap_or(Path::new(""));
+    let mut compiler = protox::Compiler::with_file_resolver(ProtoFolder(folder.to_owned()));
     // Only the debug form of the compiler's error has the line.
-    let with_line = |error: protox::Error| anyhow!("{error:?}");
-    let mut compiler = protox::Compiler::new(file.parent()).map_err(with_line)?;
-    compiler.open_file(&file).map_err(with_line)?;
-    read.extend(compiler.files().filter_map(|file| file.path().map(Path::to_owned)));
+    compiler.open_file(file.file_name().unwrap_or_default()).map_err(|error| anyhow!("{error:?}"))?;
+    read.extend(compiler.files().map(|source| folder.join(source.name())).filter(|path| path.exists()));
     Ok(compiler.descriptor_pool())
+}
+
+/// The `.proto` files under a folder, and the well-known ones. The compiler's own reader fails on a BOM.
+struct ProtoFolder(PathBuf);
+
+impl FileResolver for ProtoFolder {
+    fn open_file(&self, name: &str) -> Result<File, protox::Error> {
+        match read_text(&self.0.join(name)) {
+            Ok(source) => File::from_source(name, &source),
+            Err(error) if error.kind() == ErrorKind::NotFound => GoogleFileResolver::new().open_file(name),
+            Err(error) => Err(protox::Error::new(error)),
+        }
+    }
 }

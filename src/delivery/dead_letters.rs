@@ -11,8 +11,10 @@ use super::Delivery;
 use super::message::{Message, Outcome};
 use super::outbox::{State, first_state};
 use super::status::date;
+use crate::config::Limits;
 use crate::envelope::{document, names};
 use crate::error::{Code, Result, quoted};
+use crate::protocol::payloads;
 use crate::store::{Sql, Totals, Tx};
 
 /// The most that one request lists, and one transaction replays or drops.
@@ -140,5 +142,8 @@ fn as_document(stored: bytes::Bytes) -> Option<Box<RawValue>> {
     let action = crate::envelope::Text::spelled(call.head.path_action());
     call.envelope.write_for_agent(&mut call.head.headers);
     call.head.headers.entry(names::ACTION).or_insert(action.into());
-    serde_json::from_slice(&document::write(&call.head.headers, call.body.whole()?)).ok()
+    let parts = document::Parts { body: call.body.whole()?.clone(), headers: call.head.headers };
+    // What was packed is small enough for the usual limits.
+    let parts = payloads::document::unpack(parts, &Limits::default()).ok()?;
+    serde_json::from_slice(&document::write(&parts.headers, &parts.body)).ok()
 }

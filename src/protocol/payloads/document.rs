@@ -116,9 +116,9 @@ pub fn write(headers: &HeaderMap, body: &[u8], limits: &Limits) -> Bytes {
 fn write_binary(headers: &HeaderMap, body: &[u8], limits: &Limits) -> value::Result<Vec<u8>> {
     let is_msgpack = media_type(headers).is_some_and(|kind| kind.encoding == Encoding::MessagePack);
     let is_one_value = || msgpack::skip(&mut { body }).is_ok_and(|value| value.len() == body.len());
-    let kind = hop::real_type(headers).or(content_type(headers)).unwrap_or("application/octet-stream");
-    // A lone nil would be read back as no payload.
-    if is_msgpack && !body.is_empty() && (!is_one_value() || body == NIL) {
+    let kind = hop::real_type(headers).or(content_type(headers)).unwrap_or_default();
+    // The JSON form works out a type that is missing, and a lone nil would be read back as no payload.
+    if !body.is_empty() && (kind.is_empty() || is_msgpack && (!is_one_value() || body == NIL)) {
         return Err(Fault::new("the payload cannot be a member"));
     }
     let outline = codec::read(&Json, &document::write(headers, b""), limits)?;

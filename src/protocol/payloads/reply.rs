@@ -30,8 +30,7 @@ pub(super) fn note_wishes(accepts: &[MediaType], call: &mut Call) {
     };
     let is_written =
         |types: &[MediaType]| types.iter().any(|one| accepts.iter().any(|a| a.encoding == one.encoding));
-    let mut set =
-        |name, value: String| headers.extend(HeaderValue::try_from(value).map(|value| (name, value)));
+    let mut set = |name, value: String| _ = value.try_into().map(|value| headers.insert(name, value));
     if !wishes.is_empty() {
         set(WISHES, Vec::from_iter(wishes.iter().map(|wish| wish.name)).join(","));
     }
