@@ -46,11 +46,20 @@ class Slice:
 class Load:
     """wrk on 64 connections. It is paused between slices, so that its connections stay open and warm."""
 
-    def __init__(self, rig: Rig, pair: Pair, body: str = BODY, path: str = PATH, header: str | None = None) -> None:
+    def __init__(
+        self,
+        rig: Rig,
+        pair: Pair,
+        body: str | bytes = BODY,
+        path: str = PATH,
+        header: str | None = None,
+        content_type: str = "application/json",
+    ) -> None:
         self.pair = pair
-        script = rig.write(f"wrk-{free_port()}.lua", f"wrk.method = 'POST'\nwrk.body = [[{body}]]\n")
+        escaped = "".join(f"\\{byte}" for byte in (body.encode() if isinstance(body, str) else body))
+        script = rig.write(f"wrk-{free_port()}.lua", f"wrk.method = 'POST'\nwrk.body = '{escaped}'\n")
         flags = ["--threads", 1, "--connections", CONNECTIONS, "--duration", "1h", "--timeout", "1s"]
-        flags += ["--header", "content-type: application/json", *(["--header", header] if header else [])]
+        flags += ["--header", f"content-type: {content_type}", *(["--header", header] if header else [])]
         self.wrk = rig.spawn(LOAD_CPU, "wrk", *flags, "--script", script, pair.url(path))
         wait_for(lambda: self._calls() > 10 * CONNECTIONS, "wrk to start")
         self.wrk.popen.send_signal(signal.SIGSTOP)

@@ -21,6 +21,7 @@ import durable
 import instructions
 import overheads
 import overload
+import payloads
 import scale
 import streams
 import workflows
@@ -56,6 +57,7 @@ GROUPS = {
     "calls": Group("Calls", calls.measure, [*PEERS, "wrk", "h2load"]),
     "overheads": Group("Documents, traces, start and idling", overheads.measure, ["nginx", "wrk"]),
     "scale": Group("Large configs and more workers", scale.measure, ["nginx", "wrk"]),
+    "encodings": Group("Schemas and encodings", payloads.measure, ["nginx", "wrk"]),
     "instructions": Group("Instructions", instructions.measure, ["nginx", "h2load", "valgrind"]),
     "bodies": Group("Large bodies", bodies.measure, PEERS),
     "streams": Group("Streams", streams.measure, [*PEERS, "wrk"]),
