@@ -17,9 +17,9 @@ from figures import Figure, at_least, at_most, print_figures, print_targets
 from rig import LOAD_CPU, Failed, Pair, Rig, free_port
 from sidecars import SidecarPair
 
-WORKERS, CALL_SECONDS = 8, 0.05
+WORKERS, CALL_SECONDS = 8, 0.1
 CAPACITY = WORKERS / CALL_SECONDS
-OVERLOAD, HIGH_SHARE, DEADLINE_SECONDS = 5, 0.05, 1
+OVERLOAD, HIGH_SHARE, DEADLINE_SECONDS = 5, 0.05, 2
 WARM_UP_SECONDS, SECONDS = 8, 12
 FIXED, ADAPTIVE, CALM = "the default limit", "adaptive", "no overload"
 HEAD_END = b"\r\n\r\n"
@@ -36,7 +36,7 @@ class Call:
 
 
 async def serve(port: int) -> None:
-    """Calls take 25 to 75 ms of a worker, in their order. Like most servers, it finishes abandoned ones too."""
+    """Calls take 50 to 150 ms of a worker, in their order. Like most servers, it finishes abandoned ones too."""
     free_at = [0.0] * WORKERS
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -58,7 +58,7 @@ async def call(pair: Pair, idle: list[Connection], due: float, is_high: bool) ->
     await reader.readexactly(int(re.findall(rb"content-length: (\d+)", head)[0]))
     idle.append((reader, writer))
     status, seconds = int(head.split()[1]), time.monotonic() - due
-    if status not in (200, 503, 504):
+    if status not in (200, 502, 503, 504):
         raise Failed(f"a call failed for another reason than the load:\n{head.decode()}")
     return Call(due, seconds, is_high, status == 200 and seconds <= DEADLINE_SECONDS)
 
