@@ -101,6 +101,9 @@ pub struct TopicPolicy {
     /// Who may subscribe. The publisher's sidecar checks it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_subscribers: Option<Vec<Senders>>,
+    /// The broker that its events go through, at the publisher and at each subscriber.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transport: Option<String>,
     /// The least that a publisher seals events with, and that a subscriber takes.
     pub seal: Seal,
 }

@@ -76,6 +76,7 @@ fn compile(mut tree: Value, origins: &Origins) -> Result<Config, Invalid> {
     config.actions.complete()?;
     config.actions.load_schemas(config.app.as_ref(), origins)?;
     config.delivery.check()?;
+    super::brokers::complete(&mut config, origins)?;
     config.workflows.complete()?;
     super::check_subscriptions(&config.subscribe, config.app.is_some())?;
     config.limits.check()?;

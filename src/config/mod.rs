@@ -3,6 +3,7 @@
 mod actions;
 mod adaptive;
 mod app;
+mod brokers;
 mod delivery;
 mod discovery;
 mod encodings;
@@ -34,6 +35,7 @@ use serde::{Deserialize, Serialize};
 pub use self::actions::*;
 pub use self::adaptive::*;
 pub use self::app::*;
+pub use self::brokers::{Broker, BrokerKind};
 pub use self::delivery::*;
 pub use self::discovery::*;
 pub use self::encodings::*;
@@ -99,6 +101,9 @@ pub struct Config {
     pub subscribe: Subscriptions,
     #[serde(default)]
     pub topics: BTreeMap<Topic, TopicPolicy>,
+    /// Message brokers, by the names that `transport` gives.
+    #[serde(default)]
+    pub brokers: BTreeMap<String, Broker>,
     #[serde(default)]
     pub delivery: Delivery,
     /// Steps across agents, which are undone in reverse if one fails.

@@ -31,6 +31,9 @@ pub struct Route {
     pub breaker: Breaker,
     /// `durable` sends every call through the outbox, as `requires_ack` does.
     pub delivery: Mode,
+    /// The broker that durable messages go through, by its name under `brokers`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transport: Option<String>,
     /// `msgpack` packs JSON payloads for the way between the two sidecars.
     pub encoding: HopEncoding,
     /// `sign` signs each message with the certificate, and `encrypt` also encrypts it to its recipient.
@@ -203,6 +206,14 @@ impl Routes {
     /// Each route, with its key.
     pub fn iter(&self) -> impl Iterator<Item = (String, &Route)> {
         self.by_key.iter().map(|(key, route)| (key.to_string(), route))
+    }
+
+    /// Each broker that a route or one of its actions names, with the route's key.
+    pub fn transports(&self) -> impl Iterator<Item = (String, &str)> {
+        self.iter().flat_map(|(key, route)| {
+            let all = route.actions.values().chain([route]);
+            all.filter_map(move |route| Some((key.clone(), route.transport.as_deref()?)))
+        })
     }
 
     fn exact(&self, to: &Agent) -> Option<&Route> {

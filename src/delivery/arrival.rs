@@ -83,7 +83,7 @@ impl Delivery {
             let mut loaded = 0;
             arrivals.into_iter().try_for_each(|arrival| {
                 let listener = Listener { events: listener.clone(), token, index: arrival.index, max_event };
-                delivery.take_in(tx, arrival, origin, listener, &mut loaded)
+                delivery.take_in(tx, arrival, Some(origin), listener, &mut loaded)
             })
         });
         if let Err(error) = stored.await {
@@ -102,7 +102,7 @@ impl Delivery {
         }))
     }
 
-    async fn admit(
+    pub(super) async fn admit(
         self: &Arc<Self>,
         config: &Config,
         peer: Option<&Agent>,
@@ -110,6 +110,7 @@ impl Delivery {
         mut item: Item,
     ) -> Result<Arrival> {
         let message = Message::read(item.message.clone())?;
+        let needs_admission = peer.is_some() || message.needs_admission;
         let (timeout_ms, max_id) =
             (message.timeout_ms, if peer.is_some() { config.limits.id.0 } else { usize::MAX });
         let mut call = message.into_call(peer, max_id)?;
@@ -117,7 +118,7 @@ impl Delivery {
             Box::pin(self.outbound.sealer.open_hop(config, &self.holder, &mut call)).await?;
         }
         let (key, mut outcome) = (Key::at_receiver(&call), None);
-        if peer.is_some() {
+        if needs_admission {
             outcome = self.admit_call(config, &mut call).await.inspect_err(|error| {
                 let label = call.label();
                 Record::received(

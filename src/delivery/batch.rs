@@ -46,7 +46,7 @@ impl Delivery {
         let taken = self.store.run(move |tx| {
             tickets
                 .into_iter()
-                .filter_map(|ticket| take(tx, ticket, store).transpose())
+                .filter_map(|ticket| take(tx, ticket, Some(store)).transpose())
                 .collect::<Sql<Vec<_>>>()
         });
         let delivery = self.clone();
@@ -118,7 +118,7 @@ impl Delivery {
         }
     }
 
-    fn item(&self, config: &Config, held: &Held, ticket: &Ticket, message: &Bytes) -> Item {
+    pub(super) fn item(&self, config: &Config, held: &Held, ticket: &Ticket, message: &Bytes) -> Item {
         let route = config.outbound.get(held.lane.to.as_ref().unwrap_or(&config.agent));
         let timeouts = &route.actions.get(&ticket.action).unwrap_or(route).timeouts;
         let (policy, age) = (&config.delivery, (self.store.now() - ticket.created).max(0));

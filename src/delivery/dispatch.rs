@@ -31,9 +31,10 @@ impl Delivery {
     pub(super) async fn dispatch(
         self: &Arc<Self>,
         lane: &Arc<Lane>,
-        tickets: Vec<Ticket>,
+        mut tickets: Vec<Ticket>,
     ) -> Result<bool, Error> {
         let config = self.config.load_full();
+        let diverted = self.divert(&config, lane, &mut tickets).await;
         let (plan, trouble) = self.plan(&config, lane, tickets).await;
         let has_ended = !plan.end.is_empty();
         if has_ended {
@@ -65,7 +66,7 @@ impl Delivery {
                 tickets = rest;
             }
         }
-        match trouble {
+        match trouble.or(diverted.err()) {
             Some(error) if !has_ended => Err(error),
             trouble => Ok(trouble.is_some()),
         }
@@ -117,7 +118,7 @@ impl Delivery {
     }
 
     /// The outcome of a message that need not be sent. One that a store may have is for that store to judge.
-    fn is_over(&self, config: &Config, lane: &Lane, ticket: &Ticket) -> Option<Outcome> {
+    pub(super) fn is_over(&self, config: &Config, lane: &Lane, ticket: &Ticket) -> Option<Outcome> {
         let max_age = config.delivery.max_age;
         if ticket.resent {
             None

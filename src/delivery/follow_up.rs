@@ -40,7 +40,7 @@ impl FollowUp {
     fn request(&self, tx: &Tx) -> Sql<Option<Request>> {
         let select = "SELECT seq, state, lane, callback IS NOT NULL, reply_id IS NOT NULL FROM outbox
                       WHERE id = ?1 AND (lane = ?2 OR lane GLOB ?2 || '/*')
-                      AND (reply_id = ?3 OR reply_id IS NULL AND (state = 4 OR state < 3 AND (resent OR redelivered)))
+                      AND (reply_id = ?3 OR reply_id IS NULL AND (state IN (4, 7) OR state < 3 AND (resent OR redelivered)))
                       ORDER BY seq DESC";
         tx.row(select, [&self.correlation_id, &self.sender, &self.id], |row| {
             Ok(Request {

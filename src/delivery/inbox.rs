@@ -43,7 +43,7 @@ impl Delivery {
         self: &Arc<Self>,
         tx: &mut Tx,
         arrival: Arrival,
-        origin: InstanceId,
+        origin: Option<InstanceId>,
         listener: Listener,
         loaded: &mut usize,
     ) -> Sql<()> {
@@ -104,7 +104,7 @@ impl Delivery {
         self: &Arc<Self>,
         tx: &mut Tx,
         arrival: Arrival,
-        origin: InstanceId,
+        origin: Option<InstanceId>,
         listener: Listener,
     ) -> Sql<()> {
         let Arrival { key, item, call, outcome, .. } = arrival;
@@ -137,7 +137,7 @@ impl Delivery {
             attempts: 0,
             seen,
             noted,
-            origin: Some(origin),
+            origin,
             sender: call.envelope.sender.clone(),
             priority: call.envelope.priority,
             message: Some(item.message).filter(|message| message.len() <= SMALL),

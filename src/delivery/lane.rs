@@ -29,7 +29,7 @@ const LINGER: Duration = Duration::from_secs(30);
 
 pub struct Lane {
     pub name: String,
-    /// None for a lane into this sidecar's own inbox.
+    /// None for a lane into this sidecar's own inbox, and for one of events to a broker.
     pub to: Option<Agent>,
     wake: Notify,
     in_window: AtomicUsize,

@@ -35,6 +35,9 @@ pub struct Message {
     /// For a callback, the path on the agent or the URL that it is posted to as it is.
     #[prost(string, tag = 9)]
     pub post_to: String,
+    /// It came from a broker: its sender is proven, but unlike others that start here it is not admitted yet.
+    #[prost(bool, tag = 10)]
+    pub needs_admission: bool,
 }
 
 impl Message {
@@ -56,6 +59,7 @@ impl Message {
             recipient: envelope.recipient.to_string(),
             timeout_ms: timeout.map_or(0, |ms| ms.max(1)),
             post_to: String::new(),
+            needs_admission: false,
         }
     }
 

@@ -2,11 +2,12 @@
 //!
 //! `submit` syncs a message to the outbox. Its `lane` sends it in a `batch` to the recipient's `inbox`,
 //! which syncs it, sees it through to the agent (`pending`, `attempt`), and reports the outcome. A topic
-//! is one row for each subscriber, and a callback is a message too.
+//! is one row for each subscriber, and a callback is a message too. One of `brokers` may replace the batch.
 
 mod arrival;
 mod attempt;
 mod batch;
+mod brokers;
 mod callback;
 mod dead_letters;
 mod dispatch;
@@ -39,6 +40,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use self::attempt::IDEMPOTENCY_KEY;
+use self::brokers::Brokers;
 use self::lane::Lane;
 use self::message::Message;
 use self::outbox::New;
@@ -85,6 +87,7 @@ pub struct Delivery {
     pending: Mutex<HashMap<i64, watch::Sender<Word>>>,
     runs: TaskTracker,
     gate: Gate,
+    brokers: Brokers,
     owner: OnceLock<Arc<dyn Owner>>,
     shared: Option<SharedRecord>,
     memory: Memory,
@@ -128,6 +131,7 @@ impl Delivery {
             finished: Default::default(),
             pending: Mutex::default(),
             runs: TaskTracker::new(),
+            brokers: Brokers::new(&config),
             gate: Gate::new(config.delivery.concurrency.get()),
             owner: OnceLock::new(),
             shared: config.delivery.dedup.as_deref().map(SharedRecord::new).transpose()?,
@@ -142,13 +146,21 @@ impl Delivery {
         Ok(delivery)
     }
 
-    pub fn configure(&self, config: &Config) {
+    pub fn configure(self: &Arc<Self>, config: &Config) {
+        self.subscribe(config);
         self.gate.set_limit(config.delivery.concurrency.get());
     }
 
     /// Syncs a call of this sidecar's agent to the outbox.
     pub async fn submit(self: &Arc<Self>, config: &Config, call: &mut Call) -> Result<Receipt> {
-        self.prepare(config, call).await?;
+        let broker = self.brokers.of(config, call)?;
+        if broker.is_none() {
+            check_store_lasts(config)?;
+        }
+        self.prepare(call).await?;
+        if let (Some(broker), Some(body)) = (broker, call.body.whole()) {
+            broker.check_size(body.len())?;
+        }
         let lanes = self.lanes_of(config, &call.envelope.recipient).await?;
         let mut new = New::of(call, &Message::of(call), lanes);
         new.callback = self.callback_of(config, call).await?;
@@ -162,17 +174,18 @@ impl Delivery {
         {
             new.store = self.context.requests.find(to, request.spelling());
         }
-        self.store_new(new).await
+        let receipt = self.store_new(new).await?;
+        if broker.is_some() && config.state_volatile { self.confirmed(receipt).await } else { Ok(receipt) }
     }
 
     /// Syncs an admitted call of a peer that has no sidecar, and so no outbox but this one.
     pub async fn submit_for_peer(self: &Arc<Self>, config: &Config, call: &mut Call) -> Result<Receipt> {
-        self.prepare(config, call).await?;
+        check_store_lasts(config)?;
+        self.prepare(call).await?;
         self.store_new(New::of(call, &Message::of(call), vec![LOCAL_LANE.to_owned()])).await
     }
 
-    async fn prepare(&self, config: &Config, call: &mut Call) -> Result<()> {
-        check_store_lasts(config)?;
+    async fn prepare(&self, call: &mut Call) -> Result<()> {
         if call.head.is_grpc() || call.head.headers.contains_key(names::UPGRADE) {
             return Err(Code::InvalidRequest
                 .because("gRPC and WebSocket need an open connection, so they cannot be durable"));

@@ -29,6 +29,8 @@ pub enum State {
     Accepted = 4,
     Completed = 5,
     Cancelled = 6,
+    /// A broker has it, so its lane and its session are done with it. Its reply is due by `forget`.
+    Published = 7,
 }
 
 impl State {
@@ -38,7 +40,8 @@ impl State {
 
     /// As a status shows it.
     pub fn name(self) -> &'static str {
-        ["sending", "sending", "sending", "dead", "accepted", "completed", "cancelled"][self as usize]
+        ["sending", "sending", "sending", "dead", "accepted", "completed", "cancelled", "delivered"]
+            [self as usize]
     }
 
     pub fn read(row: &rusqlite::Row, column: usize) -> Sql<Self> {
@@ -50,6 +53,7 @@ impl State {
             Self::Accepted,
             Self::Completed,
             Self::Cancelled,
+            Self::Published,
         ];
         let number: u8 = row.get(column)?;
         states
@@ -188,7 +192,7 @@ impl Delivery {
 
     /// Records an outcome, given as an encoded `Outcome`. One for a finished row or an earlier round is stale.
     pub(super) fn finish(self: &Arc<Self>, tx: &mut Tx, seq: i64, round: u32, encoded: &Bytes) -> Sql<()> {
-        let current = "SELECT outcome FROM outbox WHERE seq = ? AND round = ? AND state < 3";
+        let current = "SELECT outcome FROM outbox WHERE seq = ? AND round = ? AND (state < 3 OR state = 7)";
         let Some(early_reply) = tx.row(current, params![seq, round], |row| row.get::<_, Option<i64>>(0))?
         else {
             return Ok(());
@@ -261,17 +265,23 @@ impl Delivery {
         tx.book(&lane, Totals { bytes: size - old_size, unfinished: -i64::from(!was.is_finished()), dead });
 
         if let (Some(session), State::Ready | State::Taken) = (session, was) {
-            let next = "UPDATE outbox SET state = 1 WHERE seq = (SELECT min(seq) FROM outbox WHERE session = ? AND state < 3)
-                        RETURNING lane";
-            if let Some(lane) = tx.row(next, [session], |row| row.get(0))? {
-                self.wake_after(tx, lane);
-            }
+            self.release_next(tx, &session)?;
         }
         let (delivery, error) = (
             self.clone(),
             outcome.filter(|_| state == State::Dead).and_then(|o| Outcome::read(o.clone()).error()),
         );
         tx.after(move || delivery.closed(&id, &lane, state, error));
+        Ok(())
+    }
+
+    /// Makes a session's next message ready.
+    pub(super) fn release_next(self: &Arc<Self>, tx: &mut Tx, session: &str) -> Sql<()> {
+        let next = "UPDATE outbox SET state = 1 WHERE seq = (SELECT min(seq) FROM outbox WHERE session = ? AND state < 3)
+                    RETURNING lane";
+        if let Some(lane) = tx.row(next, [session], |row| row.get(0))? {
+            self.wake_after(tx, lane);
+        }
         Ok(())
     }
 

@@ -22,7 +22,7 @@ const NARROW: [&str; 12] = [
 
 fn statements() -> Vec<String> {
     let folder = |name| std::fs::read_dir(format!("{}/src/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    let files = folder("delivery").chain(folder("workflow"));
+    let files = folder("delivery").chain(folder("delivery/brokers")).chain(folder("workflow"));
     let sources: Vec<_> =
         files.filter_map(|file| std::fs::read_to_string(file.unwrap().path()).ok()).collect();
     let is_sql = |text: &&str| {

@@ -196,6 +196,10 @@ impl Delivery {
                     self.wake_after(tx, copy.lane);
                     is_open = true;
                 }
+                // A broker cannot take it back.
+                State::Published => {
+                    drop(tx.execute("UPDATE outbox SET cancel = 1 WHERE seq = ?", [copy.seq])?)
+                }
                 State::Accepted => self.close(tx, copy.seq, State::Cancelled, None)?,
                 _ => self.finish(tx, copy.seq, copy.round, &Outcome::cancelled().encode_to_vec().into())?,
             }

@@ -41,8 +41,8 @@ pub fn ready(tx: &Tx, lane: &str, lowest: Priority, most: usize) -> Sql<Vec<Tick
     })
 }
 
-/// Gives the message, unless it was cancelled since the lane read its ticket.
-pub fn take(tx: &Tx, mut ticket: Ticket, store: InstanceId) -> Sql<Option<(Ticket, Bytes)>> {
+/// Gives the message, unless it was cancelled since the lane read its ticket. A broker has no `store`.
+pub fn take(tx: &Tx, mut ticket: Ticket, store: Option<InstanceId>) -> Sql<Option<(Ticket, Bytes)>> {
     let read = "SELECT cancel, data FROM outbox JOIN blobs ON blobs.id = message WHERE seq = ? AND state = 1";
     let Some((cancel, message)) =
         tx.row(read, [ticket.seq], |row| Ok((row.get(0)?, row.get::<_, Vec<u8>>(1)?)))?
@@ -51,7 +51,7 @@ pub fn take(tx: &Tx, mut ticket: Ticket, store: InstanceId) -> Sql<Option<(Ticke
     };
     tx.execute(
         "UPDATE outbox SET state = 2, store = ?, resent = 1 WHERE seq = ?",
-        params![store.0 as i64, ticket.seq],
+        params![store.map(|store| store.0 as i64), ticket.seq],
     )?;
     ticket.cancel = cancel;
     Ok(Some((ticket, message.into())))

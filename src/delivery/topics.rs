@@ -1,7 +1,7 @@
 //! Who gets a copy of an event.
 
-use super::Delivery;
-use crate::config::Config;
+use super::{Delivery, brokers};
+use crate::config::{Config, TopicPolicy};
 use crate::envelope::{Agent, Recipient, Topic};
 use crate::error::{Code, Result};
 
@@ -10,20 +10,19 @@ impl Delivery {
     pub async fn lanes_of(&self, config: &Config, recipient: &Recipient) -> Result<Vec<String>> {
         match recipient {
             Recipient::Agent(agent) => Ok(vec![agent.to_string()]),
-            Recipient::Topic(topic) => {
-                Ok(self.subscribers(config, topic).await?.iter().map(Agent::to_string).collect())
-            }
+            Recipient::Topic(topic) => match config.topics.get(topic) {
+                Some(policy) if !policy.lets_publish(&config.agent) => Err(Code::Forbidden
+                    .because(format!("{} may not publish to {topic}", config.agent))
+                    .key(format!("topics.{topic}.allow"))),
+                Some(TopicPolicy { transport: Some(broker), .. }) => Ok(vec![brokers::event_lane(broker)]),
+                _ => Ok(self.subscribers(config, topic).await?.iter().map(Agent::to_string).collect()),
+            },
         }
     }
 
     /// One address for each subscribing name.
-    async fn subscribers(&self, config: &Config, topic: &Topic) -> Result<Vec<Agent>> {
+    pub(super) async fn subscribers(&self, config: &Config, topic: &Topic) -> Result<Vec<Agent>> {
         let policy = config.topics.get(topic);
-        if policy.is_some_and(|policy| !policy.lets_publish(&config.agent)) {
-            return Err(Code::Forbidden
-                .because(format!("{} may not publish to {topic}", config.agent))
-                .key(format!("topics.{topic}.allow")));
-        }
         let mut subscribers = policy.map(|policy| policy.subscribers.clone()).unwrap_or_default();
         if let Some(local) = &self.discovery.local {
             subscribers.extend(local.subscriptions.subscribers(topic));

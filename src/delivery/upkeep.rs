@@ -38,11 +38,16 @@ impl Delivery {
             loop {
                 let window = delivery.config.load().delivery.dedup_window.0;
                 tokio::time::sleep((window / 4).clamp(Duration::from_millis(250), LONGEST_PAUSE)).await;
-                while !delivery.store.totals().is_empty() && delivery.store.run(forget).await.unwrap_or(false)
-                {
-                }
+                while !delivery.store.totals().is_empty() && delivery.sweep().await {}
             }
         });
+    }
+
+    /// Says whether there is more to forget.
+    async fn sweep(self: &Arc<Self>) -> bool {
+        let delivery = self.clone();
+        let sweep = move |tx: &mut Tx| Ok(delivery.give_up_replies(tx, SWEEP)? == SWEEP || forget(tx)?);
+        self.store.run(sweep).await.unwrap_or(false)
     }
 
     /// An outbox row has reached a finished state.
@@ -77,6 +82,7 @@ impl Delivery {
     pub async fn drained(&self) {
         self.runs.close();
         self.runs.wait().await;
+        self.brokers.flush().await;
         while self.lane_totals().any(|(lane, totals)| totals.unfinished > 0 && !lane.starts_with(LOCAL_LANE))
         {
             tokio::time::sleep(DRAIN_POLL).await;
@@ -89,6 +95,7 @@ impl Delivery {
     }
 
     pub async fn report(&self, gauges: &mut Gauges) {
+        self.brokers.report(gauges);
         let lanes: Vec<_> = self.lane_totals().collect();
         let by_peer = |value: fn(&Totals) -> i64| {
             lanes.iter().map(move |(lane, totals)| (vec![("peer", lane.clone())], value(totals) as f64))

@@ -21,7 +21,8 @@ const POLL: Duration = Duration::from_millis(500);
 const SETTLE: Duration = Duration::from_millis(250);
 
 /// Sections that are read once, at the start.
-const FIXED: [&str; 14] = [
+const FIXED: [&str; 15] = [
+    "/brokers",
     "/delivery/dedup",
     "/discovery/registry",
     "/listen/outbound",

@@ -1,0 +1,238 @@
+//! Keeps a subscription to each address that this sidecar reads, and gives each message a task.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use futures_util::{FutureExt, StreamExt};
+use http::HeaderValue;
+use tokio::sync::oneshot::{self, error::TryRecvError};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::super::Delivery;
+use super::super::lane::{FIRST_PAUSE, LAST_PAUSE};
+use super::address::{Address, Kind};
+use super::{Lease, Link, Messages, Received, trouble};
+use crate::config::Config;
+use crate::envelope::document::Parts;
+use crate::envelope::names;
+use crate::error::{Class, Code, Result};
+use crate::policy::backoff;
+use crate::protocol::payloads::document;
+
+/// A reply needs only a write, and many share one sync.
+const REPLY_PREFETCH: u16 = 256;
+
+/// One stretch of reading an address.
+pub struct Subscription {
+    pub link: Arc<Link>,
+    pub address: Address,
+    /// Names its messages in the inbox.
+    pub token: u64,
+    /// From then on, its messages are not started or tried again, but given back.
+    ended: CancellationToken,
+}
+
+/// A document as it came, and taken apart.
+pub struct Consumed {
+    pub document: Bytes,
+    pub redelivered: bool,
+    parts: Result<Parts>,
+}
+
+impl Consumed {
+    pub fn parts(&self) -> Result<Parts> {
+        let Parts { headers, body } = self.parts.as_ref().map_err(Clone::clone)?;
+        Ok(Parts { headers: headers.clone(), body: body.clone() })
+    }
+
+    /// The scope of its order. It is read before the seal is checked, as it only ever delays a message.
+    fn session(&self) -> Option<[HeaderValue; 2]> {
+        let headers = &self.parts.as_ref().ok()?.headers;
+        Some([headers.get(names::SENDER)?.clone(), headers.get(names::SESSION_ID)?.clone()])
+    }
+}
+
+impl Delivery {
+    /// Starts and ends subscriptions to match `config`.
+    pub(in crate::delivery) fn subscribe(self: &Arc<Self>, config: &Config) {
+        let (own, mut wanted) = (&config.agent, BTreeMap::new());
+        for (name, link) in &self.brokers.links {
+            let sends = config.outbound.transports().any(|(_, transport)| transport == name);
+            let topics = config.subscribe.keys().filter(|topic| {
+                config.topics.get(topic).is_some_and(|policy| policy.transport.as_ref() == Some(name))
+            });
+            let mut addresses: Vec<_> = topics.map(|topic| Address::topic(topic, own)).collect();
+            addresses.extend(sends.then(|| Address::replies(own, self.store.id)));
+            // An agent that only calls still gets the replies that were promised for later.
+            if config.app.is_some() || sends {
+                addresses.extend([own, &own.unversioned()].map(Address::agent));
+            }
+            wanted.extend(
+                addresses.into_iter().map(|address| ((name.clone(), address.name.clone()), (link, address))),
+            );
+        }
+        let mut subscriptions = self.brokers.subscriptions.lock();
+        subscriptions.retain(|key, _| wanted.contains_key(key));
+        for (key, (link, address)) in wanted {
+            subscriptions.entry(key).or_insert_with(|| {
+                let stop =
+                    if address.kind == Kind::Replies { &self.stopped } else { &self.draining }.child_token();
+                let reading = self.clone().keep_reading(link.clone(), address);
+                tokio::spawn(stop.clone().run_until_cancelled_owned(reading));
+                stop.drop_guard()
+            });
+        }
+    }
+
+    async fn keep_reading(self: Arc<Self>, link: Arc<Link>, address: Address) {
+        self.recovered.cancelled().await;
+        let prefetch = if address.kind == Kind::Replies { REPLY_PREFETCH } else { link.config.prefetch() };
+        let (mut failures, mut last) = (0, None);
+        loop {
+            let error = match link.consume(&address, prefetch).await {
+                Ok((messages, connection)) => {
+                    tracing::info!(broker = link.name, address = address.name, "consuming");
+                    let (since, result) = (Instant::now(), self.read(&link, &address, messages).await);
+                    if result.is_ok() || since.elapsed() > LAST_PAUSE {
+                        (failures, last) = (0, None);
+                    }
+                    match result {
+                        Ok(()) => {
+                            self.agent_is(true).await;
+                            continue;
+                        }
+                        Err(error) => link.blame(&connection, error),
+                    }
+                }
+                Err(error) => error,
+            };
+            if last.replace(error.detail.clone()).is_none_or(|last| last != error.detail) {
+                tracing::warn!(
+                    broker = link.name,
+                    address = address.name,
+                    cause = error.detail,
+                    "cannot consume"
+                );
+            }
+            failures += 1;
+            tokio::time::sleep(backoff(failures, FIRST_PAUSE, LAST_PAUSE)).await;
+        }
+    }
+
+    async fn agent_is(&self, up: bool) {
+        let _ = self.inbound.greetings().wait_for(|greeting| greeting.up == up).await;
+    }
+
+    /// Until the messages fail, or the agent is down and they are better left to other replicas.
+    async fn read(
+        self: &Arc<Self>,
+        link: &Arc<Link>,
+        address: &Address,
+        mut messages: Messages,
+    ) -> Result<()> {
+        let ended = CancellationToken::new();
+        let _end = ended.clone().drop_guard();
+        let from = Arc::new(Subscription {
+            link: link.clone(),
+            address: address.clone(),
+            token: rand::random(),
+            ended,
+        });
+        let needs_agent = address.kind != Kind::Replies && self.config.load().app.is_some();
+        let mut agent_down = std::pin::pin!(self.agent_is(false));
+        // For each session that has a message here, the end of its last one.
+        let mut sessions: HashMap<_, oneshot::Receiver<()>> = HashMap::default();
+        loop {
+            let next = tokio::select! {
+                biased;
+                () = &mut agent_down, if needs_agent => return Ok(()),
+                next = messages.next() => next.unwrap_or_else(|| Err(trouble("the subscription has ended"))),
+            };
+            // The broker gives what is here to other replicas now, so an attempt that is yet to start is marked.
+            let Received { document, redelivered, lease } =
+                next.inspect_err(|_| self.renew(from.token, Duration::ZERO))?;
+            link.consumed.fetch_add(1, Relaxed);
+            let consumed = Consumed {
+                parts: document::parse(&document, &self.config.load().limits),
+                document,
+                redelivered,
+            };
+            let (done, end) = oneshot::channel();
+            let before = consumed.session().filter(|_| address.has_sessions()).and_then(|session| {
+                sessions.retain(|_, end| end.try_recv() == Err(TryRecvError::Empty));
+                sessions.insert(session, end)
+            });
+            tokio::spawn(self.clone().settle(from.clone(), consumed, lease, before).map(|()| drop(done)));
+        }
+    }
+
+    async fn settle(
+        self: Arc<Self>,
+        from: Arc<Subscription>,
+        consumed: Consumed,
+        lease: Box<dyn Lease>,
+        before: Option<oneshot::Receiver<()>>,
+    ) {
+        let work = async {
+            if let Some(before) = before {
+                let _ = before.await;
+            }
+            if from.ended.is_cancelled() {
+                return None;
+            }
+            match from.address.kind {
+                Kind::Replies => self.take_reply_or_drop(&from, &consumed).await,
+                _ => self.take_message(&from, &consumed).await,
+            }
+        };
+        let safe = tokio::select! { biased; safe = work => safe, () = lease.extend() => None };
+        match safe {
+            Some(_until_acknowledged) => lease.acknowledge().await,
+            None => lease.give_back().await,
+        }
+    }
+
+    async fn take_reply_or_drop(self: &Arc<Self>, from: &Subscription, reply: &Consumed) -> Option<Safe> {
+        let take = || async { self.take_reply(&self.config.load_full(), &from.link, reply.parts()?).await };
+        if let Err(error) = from.persist(take).await? {
+            tracing::warn!(
+                broker = from.link.name,
+                error = error.code.as_str(),
+                cause = error.detail,
+                "a reply is refused"
+            );
+        }
+        Some(self.runs.token())
+    }
+}
+
+/// Says that a message may be acknowledged. A drain waits for it.
+pub type Safe = tokio_util::task::task_tracker::TaskTrackerToken;
+
+impl Subscription {
+    /// Tries until `work` passes or its message is at fault. Gives nothing if the subscription ends first.
+    pub async fn persist<T, F: Future<Output = Result<T>>>(&self, work: impl Fn() -> F) -> Option<Result<T>> {
+        for failures in 1.. {
+            match work().await {
+                Err(error) if error.code.class() != Class::Business && error.code != Code::Expired => {
+                    if failures == 1 && error.code.class() == Class::System {
+                        tracing::warn!(
+                            broker = self.link.name,
+                            cause = error.detail,
+                            "a consumed message waits"
+                        );
+                    }
+                    let pause = tokio::time::sleep(backoff(failures, FIRST_PAUSE, LAST_PAUSE));
+                    self.ended.run_until_cancelled(pause).await?;
+                }
+                result => return Some(result),
+            }
+        }
+        None
+    }
+}

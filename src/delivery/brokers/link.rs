@@ -1,0 +1,138 @@
+//! Keeps a connection to one broker, and makes another after any trouble.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use super::{Address, Broker, Messages, Post, amqp, nats, trouble};
+use crate::config::{self, BrokerKind, Seal};
+use crate::error::{Class, Code, Delivered, Error, Result};
+
+/// For connecting, and for each answer of the broker. Making many replicated queues can take seconds.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// Past this many addresses, they are declared anew.
+const MAX_DECLARED: usize = 4096;
+
+pub struct Link {
+    pub name: String,
+    pub config: config::Broker,
+    current: ArcSwap<Connection>,
+    pub published: AtomicU64,
+    pub consumed: AtomicU64,
+    pub dead: AtomicU64,
+}
+
+/// One try at connecting, whose result all who wait for it share.
+#[derive(Default)]
+pub struct Connection {
+    broker: OnceCell<Result<Box<dyn Broker>>>,
+    declared: Mutex<HashMap<String, Arc<OnceCell<Result<()>>>>>,
+}
+
+impl Link {
+    pub fn new(name: &str, config: &config::Broker) -> Arc<Self> {
+        let (current, published, consumed, dead) = Default::default();
+        Arc::new(Self { name: name.to_owned(), config: config.clone(), current, published, consumed, dead })
+    }
+
+    pub fn is_up(&self) -> bool {
+        matches!(self.current.load().broker.get(), Some(Ok(_)))
+    }
+
+    /// Without a signature, a message's sender is only what the broker says.
+    pub fn least_seal(&self) -> Seal {
+        if self.config.trusted { Seal::None } else { Seal::Sign }
+    }
+
+    pub async fn connect(&self) -> Result<()> {
+        let connection = self.current.load_full();
+        self.broker(&connection).await.map(drop).map_err(|error| self.blame(&connection, error))
+    }
+
+    /// Refuses at once what the broker would.
+    pub fn check_size(&self, bytes: usize) -> Result<()> {
+        let (name, limit) = (&self.name, self.config.max_message());
+        if bytes > limit.0 {
+            return Err(Code::TooLarge
+                .because(format!(
+                    "the broker {name} takes messages of up to {limit}, and this has {bytes} bytes"
+                ))
+                .key(format!("brokers.{name}.max_message")));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn publish(&self, to: &Address, post: &Post) -> Result<()> {
+        let connection = self.current.load_full();
+        let publish = async {
+            let published = patiently(self.declared(&connection, to).await?.publish(to, post)).await;
+            published.map_err(|error| match error.code {
+                Code::TooLarge => error,
+                _ => error.delivered(Delivered::Maybe),
+            })
+        };
+        publish.await.map_err(|error| self.blame(&connection, error))?;
+        self.published.fetch_add(1, Relaxed);
+        Ok(())
+    }
+
+    /// Also gives the connection, which is to be blamed if the messages end.
+    pub(super) async fn consume(&self, from: &Address, prefetch: u16) -> Result<(Messages, Arc<Connection>)> {
+        let connection = self.current.load_full();
+        let consume =
+            async { patiently(self.declared(&connection, from).await?.consume(from, prefetch)).await };
+        let messages = consume.await.map_err(|error| self.blame(&connection, error))?;
+        Ok((messages, connection))
+    }
+
+    /// Gives up the connection that an error came from, unless the message was at fault.
+    pub fn blame(&self, connection: &Arc<Connection>, error: Error) -> Error {
+        if error.code.class() != Class::Business {
+            self.current.compare_and_swap(connection, Arc::default());
+        }
+        error.about(format_args!("the broker {}", self.name)).key(format!("brokers.{}", self.name))
+    }
+
+    async fn broker<'a>(&self, connection: &'a Connection) -> Result<&'a dyn Broker> {
+        let made = connection.broker.get_or_init(|| Box::pin(patiently(dial(&self.config)))).await;
+        made.as_deref().map_err(Error::clone)
+    }
+
+    async fn declared<'a>(&self, connection: &'a Connection, address: &Address) -> Result<&'a dyn Broker> {
+        let broker = self.broker(connection).await?;
+        let once = {
+            let mut declared = connection.declared.lock();
+            if declared.len() >= MAX_DECLARED {
+                declared.clear();
+            }
+            declared.entry(address.name.clone()).or_default().clone()
+        };
+        let made = once.get_or_init(|| patiently(broker.declare(address))).await.clone();
+        made.map(|()| broker).map_err(|error| error.about(format_args!("cannot make {}", address.name)))
+    }
+}
+
+async fn dial(config: &config::Broker) -> Result<Box<dyn Broker>> {
+    let (kind, url) = config.server();
+    let broker = match kind {
+        BrokerKind::Nats => nats::connect(url, config).await,
+        BrokerKind::Amqp => amqp::connect(url, config).await,
+        #[cfg(feature = "kafka")]
+        BrokerKind::Kafka => super::kafka::connect(url, config).await,
+        #[cfg(feature = "pulsar")]
+        BrokerKind::Pulsar => super::pulsar::connect(url, config).await,
+        #[cfg(not(all(feature = "kafka", feature = "pulsar")))]
+        _ => Err(trouble("this build lacks its cargo feature")),
+    };
+    broker.map_err(|error| error.about(format_args!("cannot connect to {url}")))
+}
+
+async fn patiently<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Err(trouble(format!("no answer within {} s", PATIENCE.as_secs())));
+    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(late)
+}

@@ -1,0 +1,139 @@
+//! A broker in the place of the hop between an outbox and an inbox.
+//!
+//! A lane hands its messages to `publish`. At the recipient, `consume` keeps the subscriptions, and `intake`
+//! sees each message through the inbox, publishes its reply, and only then acknowledges it. Back at the sender,
+//! `replies` records the outcome. `form` is what they all look like on the broker.
+
+mod address;
+mod amqp;
+mod consume;
+mod form;
+mod intake;
+#[cfg(feature = "kafka")]
+mod kafka;
+mod link;
+mod nats;
+mod publish;
+#[cfg(feature = "pulsar")]
+mod pulsar;
+mod replies;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
+use parking_lot::Mutex;
+use tokio_util::sync::DropGuard;
+
+use self::address::Address;
+use self::link::Link;
+pub use self::publish::event_lane;
+use crate::config::Config;
+use crate::error::{Code, Error, Result};
+use crate::telemetry::Gauges;
+
+/// The broker's header that says why a dead letter is one.
+const CAUSE: &str = "sidecar-error";
+/// How long replies wait for a sidecar that does not come back.
+const REPLY_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+/// Acknowledgements are sent in the background, within this time.
+const ACK_DELAY: Duration = Duration::from_millis(250);
+
+/// One connection to a broker. After an error that is not the message's own fault, `Link` makes another.
+trait Broker: Send + Sync {
+    /// Makes what an address needs in order to keep messages, unless it is there.
+    fn declare<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<()>>;
+
+    /// Ready once the broker has confirmed that it keeps the message. Many may be under way at once.
+    fn publish<'a>(&'a self, to: &'a Address, post: &'a Post) -> BoxFuture<'a, Result<()>>;
+
+    /// Shares an address's messages with its reader's other replicas, with up to `prefetch` unsettled here.
+    /// Those of a session come in order, and to one replica at a time. Leases outlive the stream.
+    fn consume<'a>(&'a self, from: &'a Address, prefetch: u16) -> BoxFuture<'a, Result<Messages>>;
+}
+
+type Messages = BoxStream<'static, Result<Received>>;
+
+struct Post {
+    document: Bytes,
+    session: Option<String>,
+    /// For the header `CAUSE`.
+    cause: Option<String>,
+}
+
+struct Received {
+    document: Bytes,
+    /// Whether a reader may have had it before.
+    redelivered: bool,
+    lease: Box<dyn Lease>,
+}
+
+/// A reader's hold on one message. If settling fails, the broker delivers the message again.
+trait Lease: Send + Sync {
+    /// Tells the broker for ever that the message is still being worked on.
+    fn extend(&self) -> BoxFuture<'_, ()> {
+        Box::pin(std::future::pending())
+    }
+
+    fn acknowledge(self: Box<Self>) -> BoxFuture<'static, ()>;
+
+    /// Comes only after the stream is dropped, so a broker may wait until the last lease is gone too.
+    fn give_back(self: Box<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async {})
+    }
+}
+
+pub struct Brokers {
+    links: BTreeMap<String, Arc<Link>>,
+    /// What is consumed, by broker and address. Dropping a guard ends its subscription.
+    subscriptions: Mutex<BTreeMap<(String, String), DropGuard>>,
+}
+
+impl Brokers {
+    pub fn new(config: &Config) -> Self {
+        let links = config.brokers.iter().map(|(name, broker)| (name.clone(), Link::new(name, broker)));
+        Self { links: links.collect(), subscriptions: Mutex::default() }
+    }
+
+    fn link(&self, name: &str) -> Result<&Arc<Link>> {
+        self.links.get(name).ok_or_else(|| {
+            Code::Unreachable
+                .because(format!("this sidecar was started without the broker {name}"))
+                .key("brokers")
+        })
+    }
+
+    /// Waits for the acknowledgements so far to have left.
+    pub async fn flush(&self) {
+        if !self.links.is_empty() {
+            tokio::time::sleep(ACK_DELAY).await;
+        }
+    }
+
+    pub fn report(&self, gauges: &mut Gauges) {
+        let label = |link: &Link| ("broker", link.name.clone());
+        let up = self.links.values().map(|link| (vec![label(link)], f64::from(link.is_up())));
+        gauges.each("broker_up", "1 while there is a working connection to the broker", up);
+        let counts = self.links.values().flat_map(|link| {
+            [("published", &link.published), ("consumed", &link.consumed), ("dead", &link.dead)]
+                .map(|(event, count)| (vec![label(link), ("event", event.to_owned())], count.load(Relaxed)))
+        });
+        gauges.counters("broker_messages", "Messages and replies that went through a broker", counts);
+    }
+}
+
+fn trouble(cause: impl std::fmt::Display) -> Error {
+    Code::Unreachable.because(cause)
+}
+
+fn too_large(post: &Post, cause: impl std::fmt::Display) -> Error {
+    Code::TooLarge.because(format!("it takes no message of {} bytes: {cause}", post.document.len()))
+}
+
+fn read_file(path: &std::path::Path) -> Result<Vec<u8>> {
+    std::fs::read(path).map_err(|error| trouble(format!("cannot read {}: {error}", path.display())))
+}

@@ -1,0 +1,210 @@
+//! NATS JetStream. An address is a stream with a subject for each shard. A shard's consumer lets one message be
+//! unacknowledged, which keeps its order however many replicas pull from it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::jetstream::consumer::pull::{self, Batch};
+use async_nats::jetstream::consumer::{DeliverPolicy, PullConsumer};
+use async_nats::jetstream::context::PublishErrorKind;
+use async_nats::jetstream::message::PublishMessage;
+use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy};
+use async_nats::jetstream::{self, AckKind, ErrorCode};
+use async_nats::{ConnectOptions, Event};
+use futures_util::future::{BoxFuture, try_join_all};
+use futures_util::stream::{select_all, try_unfold};
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+use super::address::{Address, Kind};
+use super::{Broker, CAUSE, Lease, Messages, Post, REPLY_LIFE, Received, too_large, trouble};
+use crate::config;
+use crate::error::Result;
+
+/// How long the messages of a replica that has crashed wait before they go to another.
+const ACK_WAIT: Duration = Duration::from_secs(10);
+/// An idle reader asks again after this long.
+const PULL: Duration = Duration::from_secs(10);
+
+struct Nats {
+    context: jetstream::Context,
+    replicas: usize,
+    /// The client would reconnect by itself, but what was under way would be missed only after a timeout.
+    lost: CancellationToken,
+}
+
+pub async fn connect(urls: &str, config: &config::Broker) -> Result<Box<dyn Broker>> {
+    let lost = CancellationToken::new();
+    let on_loss = lost.clone();
+    let mut options =
+        ConnectOptions::new().name("a2a-sidecar").ping_interval(PULL).event_callback(move |event| {
+            if matches!(event, Event::Disconnected) {
+                on_loss.cancel();
+            }
+            async {}
+        });
+    if let (Some(name), Some(password)) = (&config.username, &config.password) {
+        options = options.user_and_password(name.clone(), password.0.clone());
+    }
+    if let Some(token) = &config.token {
+        options = options.token(token.0.clone());
+    }
+    if let Some(file) = &config.credentials {
+        options = options.credentials(&String::from_utf8_lossy(&super::read_file(file)?)).map_err(trouble)?;
+    }
+    if let Some(tls) = config.tls.clone() {
+        options = tls.ca.into_iter().fold(options.require_tls(true), ConnectOptions::add_root_certificates);
+        if let (Some(cert), Some(key)) = (tls.cert, tls.key) {
+            options = options.add_client_certificate(cert, key);
+        }
+    }
+    let client = options.connect(Vec::from_iter(urls.split(','))).await.map_err(trouble)?;
+    let replicas = config.replicas.map_or(1, |replicas| replicas.get().into());
+    Ok(Box::new(Nats { context: jetstream::new(client), replicas, lost }))
+}
+
+impl Broker for Nats {
+    fn declare<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<()>> {
+        let mut config = stream::Config {
+            name: stream_name(address),
+            subjects: address.suffixes().iter().map(|suffix| format!("{}{suffix}", address.name)).collect(),
+            retention: RetentionPolicy::WorkQueue,
+            // Under a limit that an operator sets, refuse new messages and keep those that were confirmed.
+            discard: DiscardPolicy::New,
+            num_replicas: self.replicas,
+            ..Default::default()
+        };
+        match address.kind {
+            Kind::Agent | Kind::Dead => {}
+            Kind::Topic => config.retention = RetentionPolicy::Interest,
+            Kind::Replies => {
+                (config.subjects, config.max_age) =
+                    (vec![format!("a2a.reply.{}.*", address.reader)], REPLY_LIFE);
+            }
+        }
+        Box::pin(async { self.context.get_or_create_stream(config).await.map(drop).map_err(trouble) })
+    }
+
+    fn publish<'a>(&'a self, to: &'a Address, post: &'a Post) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            let mut message = PublishMessage::build().payload(post.document.clone());
+            if let Some(cause) = &post.cause {
+                message = message.header(CAUSE, cause.as_str());
+            }
+            let send =
+                async { self.context.send_publish(to.route(post.session.as_deref()), message).await?.await };
+            let Err(error) = self.lost.run_until_cancelled(send).await.ok_or_else(disconnected)? else {
+                return Ok(());
+            };
+            let refusal =
+                std::error::Error::source(&error).and_then(|e| e.downcast_ref::<jetstream::Error>());
+            let is_too_large = error.kind() == PublishErrorKind::MaxPayloadExceeded
+                || refusal.is_some_and(|e| e.error_code() == ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM);
+            Err(if is_too_large { too_large(post, error) } else { trouble(error) })
+        })
+    }
+
+    fn consume<'a>(&'a self, from: &'a Address, prefetch: u16) -> BoxFuture<'a, Result<Messages>> {
+        Box::pin(async move {
+            let stream = self.context.get_stream(stream_name(from)).await.map_err(trouble)?;
+            let mut readers = Vec::new();
+            for suffix in from.suffixes() {
+                let (stream, window) = (&stream, if suffix.is_empty() { prefetch } else { 1 });
+                readers.push(async move {
+                    let (name, config) = consumer_of(from, &suffix);
+                    stream.get_or_create_consumer(&name, config).await.map(|consumer| read(consumer, window))
+                });
+            }
+            let messages = select_all(try_join_all(readers).await.map_err(trouble)?);
+            Ok(messages.take_until(self.lost.clone().cancelled_owned()).boxed())
+        })
+    }
+}
+
+fn disconnected() -> crate::error::Error {
+    trouble("the connection was lost")
+}
+
+/// A stream's name may hold no dot. All replicas of an agent have their replies in one stream.
+fn stream_name(address: &Address) -> String {
+    match address.kind {
+        Kind::Replies => format!("a2a_reply_{}", address.reader),
+        _ => address.name.replace('_', "U").replace('.', "_"),
+    }
+}
+
+fn consumer_of(from: &Address, suffix: &str) -> (String, pull::Config) {
+    let is_replies = from.kind == Kind::Replies;
+    let name = format!("{}{suffix}", if is_replies { &from.name } else { &from.reader }).replace('.', "_");
+    let config = pull::Config {
+        durable_name: Some(name.clone()),
+        filter_subject: format!("{}{suffix}", from.name),
+        deliver_policy: if from.kind == Kind::Topic { DeliverPolicy::New } else { DeliverPolicy::All },
+        ack_wait: ACK_WAIT,
+        max_ack_pending: if suffix.is_empty() { -1 } else { 1 },
+        inactive_threshold: if is_replies { REPLY_LIFE } else { Duration::ZERO },
+        ..Default::default()
+    };
+    (name, config)
+}
+
+/// Asks only for as many messages as there is room for. One that waited in a buffer would lose its lease.
+struct Reader {
+    consumer: PullConsumer,
+    window: Arc<Semaphore>,
+    /// The open request, and the room that it has yet to fill.
+    pull: Option<(Batch, OwnedSemaphorePermit)>,
+}
+
+fn read(consumer: PullConsumer, window: u16) -> Messages {
+    let reader = Reader { consumer, window: Arc::new(Semaphore::new(window.into())), pull: None };
+    try_unfold(reader, |mut reader| async { Ok(Some((reader.next().await?, reader))) }).boxed()
+}
+
+impl Reader {
+    async fn next(&mut self) -> Result<Received> {
+        loop {
+            if let Some((batch, room)) = &mut self.pull
+                && let Some(message) = batch.next().await.transpose().map_err(trouble)?
+            {
+                let was_dead = message.headers.as_ref().is_some_and(|headers| headers.get(CAUSE).is_some());
+                return Ok(Received {
+                    document: message.payload.clone(),
+                    redelivered: was_dead || !message.info().is_ok_and(|info| info.delivered == 1),
+                    lease: Box::new(Held { message, _place: room.split(1) }),
+                });
+            }
+            self.pull = None;
+            let mut room = self.window.clone().acquire_owned().await.map_err(trouble)?;
+            let more = self.window.clone().try_acquire_many_owned(self.window.available_permits() as u32);
+            room.merge(more.map_err(trouble)?);
+            let batch = self.consumer.batch().max_messages(room.num_permits()).expires(PULL).messages();
+            self.pull = Some((batch.await.map_err(trouble)?, room));
+        }
+    }
+}
+
+struct Held {
+    message: jetstream::Message,
+    _place: Option<OwnedSemaphorePermit>,
+}
+
+impl Lease for Held {
+    fn extend(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            loop {
+                tokio::time::sleep(ACK_WAIT / 4).await;
+                let _ = self.message.ack_with(AckKind::Progress).await;
+            }
+        })
+    }
+
+    fn acknowledge(self: Box<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async move { self.message.ack().map(drop).await })
+    }
+
+    fn give_back(self: Box<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async move { self.message.ack_with(AckKind::Nak(None)).map(drop).await })
+    }
+}
