@@ -2,7 +2,8 @@
 
 /** The response, if it is a success. Otherwise throws an error with the sidecar's `code` and its words. */
 export async function open(path, options) {
-  const response = await fetch(path, { cache: "no-store", ...options }).catch(() => {
+  // URLSearchParams writes a space as a plus, which the sidecar takes as it is.
+  const response = await fetch(path.replaceAll("+", "%20"), { cache: "no-store", ...options }).catch(() => {
     throw new Error("The sidecar does not answer.");
   });
   if (response.ok) return response;

@@ -9,7 +9,7 @@ const calendar = new Intl.DateTimeFormat("sv", { dateStyle: "short", timeStyle: 
 
 export const count = (value) => whole.format(value);
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
-export const number = (value) => digits.format(value < 1 ? Number(value.toPrecision(2)) : value);
+export const number = (value) => digits.format(value < 10 ? Number(value.toPrecision(2)) : value);
 export const rate = (value) => `${number(value)}/s`;
 export const share = (part, all) => (all ? `${number((100 * part) / all)}%` : NONE);
 export const time = (when) => clock.format(new Date(when));
@@ -29,6 +29,6 @@ export function span(seconds) {
     [86400, "d"],
     [3600, "h"],
     [60, "min"],
-  ].find(([size]) => seconds >= 2 * size) ?? [1, "s"];
+  ].find(([size]) => seconds >= 3 * size) ?? [1, "s"];
   return `${Math.floor(seconds / size)} ${unit}`;
 }

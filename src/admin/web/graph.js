@@ -5,8 +5,10 @@ import * as format from "./format.js";
 import { layout } from "./layout.js";
 import { badge, empty, muted, notice, table } from "./parts.js";
 
-const [WIDTH, HEIGHT, ROW, MIN_GAP, MAX_GAP, MARGIN] = [124, 44, 76, 76, 190, 14];
+const [WIDTH, HEIGHT, ROW, MIN_GAP, MAX_GAP, MARGIN] = [124, 44, 68, 76, 190, 14];
 const MAX_DRAWN = 150;
+const MAX_RETURNS = 5;
+const MIN_SCALE = 0.7;
 const MAX_LABEL = 15;
 // As in the alert for failing calls.
 const FAILING = 0.05;
@@ -15,7 +17,7 @@ const FAILING = 0.05;
 const failures = ({ errors, codes }) => errors - (codes.agent_4xx ?? 0) - (codes.cancelled ?? 0);
 export const isFailing = (recent) => failures(recent) > FAILING * recent.calls;
 
-export function graph({ scope, sidecars, nodes, edges, loops, missing }, self, width) {
+export function graph({ scope, sidecars, nodes, edges, loops, returns, missing }, self, width) {
   const busiest = new Set(edges.toSorted((one, other) => other.recent.calls - one.recent.calls).slice(0, MAX_DRAWN));
   const drawn = edges.filter((edge) => busiest.has(edge));
   const ends = new Set(drawn.flatMap((edge) => [edge.from, edge.to]));
@@ -37,9 +39,11 @@ export function graph({ scope, sidecars, nodes, edges, loops, missing }, self, w
           ),
         )
       : empty("No calls yet", "Agents appear here once they call each other."),
-    loops.map((loop) =>
-      html("p", { class: "loop-note" }, badge("loop", "loop"), " ", loop.map(format.name).join(", ")),
-    ),
+    loops.map((loop) => note("loop", loop.map(format.name).join(", "))),
+    returns.slice(0, MAX_RETURNS).map(({ agents, count }) => {
+      const way = [...agents, agents[0]].map(format.name).join(" → ");
+      return note("came back", way, muted(` · ${format.counted(count, "call")} to an agent that was waiting`));
+    }),
     missing.length > 0 && notice("warn", "No answer from ", absent.join(", "), "."),
     html(
       "details",
@@ -49,6 +53,8 @@ export function graph({ scope, sidecars, nodes, edges, loops, missing }, self, w
     ),
   ];
 }
+
+const note = (word, ...text) => html("p", { class: "loop-note" }, badge(word, "loop"), " ", text);
 
 const EDGE = [
   ["Caller", (edge) => format.name(edge.from), "name"],
@@ -83,10 +89,13 @@ function drawing(nodes, edges, self, room) {
     };
     return svg("marker", { ...marker, class: id, orient: "auto-start-reverse" }, svg("path", { d: "M0 0 8 4 0 8z" }));
   });
+  // A wide graph shrinks while it stays legible, and then scrolls.
+  const scale = Math.max(MIN_SCALE, Math.min(1, room / width));
+  const size = { viewBox: `0 0 ${width} ${height}`, width: Math.floor(width * scale), height: height * scale };
   const courses = routes.map((route) => ({ ...route, ...course(route, routes) }));
   return svg(
     "svg",
-    { width, height, role: "img", "aria-label": "The graph of calls. The table below has the same figures." },
+    { ...size, role: "img", "aria-label": "The graph of calls. The table below has the same figures." },
     svg("defs", {}, arrows),
     courses.map(line),
     courses.map(label),
@@ -102,9 +111,9 @@ function course(route, routes) {
     return { d: `M${x - 14} ${y}c-8 -26 36 -26 28 0`, x: x + 44, y: y - 12 };
   }
   // Edges that meet a node on one side are spread along it, in the order of their other ends.
+  const sharing = (end) => routes.filter(({ slots }) => slots.length > 1 && slots.at(end) === route.slots.at(end));
   const port = (end, next) => {
-    const shared = routes.filter((other) => other.slots.length > 1 && other.slots.at(end) === route.slots.at(end));
-    shared.sort((one, other) => one.slots.at(next).row - other.slots.at(next).row);
+    const shared = sharing(end).sort((one, other) => one.slots.at(next).row - other.slots.at(next).row);
     const step = Math.min(22, (HEIGHT - 14) / Math.max(1, shared.length - 1));
     return route.slots.at(end).y + (shared.indexOf(route) - (shared.length - 1) / 2) * step;
   };
@@ -115,9 +124,11 @@ function course(route, routes) {
     return `${index ? "L" : "M"}${start} ${ys[index]}C${middle} ${ys[index]} ${middle} ${ys[index + 1]} ${slot.x} ${ys[index + 1]}`;
   });
   // A long edge has a gap in the next column to itself.
-  const place = second.id
-    ? { x: (first.x + WIDTH + second.x) / 2, y: (ys[0] + ys[1]) / 2 }
-    : { x: second.x + WIDTH / 2, y: ys[1] };
+  if (!second.id) return { d: curves.join(""), x: second.x + WIDTH / 2, y: ys[1] };
+  // The edges of a fan are furthest apart near their other ends. Both shares are of a point on the curve.
+  const lean = Math.abs(ys[1] - ys[0]) > HEIGHT / 2 ? Math.sign(sharing(0).length - sharing(-1).length) : 0;
+  const x = first.x + WIDTH + (second.x - first.x - WIDTH) * (0.5 + 0.12 * lean);
+  const place = { x, y: ys[0] + (ys[1] - ys[0]) * (0.5 + 0.23 * lean) };
   return { d: curves.join(""), ...place };
 }
 

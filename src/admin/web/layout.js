@@ -53,8 +53,8 @@ function columnsOf(ids, edges) {
 
 /** Moves each slot toward the mean of its neighbours, which removes most crossings. */
 function untangle(columns) {
-  const number = (slots) => slots.forEach((slot, index) => (slot.row = index - (slots.length - 1) / 2));
-  columns.forEach(number);
+  const edge = (Math.max(...columns.map((slots) => slots.length)) - 1) / 2;
+  for (const slots of columns) slots.forEach((slot, index) => (slot.row = index - (slots.length - 1) / 2));
   for (let sweep = 0; sweep <= SWEEPS; sweep++) {
     const side = sweep % 2 ? 1 : -1;
     for (const slots of side < 0 ? columns : columns.toReversed()) {
@@ -62,7 +62,17 @@ function untangle(columns) {
         const near = slot.neighbours.filter((other) => other.column === slot.column + side);
         slot.pull = near.length ? near.reduce((sum, other) => sum + other.row, 0) / near.length : slot.row;
       }
-      number(slots.sort((one, other) => one.pull - other.pull));
+      slots.sort((one, other) => one.pull - other.pull);
+      spread(slots, edge);
     }
   }
+}
+
+/** Puts slots about where they are pulled, but a row apart and no further than `edge` from the middle. */
+function spread(slots, edge) {
+  slots.forEach((slot, index) => (slot.row = Math.max(slot.pull, (slots[index - 1]?.row ?? -Infinity) + 1)));
+  const drift = slots.reduce((sum, slot) => sum + slot.row - slot.pull, 0) / slots.length;
+  slots.forEach((slot, index) => {
+    slot.row = Math.min(Math.max(slot.row - drift, index - edge), edge - (slots.length - 1 - index));
+  });
 }

@@ -77,7 +77,11 @@ function warnings({ state, faults, reload_failed, store_error, certificate }) {
         code(route),
         action && [" for ", code(action)],
         ": ",
-        code(JSON.stringify(fault)),
+        code(
+          Object.entries(fault)
+            .map((pair) => pair.join(": "))
+            .join(", "),
+        ),
       ),
     ),
   ];

@@ -70,6 +70,6 @@ const RECEIVED = [
 ];
 
 function outcome({ state, error, reply_status, message_id }) {
-  const letter = state === "dead" && [" ", link("dead-letters", { id: message_id }, "Show the dead letter")];
+  const letter = state === "dead" && [" · ", link("dead-letters", { id: message_id }, "Show the dead letter")];
   return [cause(error) ?? (reply_status ? `The agent answered ${reply_status}.` : MEANINGS[state]), letter];
 }

@@ -42,7 +42,7 @@ export function overview({ root, signal }) {
     if (answer) show(mesh, answer instanceof Error ? failure(answer) : graph(answer, self, mesh.clientWidth));
   }
   function showPlots() {
-    const common = { points: points(choice.value), width: plots.clientWidth };
+    const common = { points: points(choice.value), width: plots.clientWidth, room: plots.clientHeight / 2 };
     show(
       plots,
       plot({
@@ -66,7 +66,10 @@ export function overview({ root, signal }) {
       }),
     );
   }
-  addEventListener("resize", () => (showMesh(), showPlots()), { signal });
+  addEventListener("resize", showMesh, { signal });
+  const sizes = new ResizeObserver(showPlots);
+  sizes.observe(plots);
+  signal.addEventListener("abort", () => sizes.disconnect());
   // Each request asks every sidecar of the mesh, so a tab that nobody sees makes none.
   const refreshMesh = async () => {
     if (!document.hidden) answer = await ask("graph").catch((error) => error);

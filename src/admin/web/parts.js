@@ -48,7 +48,7 @@ export const messageLink = (id) => link("message", { id }, code(id));
 
 /** A sidecar's error, with the config key that would change it. */
 export function cause(error) {
-  return error && [badge(error.code, "bad"), " ", error.detail, error.key && muted(" See ", code(error.key), ".")];
+  return error && [badge(error.code, "bad"), " ", error.detail, error.key && muted(" · see ", code(error.key))];
 }
 
 /**

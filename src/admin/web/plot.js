@@ -3,7 +3,7 @@
 import { html, svg } from "./dom.js";
 import * as format from "./format.js";
 
-const [HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [132, 58, 6, 8, 20];
+const [CAPTION, LEFT, RIGHT, TOP, BOTTOM] = [52, 58, 6, 8, 20];
 const MIN_WINDOW_MS = 60_000;
 
 /** The least of 1, 2, 3, 4, 6, 8 or 10 times a power of ten that is not below `value`, so that its half is round too. */
@@ -12,14 +12,15 @@ function ceiling(value) {
   return [1, 2, 3, 4, 6, 8, 10].map((step) => step * power).find((top) => top >= value);
 }
 
-/** `lines` are `[member of a point, label]`, and `unit` writes a value. A `null` leaves a gap. */
-export function plot({ title, points, lines, unit, width }) {
+/** `lines` are `[member of a point, label]`, and `unit` writes a value. A `null` leaves a gap. `room` is in pixels. */
+export function plot({ title, points, lines, unit, width, room }) {
+  const height = room - CAPTION;
   const end = points.at(-1)?.time ?? Date.now();
   const window = Math.max(MIN_WINDOW_MS, end - (points[0]?.time ?? end));
   const peak = Math.max(0, ...points.flatMap((point) => lines.map(([member]) => point[member] ?? 0)));
   const top = ceiling(peak || 1);
   const x = (time) => (width - RIGHT - ((end - time) / window) * (width - LEFT - RIGHT)).toFixed(1);
-  const y = (value) => (HEIGHT - BOTTOM - (value / top) * (HEIGHT - TOP - BOTTOM)).toFixed(1);
+  const y = (value) => (height - BOTTOM - (value / top) * (height - TOP - BOTTOM)).toFixed(1);
 
   const grid = [0, top / 2, top].map((value) => [
     svg("line", { x1: LEFT, x2: width - RIGHT, y1: y(value), y2: y(value) }),
@@ -27,7 +28,7 @@ export function plot({ title, points, lines, unit, width }) {
   ]);
   const times = ["end", "middle", "start"].map((anchor, index) => {
     const time = end - (index * window) / 2;
-    return svg("text", { x: x(time), y: HEIGHT - 3, "text-anchor": anchor }, format.time(time));
+    return svg("text", { x: x(time), y: height - 3, "text-anchor": anchor }, format.time(time));
   });
   const paths = lines.map(([member]) => {
     const steps = points.map((point, index) => {
@@ -44,7 +45,7 @@ export function plot({ title, points, lines, unit, width }) {
     const now = points.at(-1)?.[member] ?? null;
     return html("span", { class: `key ${member}` }, label, " ", html("b", {}, now === null ? format.NONE : unit(now)));
   });
-  const drawing = { viewBox: `0 0 ${width} ${HEIGHT}`, role: "img", "aria-label": `${title}: at most ${unit(peak)}` };
+  const drawing = { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `${title}: at most ${unit(peak)}` };
   return html(
     "figure",
     { class: "plot" },

@@ -1,0 +1,35 @@
+import pytest
+from durable.conftest import mesh  # noqa: F401
+from playwright.sync_api import expect
+from web.browser import chromium
+
+expect.set_options(timeout=40_000)
+
+
+# Not for the whole session: while it lasts, its event loop keeps other tests from running theirs.
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser, mesh):  # noqa: F811
+    """Opens a sidecar's page. No page may throw, break its policy, or ask another server for anything."""
+    context, origins, faults = browser.new_context(), [], []
+    context.set_default_timeout(40_000)
+    context.on("weberror", lambda error: faults.append(error.error.stack))
+    context.on(
+        "console", lambda line: line.type != "error" or "Failed to load" in line.text or faults.append(line.text)
+    )
+    context.on("request", lambda request: request.url.startswith(tuple(origins)) or faults.append(request.url))
+
+    def visit(sidecar, view=""):
+        origins.append(f"http://{sidecar.admin}/")
+        page = context.new_page()
+        page.goto(f"{origins[-1]}#{view}")
+        return page
+
+    yield visit
+    context.close()
+    assert faults == []
