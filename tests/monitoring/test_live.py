@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -26,6 +27,9 @@ EXPECTED = {
     "A2AStoreFull": {"tight"},
     "A2ACertificateExpiring": {"stale"},
     "A2AReloadFailed": {"tight"},
+    "A2ABrokerDown": {"relay"},
+    "A2AWorkflowFailed": {"orders"},
+    "A2AFaultLeftOn": {"orders"},
     "A2ASpansDropped": {"orders"},
 }
 
@@ -48,8 +52,16 @@ def prometheus(shared_mesh):
     mesh.identity("stale")
     mesh.cli("cert", "issue", "ca", "stale", "--days", "1").check_returncode()
     identity = {"ca": "ca/ca.crt", "cert": "ca/stale-v1.crt", "key": "ca/stale-v1.key"}
+    undoable = {"call": "agent://stock/v1", "action": "500", "compensate": {"action": "500"}}
+    by_bus = {"agent://stock": {"transport": "bus"}}
     sidecars = {
-        "orders": mesh.sidecar("orders", telemetry={"otlp": f"http://127.0.0.1:{free_port()}"}),
+        "orders": mesh.sidecar(
+            "orders",
+            telemetry={"otlp": f"http://127.0.0.1:{free_port()}"},
+            outbound={"agent://busy": {"fault": {"delay": "1ms"}}},
+            workflows={"place": {"steps": {"only": undoable}}},
+        ),
+        "relay": mesh.sidecar("relay", brokers={"bus": {"nats": f"nats://127.0.0.1:{free_port()}"}}, outbound=by_bus),
         "shop": mesh.sidecar("shop"),
         "tight": mesh.sidecar("tight", limits={"store": "1KiB"}),
         "stale": mesh.sidecar("stale", identity=identity),
@@ -63,13 +75,13 @@ def prometheus(shared_mesh):
     tight.file.write_text("agent: [")
     reaches(orders, post(orders, "500"), "dead")
     post(orders, to="agent://billing/v1")
-    held = ThreadPoolExecutor(2)
-    with contextlib.ExitStack() as stack:
-        release = stack.enter_context(contextlib.ExitStack())
-        busy.answer = lambda request: wait_for(lambda: not busy.is_held, "the release", seconds=170)
-        busy.is_held = True
-        release.callback(setattr, busy, "is_held", False)
-        held.submit(orders.call, "GET", "/agent/busy/v1/", timeout=180)
+    post(sidecars["relay"])
+    assert orders.call("POST", "/api/v1/workflows/place", json={}).status == 202
+    released = threading.Event()
+    busy.answer = lambda request: released.wait()
+    with ThreadPoolExecutor(2) as held, contextlib.ExitStack() as stack:
+        stack.callback(released.set)
+        held.submit(orders.call, "GET", "/agent/busy/v1/", timeout=None)
         wait_for(lambda: busy.requests, "the call that fills the agent")
 
         def traffic():
@@ -106,7 +118,7 @@ def test_the_variables_list_agents_and_peers(prometheus):
         return prometheus.get(f"label/{label}/values", **{"match[]": expand(selector, agent="shop")})
 
     _, agent, peer = DASHBOARD["templating"]["list"]
-    assert values(agent) == ["billing", "busy", "gone", "orders", "shop", "stale", "stock", "tight"]
+    assert values(agent) == ["billing", "busy", "gone", "orders", "relay", "shop", "stale", "stock", "tight"]
     assert wait_for(lambda: values(peer)) == ["agent://stock/v1"]
 
 

@@ -38,6 +38,10 @@ CASES = [
     ("A2AStoreFull", {'errors_total{code="store_full"}': "0+1x5 5x20"}, [0, 15], [3]),
     ("A2ACertificateExpiring", {"certificate_expiry_timestamp_seconds{}": "87000x30 300000"}, [20, 32], [22]),
     ("A2AReloadFailed", {'reloads_total{result="error"}': "_x5 1x80 2x9"}, [4, 70], [5, 60, 88]),
+    ("A2ABrokerDown", {"broker_up{}": "0x3 1 0x9 1"}, [4, 9, 15], [10]),
+    ("A2AWorkflowFailed", {'workflow_runs{state="failed"}': "0 1x5 0"}, [1, 8], [2]),
+    ("A2AWorkflowFailed", {'workflow_runs{state="running"}': "1x5"}, [5], []),
+    ("A2AFaultLeftOn", {"faults_injected_total{}": "0+1x70 70x30"}, [60, 90], [62]),
     ("A2ASpansDropped", {"dropped_spans_total{}": "0+9x20 180x20"}, [15, 30], [18]),
 ]
 

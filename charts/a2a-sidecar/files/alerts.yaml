@@ -77,6 +77,22 @@ groups:
           summary: "Durable messages between {{ $labels.agent }} and {{ $labels.peer }} are refused for lack of room"
           description: Free the disk, drop dead letters, or raise `limits.store`.
 
+      - alert: A2ABrokerDown
+        expr: a2a_sidecar_broker_up == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.agent }} at {{ $labels.instance }} cannot reach the broker {{ $labels.broker }}"
+          description: Messages by that broker wait until it is back. The sidecar's log has the cause.
+
+      - alert: A2AWorkflowFailed
+        expr: sum by (agent, instance, workflow) (a2a_sidecar_workflow_runs{state="failed"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.agent }} at {{ $labels.instance }} could not undo a run of {{ $labels.workflow }}"
+          description: Find it with `a2a-sidecar workflow list --state failed`, mend the cause, then `workflow retry` it.
+
       - alert: A2ACertificateExpiring
         # A certificate of the default 72 h is renewed while it has 48 h left.
         expr: a2a_sidecar_certificate_expiry_timestamp_seconds - time() < 86400
@@ -95,6 +111,14 @@ groups:
         annotations:
           summary: "{{ $labels.agent }} at {{ $labels.instance }} has refused a new config or certificate"
           description: It keeps the old one, but would not start with the new. Its log names the mistake.
+
+      - alert: A2AFaultLeftOn
+        expr: rate(a2a_sidecar_faults_injected_total[15m]) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.agent }} at {{ $labels.instance }} has been injecting faults for an hour"
+          description: If the rehearsal is over, take `fault` off the route that `a2a-sidecar status` names.
 
       - alert: A2ASpansDropped
         expr: rate(a2a_sidecar_dropped_spans_total[5m]) > 0
