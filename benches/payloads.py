@@ -44,7 +44,7 @@ def start_converting(rig: Rig, agent: int) -> SidecarPair:
         "protobuf": {"file": str(rig.write("order.proto", PROTO)), "payload": "Order", "reply": "Order"},
         "avro": both_ways(rig, "order.avsc", record("Order", order_id="long", lines={"type": "array", "items": line})),
     }
-    return SidecarPair(rig, agent, "converting", app={"accepts": ["application/json"]}, actions={PATH[1:]: action})
+    return SidecarPair(rig, agent, "converting", accepts=["application/json"], actions={PATH[1:]: action})
 
 
 def start_checking(rig: Rig, agent: int) -> SidecarPair:

@@ -32,9 +32,15 @@ class SidecarPair(Pair):
     """The sidecar of a caller, and that of the agent `callee`, which listens on the port `agent`."""
 
     def __init__(
-        self, rig: Rig, agent: int, callee: str = "callee", wrapper: Sequence[str] = (), **sections: object
+        self,
+        rig: Rig,
+        agent: int,
+        callee: str = "callee",
+        wrapper: Sequence[str] = (),
+        accepts: object = (),
+        **sections: object,
     ) -> None:
-        self.receiver = Sidecar(rig, callee, wrapper, app={"url": agent}, **sections)
+        self.receiver = Sidecar(rig, callee, wrapper, app={"url": agent, "accepts": accepts}, **sections)
         self.sender = Sidecar(rig, f"{callee}-caller", wrapper, **sections)
         super().__init__(self.sender.outbound, [self.sender.process, self.receiver.process], f"/agent/{callee}/v1")
         wait_for(lambda: request(self.port, "GET", f"{self.prefix}/")[0] == 200, "a first call", pause=0.1)

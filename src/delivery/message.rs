@@ -6,6 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use prost::Message as _;
 use sha2::{Digest, Sha256};
 
+use crate::config::Config;
 use crate::envelope::{Agent, Envelope, Recipient, Text, document, names};
 use crate::error::{Code, Error, Result};
 use crate::protocol::payloads;
@@ -61,6 +62,16 @@ impl Message {
             post_to: String::new(),
             needs_admission: false,
         }
+    }
+
+    /// For the outbox: packed, if its route says so. It is packed only once, so every resend has the same bytes.
+    pub fn leaving(config: &Config, call: &Call) -> Self {
+        let packed = || {
+            let mut head = call.head.clone();
+            let body = payloads::hop::pack(&config.limits, &mut head.headers, call.body.whole()?)?;
+            Some(Self::of(&Call { envelope: call.envelope.clone(), head, body: body.into() }))
+        };
+        payloads::hop::is_chosen(config, call).then(packed).flatten().unwrap_or_else(|| Self::of(call))
     }
 
     pub fn read(stored: Bytes) -> Result<Self> {

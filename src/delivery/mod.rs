@@ -56,7 +56,6 @@ use crate::envelope::{Recipient, names, timestamp, unix_time};
 use crate::error::{Code, Result};
 use crate::inbound::{Gate, Inbound};
 use crate::outbound::Outbound;
-use crate::protocol::payloads::hop;
 use crate::store::Store;
 use crate::telemetry::Telemetry;
 use crate::transport::{Call, Holder};
@@ -162,13 +161,8 @@ impl Delivery {
             broker.check_size(body.len())?;
         }
         let lanes = self.lanes_of(config, &call.envelope.recipient).await?;
-        let mut new = New::of(call, &Message::of(call), lanes);
+        let mut new = New::of(call, &Message::leaving(config, call), lanes);
         new.callback = self.callback_of(config, call).await?;
-        // Last, so that the key and the callback are those of the payload as it was sent.
-        if hop::is_chosen(config, call) {
-            hop::pack_request(&config.limits, &self.holder, call).await;
-            new.message = prost::Message::encode_to_vec(&Message::of(call));
-        }
         if let (Recipient::Agent(to), Some(request)) =
             (&call.envelope.recipient, &call.envelope.correlation_id)
         {

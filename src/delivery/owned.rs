@@ -77,7 +77,7 @@ impl Delivery {
 
     /// Adds `call`, whose id is new and whose body is whole. Like a callback, it does not ask for room.
     pub fn send_in(self: &Arc<Self>, tx: &mut Tx, call: &Call, sending: Sending) -> Sql<()> {
-        let mut message = Message::of(call);
+        let mut message = Message::leaving(&self.config.load(), call);
         message.timeout_ms = sending.timeout.map_or(0, |timeout| millis(timeout).max(1) as u64);
         let mut new = New::of(call, &message, sending.lanes);
         new.callback = sending.tag.map(|tag| format!("{OWNED}{tag}"));

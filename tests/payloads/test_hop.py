@@ -76,6 +76,14 @@ def test_an_event_follows_the_default_route(shared_mesh, packer):
     assert agent.requests[0].body == TIGHT
 
 
+def test_a_workflow_runs_over_a_packing_route(shared_mesh, plain):
+    steps = {"only": {"call": "agent://plain/v1", "action": "a"}}
+    runner = shared_mesh.sidecar("runner", outbound=PACKING, workflows={"w": {"steps": steps}})
+    location = runner.call("POST", "/api/v1/workflows/w", json={"n": [1]}).headers["location"]
+    assert runner.call("GET", f"{location}?wait=60s").json["state"] == "completed"
+    assert plain.requests[0].json == {"n": [1]}
+
+
 def test_a_fallback_gets_the_call_by_its_own_route(mesh):
     spare = mesh.serve("spare")
     caller = mesh.sidecar("caller", outbound={"agent://gone": {"encoding": "msgpack", "fallback": "agent://spare"}})

@@ -19,7 +19,7 @@ use crate::transport::{Body, Call, Holder};
 /// On a direct call: its sender takes a packed response.
 pub const TAKES_PACKED: HeaderName = HeaderName::from_static("sidecar-encoding");
 const MARK: &str = "application/msgpack; was=\"";
-/// A longer body streams on, since holding and packing it would cost more than it saves.
+/// A longer body goes as it is, since holding and packing it would cost more than it saves.
 const MAX_PACKED: usize = 1 << 20;
 
 /// Whether the route of a durable message packs it.
@@ -45,7 +45,10 @@ pub(super) fn real_type(headers: &HeaderMap) -> Option<&str> {
 
 /// `json` packed, with `headers` changed to say so, or else `None`.
 pub fn pack(limits: &Limits, headers: &mut HeaderMap, json: &[u8]) -> Option<Bytes> {
-    if media_type(headers) != Some(MediaType::JSON) || check_readable(headers).is_err() {
+    if json.len() > MAX_PACKED
+        || media_type(headers) != Some(MediaType::JSON)
+        || check_readable(headers).is_err()
+    {
         return None;
     }
     let kind = packed_type(content_type(headers)?)?;
@@ -86,9 +89,7 @@ impl Unpacked {
 
 pub async fn pack_request(limits: &Limits, holder: &Holder, call: &mut Call) -> Box<Unpacked> {
     let original = pack_body(limits, holder, &mut call.head.headers, &mut call.body).await;
-    if !call.envelope.requires_ack {
-        call.head.headers.insert(TAKES_PACKED, HeaderValue::from_static("msgpack"));
-    }
+    call.head.headers.insert(TAKES_PACKED, HeaderValue::from_static("msgpack"));
     Box::new(Unpacked(original))
 }
 
