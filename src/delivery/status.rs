@@ -181,7 +181,11 @@ impl Delivery {
     /// more, with word to drop it, so this waits a little for the answer.
     pub async fn cancel(self: &Arc<Self>, which: &Which) -> Result<Status> {
         let (delivery, wanted) = (self.clone(), which.clone());
-        let is_open = self.store.run(move |tx| delivery.cancel_in(tx, &wanted)).await?;
+        // Looked for in the same transaction, or one that is sent meanwhile would be reported but not cancelled.
+        let cancelled = self
+            .store
+            .run(move |tx| find(tx, &wanted, false)?.map(|_| delivery.cancel_in(tx, &wanted)).transpose());
+        let is_open = cancelled.await?.ok_or_else(|| unknown(which))?;
         self.status(which, Duration::from_secs(if is_open { 2 } else { 0 })).await
     }
 
@@ -198,7 +202,7 @@ impl Delivery {
                 }
                 // A broker cannot take it back.
                 State::Published => {
-                    drop(tx.execute("UPDATE outbox SET cancel = 1 WHERE seq = ?", [copy.seq])?)
+                    tx.execute("UPDATE outbox SET cancel = 1 WHERE seq = ?", [copy.seq])?;
                 }
                 State::Accepted => self.close(tx, copy.seq, State::Cancelled, None)?,
                 _ => self.finish(tx, copy.seq, copy.round, &Outcome::cancelled().encode_to_vec().into())?,

@@ -255,3 +255,15 @@ def test_a_peer_with_only_a_certificate_learns_the_outcome_by_posting_again(mesh
     assert wait_for(lambda: send().get("reply"))["payload"] == {"ok": True}
     assert targets(stock) == ["/work"]
     assert stock.requests[0].headers["envelope-sender"] == "agent://partner/v1"
+
+
+def test_a_cancel_that_races_the_send_either_finds_nothing_or_cancels(orders, background):
+    def cancel(location):
+        while (response := orders.call("DELETE", location)).status == 404:
+            pass
+        return response.json["state"]
+
+    for number in range(20):
+        state = background(cancel, f"/api/v1/messages/m{number}")
+        post(orders, message_id=f"m{number}")
+        assert state.result(60) == "cancelled"
