@@ -163,6 +163,16 @@ def test_an_unknown_action_gets_400(example):
             assert (response.status, response.json["payload"]["error"]["code"]) == (400, "unknown_action")
 
 
+@pytest.mark.parametrize("worker, action", [("data-fetcher", "fetch_data"), ("image-processor", "process_image")])
+def test_a_result_is_in_the_trace_of_its_request(example, worker, action):
+    header = {"recipient": f"agent://{worker}/v1", "action": "dispatch_task", "requires_ack": True}
+    payload, trace = {"task_id": action, "action": action, "params": {}}, {"trace_id": "ab" * 16}
+    document = {"header": header | {"message_id": action}, "payload": payload, "trace": trace}
+    fetch(example.sidecar("task-dispatcher")["outbound"], "POST", "/api/v1/message", json=document)
+    reply = wait_for(lambda: example.status(action).get("reply"))
+    assert (reply["header"]["action"], reply["trace"]["trace_id"]) == ("task_completed", trace["trace_id"])
+
+
 def test_a_task_that_is_posted_twice_runs_once(example, mesh):
     server = mesh.agent()
     params = {"url": f"http://127.0.0.1:{server.port}/"}
