@@ -41,9 +41,10 @@ pub fn chosen(config: &Config, pending: &[Pending]) -> Value {
     let mut defaults = plainest.map(|plainest| json!(plainest)).unwrap_or_default();
     for (key, route) in members(&shown["outbound"]) {
         let mut inherited = if key == "default" { &defaults } else { &shown }["outbound"]["default"].clone();
-        for (action, _) in members(&route["actions"]) {
-            inherited["actions"][action] = route.clone();
-        }
+        let own = members(route).filter(|(key, _)| *key != "actions");
+        let own: Value = own.map(|(key, value)| (key.clone(), value.clone())).collect();
+        inherited["actions"] =
+            members(&route["actions"]).map(|(action, _)| (action.clone(), own.clone())).collect();
         defaults["outbound"][key] = inherited;
     }
     prune(&mut shown, &defaults);

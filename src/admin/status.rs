@@ -41,6 +41,7 @@ impl Admin {
             "queued": node.inbound.queued(),
             "inbox_backlog": node.delivery.as_ref().map_or(0, |delivery| delivery.inbox_backlog()),
             "store_error": node.delivery.as_ref().err(),
+            "brokers": node.delivery.as_ref().map(|delivery| delivery.broker_connections()).unwrap_or_default(),
             "reload_failed": node.telemetry.metrics.last_reload_failed(),
             "needs_restart": pending.iter().map(Pending::key).collect::<Value>(),
             "taps": node.telemetry.tap.watchers(),

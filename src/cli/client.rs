@@ -1,8 +1,6 @@
 //! Finds a running sidecar and talks to it.
 
-use std::net::SocketAddr;
-
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST};
 use http::{HeaderMap, Method, Request, Response};
@@ -40,8 +38,8 @@ impl Which {
                 .with_context(|| format!("{admin} is not a sidecar's admin address"))?;
             return Ok(entry.outbound.to_string());
         }
-        if let Some(address) = self.named(|entry| entry.outbound)? {
-            return Ok(address);
+        if self.agent.is_some() {
+            return Ok(self.local()?[0].outbound.to_string());
         }
         match std::env::var("A2A_SIDECAR_URL") {
             Ok(url) => Ok(url
@@ -55,42 +53,45 @@ impl Which {
 
     /// The admin address. With no flag it is that of the local mesh's only sidecar, or else the default.
     pub fn admin(&self) -> Result<String> {
-        if let [only] = &self.admins()?[..] {
-            return Ok(only.clone());
+        let mut admins = self.admins()?;
+        if self.agent.is_none() && admins.len() > 1 {
+            let choices = self
+                .local()?
+                .into_iter()
+                .map(|entry| format!("\n  {} (--admin {})", entry.agent, entry.admin));
+            bail!(
+                "several sidecars run here; pick one with --agent NAME or --admin ADDR:{}",
+                choices.collect::<String>()
+            );
         }
-        let choices =
-            local().into_iter().map(|entry| format!("\n  {} (--admin {})", entry.agent, entry.admin));
-        bail!(
-            "several sidecars run here; pick one with --agent NAME or --admin ADDR:{}",
-            choices.collect::<String>()
-        )
+        Ok(admins.swap_remove(0))
     }
 
-    /// Like `admin`, but with no flag those of all the local mesh's sidecars. There is at least one.
+    /// The admin addresses of all the sidecars that the flags leave. There is at least one.
     pub fn admins(&self) -> Result<Vec<String>> {
-        if let Some(address) = self.admin.map(|admin| admin.to_string()).or(self.named(|entry| entry.admin)?)
-        {
-            return Ok(vec![address]);
+        if let Some(admin) = self.admin {
+            return Ok(vec![admin.to_string()]);
         }
-        let all: Vec<_> = local().iter().map(|entry| entry.admin.to_string()).collect();
+        let all: Vec<_> = self.local()?.iter().map(|entry| entry.admin.to_string()).collect();
         Ok(if all.is_empty() { vec![DEFAULT_ADMIN.to_string()] } else { all })
     }
 
-    fn named(&self, address: impl Fn(&Entry) -> SocketAddr) -> Result<Option<String>> {
-        let Some(agent) = &self.agent else { return Ok(None) };
-        match LocalMesh::open()?.entries(agent).iter().min_by_key(|entry| (entry.agent.clone(), entry.admin))
-        {
-            Some(entry) => Ok(Some(address(entry).to_string())),
-            None => bail!("no sidecar of {agent} runs in the local mesh; start one, or give --admin ADDR"),
-        }
+    /// The local mesh's sidecars of `--agent`, of which there must be one, or else all. Lowest version first.
+    fn local(&self) -> Result<Vec<Entry>> {
+        let mut entries = match &self.agent {
+            None => LocalMesh::open().map(|mesh| mesh.all()).unwrap_or_default(),
+            Some(agent) => {
+                let entries = LocalMesh::open()?.entries(agent);
+                ensure!(
+                    !entries.is_empty(),
+                    "no sidecar of {agent} runs in the local mesh; start one, or give --admin ADDR"
+                );
+                entries
+            }
+        };
+        entries.sort_by_key(|entry| (entry.agent.clone(), entry.admin));
+        Ok(entries)
     }
-}
-
-/// The local mesh's sidecars.
-fn local() -> Vec<Entry> {
-    let mut entries = LocalMesh::open().map(|mesh| mesh.all()).unwrap_or_default();
-    entries.sort_by_key(|entry| (entry.agent.clone(), entry.admin));
-    entries
 }
 
 /// A user's text as a segment of a path, or a parameter's value.

@@ -67,6 +67,10 @@ fn agent(probe: &Value) -> String {
         }
         error => format!("{} {}", paint(BAD, "FAILED"), cause(error)),
     };
+    if let broker @ Value::String(_) = &probe["policy"]["transport"] {
+        let note = format!("durable messages go through {}, which is not probed", cell(broker));
+        rows.push(row("  broker", paint(NOTABLE, note)));
+    }
     rows.push(row("  name", name));
     if !probe["split"].is_null() {
         rows.push(row("  split", keys(&probe["split"])));

@@ -98,6 +98,14 @@ fn summary(status: &Value) -> String {
         ("certificate", certificate),
         ("calls", format!("{open} open, {queued} queued, {stored} in the inbox")),
     ];
+    for (name, is_up) in status["brokers"].as_object().into_iter().flatten() {
+        let state = if is_up == true {
+            paint(GOOD, "connected")
+        } else {
+            paint(BAD, "not connected; the log says why")
+        };
+        rows.push(("broker", format!("{}, {state}", cell(&name.as_str().into()))));
+    }
     if status["reload_failed"] == true {
         rows.push(("reload", paint(BAD, "failed, so the files are not what is in force; the log says why")));
     }

@@ -1,5 +1,6 @@
-//! What the store holds for an operator: all that has one id, and the backlogs.
+//! What an operator is shown of durable messages: all that has one id, and what holds them up.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -77,6 +78,10 @@ impl Delivery {
             })
         };
         self.store.run(read).await
+    }
+
+    pub fn broker_connections(&self) -> BTreeMap<&str, bool> {
+        self.brokers.connections()
     }
 
     /// Durable messages that wait for this sidecar's agent.

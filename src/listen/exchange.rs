@@ -61,8 +61,12 @@ impl Exchange {
         Ok(())
     }
 
-    pub fn respond(mut self, mut response: Response<Body>) -> Response<Body> {
+    pub fn respond(self, mut response: Response<Body>) -> Response<Body> {
         response.body_mut().tap(self.record.response_excerpt());
+        self.respond_untapped(response)
+    }
+
+    fn respond_untapped(mut self, response: Response<Body>) -> Response<Body> {
         self.record.answering(response.status());
         response.map(|body| body.watch(self))
     }
@@ -121,6 +125,8 @@ impl Node {
     ) -> Response<Body> {
         let wrap = async {
             let mut response = outcome?;
+            // The tap shows the payload, as it does of the request, and not the document around it.
+            response.body_mut().tap(exchange.record.response_excerpt());
             let reply = self.holder.hold(response.body_mut()).await;
             let reply =
                 reply.map_err(|error| error.about("the agent's reply").delivered(Delivered::Maybe))?;
@@ -139,7 +145,7 @@ impl Node {
             Ok(response)
         };
         match wrap.await {
-            Ok(response) => exchange.respond(response),
+            Ok(response) => exchange.respond_untapped(response),
             Err(error) => exchange.fail(&error, &Form::Document, envelope),
         }
     }

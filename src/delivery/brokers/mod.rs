@@ -114,6 +114,11 @@ impl Brokers {
         }
     }
 
+    /// Whether there is a working connection to each.
+    pub fn connections(&self) -> BTreeMap<&str, bool> {
+        self.links.iter().map(|(name, link)| (name.as_str(), link.is_up())).collect()
+    }
+
     pub fn report(&self, gauges: &mut Gauges) {
         let label = |link: &Link| ("broker", link.name.clone());
         let up = self.links.values().map(|link| (vec![label(link)], f64::from(link.is_up())));

@@ -1,0 +1,3 @@
+from core.conftest import background, mesh, shared_mesh, stall
+
+__all__ = ["background", "mesh", "shared_mesh", "stall"]

@@ -1,0 +1,48 @@
+"""The examples in docs/operating.md, and the shapes in docs/admin.md."""
+
+import json
+import os
+from pathlib import Path
+
+from core.test_examples import blocks
+from harness import BINARY, Reply, wait_for
+from operating.support import STOCK, Tap, get
+
+
+def test_the_commands_of_the_page_run(mesh):
+    def start(script):
+        path = os.pathsep.join([str(Path(BINARY).parent), os.environ["PATH"]])
+        return mesh.spawn("sh", "-ec", script, env={"PATH": path})
+
+    mesh.serve("stock", lambda request: Reply(500 if request.target == "/release" else 200))
+    orders = mesh.serve("orders").sidecar
+    orders.send(STOCK, "reserve", message_id="order-7", requires_ack=True)
+    for script in blocks("docs/operating.md", "sh"):
+        shell = start(script)
+        # A tap ends only after some calls.
+        wait_for(lambda shell=shell: orders.send(STOCK, "release") and shell.poll() is not None)
+        assert shell.returncode == 0, shell.log.read_text()
+    assert (mesh.folder / "mesh.dot").read_text().startswith("digraph")
+
+
+def test_the_answers_have_the_members_that_the_reference_shows(mesh):
+    mesh.serve("stock", lambda request: Reply(400))
+    orders = mesh.serve("orders").sidecar
+    tap = Tap(orders, "payloads=true")
+    for recipient in [STOCK, "agent://orders/v1"]:
+        orders.send(recipient, "reserve", message_id="m1", requires_ack=True)
+    wait_for(lambda: [sent["state"] for sent in get(orders, "/messages/m1")["sent"]] == ["completed"] * 2)
+
+    figures, status, probe, lines, graph, message = blocks("docs/admin.md", "json")
+    for shown, real, inner in [
+        (status, get(orders, "/status"), ["peers"]),
+        (probe, get(orders, "/probe?uri=stock"), ["instances"]),
+        (lines.splitlines()[1], tap.next(), []),
+        (graph, get(orders, "/graph"), ["nodes", "edges"]),
+        (message, get(orders, "/messages/m1"), ["sent", "received"]),
+    ]:
+        shown = json.loads(shown)
+        assert shown.keys() == real.keys()
+        assert all(shown[name][0].keys() == real[name][0].keys() for name in inner)
+    peer = get(orders, "/status")["peers"][0]
+    assert all(peer[name].keys() == shown.keys() for name, shown in json.loads(figures).items())

@@ -1,0 +1,123 @@
+"""`graph`: who calls whom."""
+
+import json
+import re
+
+import pytest
+from harness import Reply, free_port, wait_for
+from operating.support import STOCK, command, get, row
+from registry.center import Center
+
+
+def short(uri):
+    return uri.removeprefix("agent://")
+
+
+def edges(graph):
+    return {
+        (short(edge["from"]), short(edge["to"])): (edge["total"]["calls"], edge["total"]["errors"], edge["in_loop"])
+        for edge in graph["edges"]
+    }
+
+
+@pytest.mark.parametrize("kind", ["local mesh", "route center"])
+def test_any_sidecar_gives_the_whole_mesh_with_its_loops(mesh, kind):
+    start = mesh.sidecar if kind == "local mesh" else Center(mesh).start().sidecar
+    shop, orders = start("shop"), [start(name, mesh.agent()) for name in ["orders", "orders/v2"]]
+    stock, idle = start("stock", mesh.agent(), inbound={"allow": ["agent://orders"]}), start("idle", mesh.agent())
+    for sender, recipient in [
+        (shop, "orders/v1"),
+        (shop, "orders/v2"),
+        (shop, "stock"),
+        (orders[0], "stock"),
+        (orders[1], "stock/v1"),
+        (stock, "orders"),
+        (stock, "nobody"),
+    ]:
+        sender.send(f"agent://{recipient}", "work")
+    # Neither a request without a recipient nor a probe is an edge.
+    assert stock.call("GET", "/no/such/route").status == 404
+    command(idle, "status", "orders")
+    for asked in [idle, shop]:
+        graph = json.loads(command(asked, "graph", "--json"))
+        assert edges(graph) == {
+            ("shop", "orders"): (2, 0, False),
+            ("shop", "stock"): (1, 1, False),
+            ("orders", "stock"): (2, 0, True),
+            ("stock", "orders"): (1, 0, True),
+            ("stock", "nobody"): (1, 1, False),
+        }
+        assert (graph["scope"], graph["missing"]) == ("mesh", [])
+        assert graph["loops"] == [["agent://orders", "agent://stock"]]
+        nodes = {short(node["id"]): (node["instances"], node["in_loop"]) for node in graph["nodes"]}
+        assert (nodes["orders"], nodes["idle"], nodes["nobody"]) == ((2, True), (1, False), (0, False))
+
+
+def test_every_format_has_the_edges_and_marks_the_loop(mesh):
+    def call_back(request):
+        trace = {name: request.headers[name] for name in ["traceparent", "tracestate"]}
+        return Reply(end.sidecar.call("POST", "/agent/orders/v1/ask", headers=trace).status)
+
+    orders, end = mesh.serve("orders").sidecar, mesh.serve("end", call_back)
+    assert orders.send("agent://end", "work").status == 200
+    orders.send("topic://orders/placed", "placed")
+
+    def graph(form):
+        # With no flag, as every sidecar would say the same.
+        return re.sub(r"[\d.]+/s", "RATE", mesh.cli("graph", "--format", form).stdout)
+
+    assert row(graph("text"), "agent://end")[1::7] == ["agent://orders", "loop"]
+    assert "loop: agent://end, agent://orders\n" in graph("text")
+    assert "agent://orders/v1 -> agent://end/v1 -> agent://orders/v1" in graph("text")
+    assert json.loads(graph("json"))["returns"] == [{"agents": ["agent://orders/v1", "agent://end/v1"], "count": 1}]
+    assert graph("dot").splitlines() == [
+        "digraph mesh {",
+        "  rankdir=LR;",
+        '  "end" [shape=box];',
+        '  "orders" [shape=box];',
+        '  "topic://orders/placed" [shape=ellipse];',
+        '  "end" -> "orders" [label="RATE, loop", color=red, penwidth=2];',
+        '  "orders" -> "end" [label="RATE, loop", color=red, penwidth=2];',
+        '  "orders" -> "topic://orders/placed" [label="RATE"];',
+        "}",
+    ]
+    assert graph("mermaid").splitlines() == [
+        "flowchart LR",
+        '  n0["end"]',
+        '  n1["orders"]',
+        '  n2(["topic://orders/placed"])',
+        '  n0 ==>|"RATE, loop"| n1',
+        '  n1 ==>|"RATE, loop"| n0',
+        '  n1 -->|"RATE"| n2',
+    ]
+
+
+def test_an_agent_that_fails_a_durable_message_shows_on_the_edge(mesh):
+    mesh.serve("stock", lambda request: Reply(400))
+    orders = mesh.sidecar("orders")
+    assert orders.send(STOCK, "work", requires_ack=True).status == 202
+    wait_for(lambda: edges(get(orders, "/graph")) == {("orders", "stock"): (1, 1, False)})
+
+
+def test_a_sidecar_or_a_route_center_that_does_not_answer_is_named(mesh):
+    center = Center(mesh).start()
+    orders, nowhere = center.sidecar("orders", mesh.agent()), f"127.0.0.1:{free_port()}"
+    center.sidecar("stock", mesh.agent(), listen={"advertise": nowhere}).send("agent://orders", "work")
+    graph = get(orders, "/graph")
+    assert [(one["agent"], one["address"]) for one in graph["missing"]] == [(STOCK, nowhere)]
+    assert graph["sidecars"] == 1 and edges(graph) == {("stock", "orders"): (1, 0, False)}
+    assert f"no answer from {STOCK} at {nowhere}" in command(orders, "graph")
+    assert center.client()("GET", "/instances").status == 401
+
+    center.kill()
+    graph = get(orders, "/graph")
+    assert (graph["scope"], graph["missing"][0]["address"]) == ("sidecar", center.url)
+    assert edges(graph) == {("stock", "orders"): (1, 0, False)}
+
+
+def test_without_a_list_of_sidecars_it_says_that_it_has_only_its_own_calls(mesh):
+    stock = mesh.serve("stock", identity=mesh.identity("stock")).sidecar
+    orders = mesh.sidecar("orders", identity=mesh.identity("orders"), discovery={"static": {STOCK: [stock.inbound]}})
+    orders.send(STOCK, "work")
+    assert edges(get(stock, "/graph")) == {("orders", "stock"): (1, 0, False)}
+    assert "only this sidecar's calls" in command(stock, "graph")
