@@ -6,12 +6,10 @@ use http::header::LOCATION;
 use http::{HeaderValue, Method, Response, StatusCode};
 use percent_encoding::{percent_decode_str, utf8_percent_encode};
 
-use super::errors::{self, Form};
-use super::{Node, durable};
+use super::{Node, durable, errors};
 use crate::config::{Config, SEGMENT};
-use crate::envelope::{Envelope, Recipient, Text};
+use crate::envelope::{Envelope, Recipient};
 use crate::error::{Code, Result, quoted};
-use crate::telemetry::Side;
 use crate::transport::{Body, Call, Head, json_response};
 use crate::workflow::{RunName, Workflows};
 
@@ -54,7 +52,7 @@ impl Node {
         Ok(json_response(StatusCode::OK, &workflows.show(&name, wait).await?))
     }
 
-    /// The start is a durable call to this agent itself, with the workflow as its action.
+    /// The request is read like a durable call to this agent itself, for its id, priority and trace.
     async fn start_run(
         &self,
         config: &Config,
@@ -64,23 +62,15 @@ impl Node {
     ) -> Result<Response<Body>> {
         let (own, max_id) = (config.agent.clone(), config.limits.id.0);
         let envelope = Envelope::take(&mut head.headers, own.clone(), Recipient::Agent(own), max_id)?;
-        let envelope = Envelope { action: Some(Text::spelled(name)), requires_ack: true, ..envelope };
-        let mut call = Call { envelope, head, body };
-        let settled = durable::settle(config, &mut call);
-        let mut exchange = self.begin(config, Side::Outbound, &mut call);
-        let started = async {
-            settled.and_then(|()| exchange.admit(self, config))?;
-            let input = self.holder.hold_request(&mut call.body).await?;
-            self.workflows()?.begin(config, name, &call.envelope, &input).await
-        };
-        Ok(match started.await {
-            Ok(run) => {
-                let mut response = json_response(StatusCode::ACCEPTED, &run);
-                let location = format!("{PREFIX}{name}/{}", utf8_percent_encode(&run.run_id, SEGMENT));
-                response.headers_mut().extend(HeaderValue::try_from(location).map(|value| (LOCATION, value)));
-                exchange.respond(response)
-            }
-            Err(error) => exchange.fail(&error, &Form::Problem, &call.envelope),
-        })
+        let mut call = Call { envelope: Envelope { requires_ack: true, ..envelope }, head, body };
+        durable::settle(config, &mut call)?;
+        let _open = self.context.open(config.limits.streams)?;
+        let input = self.holder.hold_request(&mut call.body).await?;
+        let run = self.workflows()?.begin(config, name, call.envelope, &input).await?;
+
+        let mut response = json_response(StatusCode::ACCEPTED, &run);
+        let location = format!("{PREFIX}{name}/{}", utf8_percent_encode(&run.run_id, SEGMENT));
+        response.headers_mut().extend(HeaderValue::try_from(location).map(|value| (LOCATION, value)));
+        Ok(response)
     }
 }

@@ -39,10 +39,19 @@ impl Telemetry {
 
     /// Adds to a durable message's trace the time from its sending until now.
     pub fn waited(&self, envelope: &mut Envelope, action: &Text, duration: Duration) {
+        self.mark(spans::Kind::Wait, envelope, action, duration);
+    }
+
+    /// Adds the span that is the parent of all messages of a workflow's run. It is no call, so nothing counts it.
+    pub fn run_started(&self, envelope: &mut Envelope, workflow: &Text) {
+        self.mark(spans::Kind::Start, envelope, workflow, Duration::ZERO);
+    }
+
+    fn mark(&self, kind: spans::Kind, envelope: &mut Envelope, action: &Text, duration: Duration) {
         let Some(spans) = &self.spans else { return };
         let Some(parent) = spans.enter(&mut envelope.trace) else { return };
         spans.push(spans::Span {
-            side: None,
+            kind,
             trace: envelope.trace,
             parent,
             end: SystemTime::now(),

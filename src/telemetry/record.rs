@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use http::{HeaderValue, StatusCode};
 
 use super::Telemetry;
-use super::spans::Span;
+use super::spans::{Kind, Span};
 use super::tap::{Ended, Excerpt, Tapped};
 use crate::config::AccessLog;
 use crate::envelope::{Envelope, Text, Trace};
@@ -201,7 +201,7 @@ impl Drop for Record {
 
         if let (Some(spans), Some(parent)) = (&self.telemetry.spans, self.parent) {
             spans.push(Span {
-                side: Some(self.side),
+                kind: Kind::Call(self.side),
                 trace: self.trace,
                 parent,
                 end: std::time::SystemTime::now(),

@@ -26,9 +26,16 @@ const LINGER: Duration = Duration::from_millis(100);
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
+pub(super) enum Kind {
+    Call(Side),
+    /// The time that a durable message waited.
+    Wait,
+    /// The start of a workflow's run.
+    Start,
+}
+
 pub(super) struct Span {
-    /// None for the time that a durable message waited.
-    pub side: Option<Side>,
+    pub kind: Kind,
     pub trace: Trace,
     pub parent: Option<[u8; 8]>,
     pub end: SystemTime,
@@ -148,10 +155,11 @@ impl Span {
         );
         let (trace_id, span_id) =
             (TraceId::from_bytes(self.trace.trace_id), SpanId::from_bytes(self.trace.span_id));
-        let (verb, span_kind) = match self.side {
-            Some(Side::Outbound) => ("send", SpanKind::Client),
-            Some(Side::Inbound) => ("receive", SpanKind::Server),
-            None => ("wait", SpanKind::Internal),
+        let (verb, span_kind) = match self.kind {
+            Kind::Call(Side::Outbound) => ("send", SpanKind::Client),
+            Kind::Call(Side::Inbound) => ("receive", SpanKind::Server),
+            Kind::Wait => ("wait", SpanKind::Internal),
+            Kind::Start => ("start", SpanKind::Internal),
         };
         SpanData {
             span_context: SpanContext::new(trace_id, span_id, TraceFlags::SAMPLED, false, TraceState::NONE),

@@ -30,7 +30,8 @@ use self::machine::Machine;
 use self::run::{Plans, Record, Run, Slot};
 use self::turn::Turn;
 use self::upkeep::Alarm;
-pub use self::view::{Filter, Summary};
+pub use self::view::Filter;
+use self::view::Summary;
 use crate::config::{Config, Plan};
 use crate::delivery::{self, Delivery, Ending, Owner, millis};
 use crate::envelope::{Envelope, Recipient, Text, json, new_id, unix_time};
@@ -72,7 +73,7 @@ impl Workflows {
         self: &Arc<Self>,
         config: &Config,
         workflow: &str,
-        request: &Envelope,
+        mut request: Envelope,
         body: &Bytes,
     ) -> Result<Summary> {
         let plan = config.workflows.plans.get(workflow).cloned().ok_or_else(|| {
@@ -86,6 +87,7 @@ impl Workflows {
         for topic in plan.calls().map(|call| &call.to).filter(|to| matches!(to, Recipient::Topic(_))) {
             lanes.insert(topic.to_string(), self.delivery.lanes_of(config, topic).await?);
         }
+        self.delivery.telemetry.run_started(&mut request, &Text::new(workflow));
         let id = request.message_id.decode().into_owned();
         let record = Record {
             token: if request.has_new_id { id.clone() } else { new_id().to_string() },

@@ -1,6 +1,7 @@
 """Runs that fail, time out or are cancelled."""
 
 import pytest
+from brokers.conftest import nats_fleet, running, tls  # noqa: F401
 from durable.support import absent_agent, dead_letters, in_turn
 from harness import Reply, wait_for
 from workflows.support import SHOP, Run, is_marked, states, step
@@ -143,6 +144,18 @@ def test_a_loser_whose_compensation_fails_leaves_the_output_standing(shop):
     assert run.ends("failed")["output"] is True
     run.retry()
     run.ends("completed")
+
+
+@pytest.mark.servers
+def test_steps_and_compensations_go_over_a_broker(nats_fleet):  # noqa: F811
+    stock = nats_fleet.receiver(lambda request: Reply(400 if request.target == "/b" else 200, request.json + 1))
+    steps = {"a": CHAIN["a"], "b": CHAIN["b"] | {"input": "steps.a"}}
+    orders = nats_fleet.sender(
+        workflows={"w": {"steps": {n: s | {"call": nats_fleet.stock} for n, s in steps.items()}}}
+    )
+    assert Run(orders, 1).ends("compensated")["error"]["reply"] == 3
+    assert [request.target for request in stock.requests] == ["/a", "/b", "/undo_b", "/undo_a"]
+    assert stock.requests[3].headers["envelope-compensates"] == stock.requests[0].headers["envelope-message-id"]
 
 
 def test_a_bad_value_fails_its_step_and_names_the_key(mesh, shop):

@@ -7,7 +7,7 @@ import sqlite3
 
 from core.test_traces import PARENT, SPAN_ID, TRACE_ID, Collector
 from harness import Reply, fetch, wait_for
-from workflows.support import Run, step
+from workflows.support import SHOP, Run, step
 
 ONE = {"a": step("a")}
 START = "/api/v1/workflows/w"
@@ -20,6 +20,7 @@ def test_a_repeat_of_a_key_starts_nothing(shop):
     assert Run(orders, 1, id=key.encode()).location == run.location
     assert orders.call("POST", START, json=2, headers={"Idempotency-Key": key.encode()}).error == "id_conflict"
     assert shop.actions() == ["a"]
+    assert orders.metric("calls_total") == orders.metric("calls_total", peer=SHOP) == 1
 
 
 def test_a_bad_request_is_refused_with_its_cause(shop):
@@ -87,10 +88,10 @@ def test_a_run_is_one_trace_across_a_restart(mesh, shop):
     shop.release("a")
     run.ends("compensated")
     found = wait_for(lambda: spans(4))
-    assert found["send w"][:2] == (TRACE_ID, SPAN_ID)
+    assert found["start w"][:2] == (TRACE_ID, SPAN_ID)
     for action in ["a", "b", "undo_a"]:
         trace, parent, span = found[f"send {action}"]
-        assert (trace, parent) == (TRACE_ID, found["send w"][2])
+        assert (trace, parent) == (TRACE_ID, found["start w"][2])
         assert shop.got(action)[0].headers["traceparent"] == f"00-{TRACE_ID}-{span}-01"
 
 
