@@ -1,7 +1,8 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked
+RUN apt-get update && apt-get install -y --no-install-recommends libprotobuf-dev protobuf-compiler
+RUN cargo build --release --locked --all-features
 # The binary, the libraries that it links, and the public authorities, for collectors and brokers behind TLS.
 RUN install -D --strip target/release/a2a-sidecar image/usr/local/bin/a2a-sidecar \
     && ldd target/release/a2a-sidecar | grep -o '/[^ ]*' | xargs cp --parents --dereference -t image \

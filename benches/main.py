@@ -16,6 +16,7 @@ from pathlib import Path
 
 import backlog
 import bodies
+import brokers
 import calls
 import durable
 import instructions
@@ -36,6 +37,8 @@ PACKAGES = {
     "openssl": "openssl",
     "redis-server": "redis-server",
     "valgrind": "valgrind",
+    "nats-server": "nats-server",
+    "go": "golang-go",
 }
 REGISTRY = ROOT / "benches/registry.py"
 PEERS = ["nginx", "haproxy", "openssl"]
@@ -63,6 +66,7 @@ GROUPS = {
     "streams": Group("Streams", streams.measure, [*PEERS, "wrk"]),
     "overload": Group("Overload", overload.measure, []),
     "durable": Group("Durable messages", durable.measure, ["nginx", "wrk", "redis-server"]),
+    "brokers": Group("Over NATS", brokers.measure, ["nginx", "wrk", "nats-server", "go"]),
     "workflows": Group("Workflows", workflows.measure, ["nginx", "wrk"]),
     "registry": Group("Registry", measure_registry, []),
     "backlog": Group("Backlog", backlog.measure, ["nginx"]),

@@ -1,0 +1,244 @@
+"""The four brokers on loopback, each with its own plain client. All have the same methods:
+
+`config` is an entry for `brokers`. `kill` and `start` keep what is stored. `post` publishes a document and
+`fetch` takes one, with the text of its `sidecar-error` header, or gives None.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import confluent_kafka
+import nats
+import pika
+import pulsar
+import pulsar_lite
+from harness import free_port, listening, program, wait_for
+
+
+class Server:
+    def __init__(self, folder):
+        self.folder, self.port, self.process = folder, free_port(), None
+
+    def spawn(self, *argv, env=None):
+        with (self.folder / "server.log").open("ab") as log:
+            self.process = subprocess.Popen(
+                list(map(str, argv)),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.folder,
+                env=os.environ | (env or {}),
+                start_new_session=True,
+            )
+        wait_for(lambda: listening(self.port) or self.process.poll() is not None, "the broker", seconds=120)
+        assert self.process.poll() is None, (self.folder / "server.log").read_text()
+
+    def kill(self):
+        if self.process:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            self.process = None
+            wait_for(lambda: not listening(self.port), "the broker's end")
+
+    def close(self):
+        self.kill()
+
+
+class Nats(Server):
+    def __init__(self, folder, settings=""):
+        super().__init__(folder)
+        self.config = {"nats": f"nats://127.0.0.1:{self.port}"}
+        (folder / "nats.conf").write_text(f"listen: 127.0.0.1:{self.port}\njetstream {{store_dir: data}}\n{settings}")
+
+    def start(self):
+        self.spawn(program("nats-server"), "-c", "nats.conf")
+
+    def _run(self, work):
+        async def run():
+            async with await nats.connect(self.config["nats"]) as client:
+                return await work(client.jetstream())
+
+        return asyncio.run(run())
+
+    def post(self, address, document):
+        self._run(lambda stream: stream.publish(address, document))
+
+    def fetch(self, address):
+        async def fetch(stream):
+            with contextlib.suppress(nats.js.errors.NotFoundError, TimeoutError):
+                [message] = await (await stream.pull_subscribe(address, address.replace(".", "-"))).fetch(timeout=1)
+                await message.ack_sync()
+                return message.data, (message.headers or {}).get("sidecar-error")
+
+        return self._run(fetch)
+
+    def forget_reader(self, address):
+        """Undoes what `fetch` made, which would stand in a sidecar's way."""
+        self._run(lambda stream: stream.delete_consumer(address.replace(".", "_"), address.replace(".", "-")))
+
+    def stored(self, address):
+        return self._run(lambda stream: stream.stream_info(address.replace(".", "_"))).state.messages
+
+    @contextlib.contextmanager
+    def overhear(self):
+        """Gives all that was published meanwhile, once the block ends."""
+        heard = bytearray()
+        with socket.create_connection(("127.0.0.1", self.port)) as connection, connection.makefile("rb") as lines:
+
+            def catch_up():
+                connection.sendall(b"PING\r\n")
+                heard.extend(b"".join(iter(lines.readline, b"PONG\r\n")))
+
+            connection.sendall(b"CONNECT {}\r\nSUB a2a.> 1\r\n")
+            catch_up()
+            yield heard
+            catch_up()
+
+
+class Rabbit(Server):
+    """It also listens with TLS, where it wants a client certificate, and takes messages of up to 2 MiB."""
+
+    PASSWORD = "p@ss/word"
+
+    def __init__(self, folder, tls):
+        super().__init__(folder)
+        self.tls_port, self.mapper_port, self.mapper = free_port(), free_port(), None
+        self.config = {"amqp": f"amqp://127.0.0.1:{self.port}", "username": "agents", "password": self.PASSWORD}
+        settings = {
+            "listeners.tcp.1": f"127.0.0.1:{self.port}",
+            "listeners.ssl.1": f"127.0.0.1:{self.tls_port}",
+            "distribution.listener.interface": "127.0.0.1",
+            "ssl_options.cacertfile": tls["ca"],
+            "ssl_options.certfile": tls["cert"],
+            "ssl_options.keyfile": tls["key"],
+            "ssl_options.verify": "verify_peer",
+            "ssl_options.fail_if_no_peer_cert": "true",
+            "default_user": "agents",
+            "default_pass": self.PASSWORD,
+            "max_message_size": 2 << 20,
+        }
+        (folder / "rabbitmq.conf").write_text("".join(f"{key} = {value}\n" for key, value in settings.items()))
+        (folder / "plugins").write_text("[].")
+
+    def start(self):
+        # Erlang would otherwise start this as a daemon, which outlives the tests.
+        self.mapper = self.mapper or subprocess.Popen(
+            [program("epmd"), "-address", "127.0.0.1", "-port", str(self.mapper_port)]
+        )
+        env = {
+            "HOME": self.folder,
+            "ERL_EPMD_PORT": self.mapper_port,
+            "RABBITMQ_NODENAME": "test@localhost",
+            "RABBITMQ_DIST_PORT": free_port(),
+            "RABBITMQ_CONFIG_FILE": self.folder / "rabbitmq.conf",
+            "RABBITMQ_ENABLED_PLUGINS_FILE": self.folder / "plugins",
+            "RABBITMQ_MNESIA_BASE": self.folder / "data",
+            "RABBITMQ_LOG_BASE": self.folder,
+            "RABBITMQ_LOGS": "-",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-start_epmd false +sbwt none +sbwtdcpu none +sbwtdio none",
+        }
+        self.spawn(program("/usr/lib/rabbitmq/bin/rabbitmq-server"), env={k: str(v) for k, v in env.items()})
+
+    def close(self):
+        self.kill()
+        self.mapper.kill()
+        self.mapper.wait()
+
+    def _connect(self):
+        credentials = pika.PlainCredentials("agents", self.PASSWORD)
+        return pika.BlockingConnection(pika.ConnectionParameters("127.0.0.1", self.port, credentials=credentials))
+
+    def post(self, address, document):
+        with self._connect() as connection:
+            channel = connection.channel()
+            channel.confirm_delivery()
+            channel.basic_publish("a2a", address, document, pika.BasicProperties(delivery_mode=2), mandatory=True)
+
+    def fetch(self, address):
+        with self._connect() as connection, contextlib.suppress(pika.exceptions.ChannelClosedByBroker):
+            method, properties, body = connection.channel().basic_get(address, auto_ack=True)
+            return method and (body, (properties.headers or {}).get("sidecar-error"))
+
+
+class Kafka:
+    """The mock keeps messages in memory, so `kill` cuts and refuses connections but leaves the process."""
+
+    def __init__(self, folder):
+        argv = [sys.executable, Path(__file__).with_name("kafka_mock.py")]
+        self.process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+        address = self.process.stdout.readline().strip()
+        # The mock takes no request to make a topic, and lets each rebalance take nearly a session's timeout.
+        options = {"allow.auto.create.topics": True, "session.timeout.ms": 3000, "heartbeat.interval.ms": 300}
+        self.config = {"kafka": address, "options": options}
+        self.settings, self.offsets = {"bootstrap.servers": address, "log_level": 0}, {}
+
+    def _tell(self, line):
+        print(line, file=self.process.stdin)
+        assert self.process.stdout.readline()
+
+    def start(self):
+        self._tell("up")
+
+    def kill(self):
+        self._tell("down")
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+    def post(self, address, document):
+        producer = confluent_kafka.Producer(self.settings)
+        producer.produce(address, document)
+        assert producer.flush(30) == 0
+
+    def fetch(self, address):
+        consumer = confluent_kafka.Consumer(self.settings | {"group.id": "plain", "fetch.wait.max.ms": 10})
+        with contextlib.closing(consumer):
+            partitions = consumer.list_topics(address, timeout=30).topics[address].partitions
+            places = [(address, number, self.offsets.get((address, number), 0)) for number in partitions]
+            consumer.assign([confluent_kafka.TopicPartition(*place) for place in places])
+            if (message := consumer.poll(1)) is not None and not message.error():
+                self.offsets[address, message.partition()] = message.offset() + 1
+                return message.value(), dict(message.headers() or []).get("sidecar-error", b"").decode() or None
+
+
+class Pulsar(Server):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.config = {"pulsar": f"pulsar://127.0.0.1:{self.port}"}
+        # It would serve them on every interface.
+        (folder / "pulsar-lite.toml").write_text("[metrics]\nenabled = false\n")
+
+    def start(self):
+        binary = Path(pulsar_lite.__file__).with_name("bin") / "pulsar-lite"
+        self.spawn(binary, "--addr", f"127.0.0.1:{self.port}", "--db-path", self.folder / "data")
+
+    def _connect(self):
+        quiet = pulsar.ConsoleLogger(pulsar.LoggerLevel.Error)
+        return contextlib.closing(pulsar.Client(self.config["pulsar"], logger=quiet))
+
+    def post(self, address, document):
+        with self._connect() as client:
+            client.create_producer(address).send(document)
+
+    def fetch(self, address):
+        with self._connect() as client, contextlib.suppress(pulsar.Timeout, pulsar.ConsumerBusy):
+            reader, start = address.split(".")[2], pulsar.InitialPosition.Earliest
+            consumer = client.subscribe(address, reader, pulsar.ConsumerType.KeyShared, initial_position=start)
+            message = consumer.receive(1000)
+            consumer.acknowledge(message)
+            return message.data(), message.properties().get("sidecar-error")
+
+
+def take(server, address):
+    """Waits for a document, and gives it with its `sidecar-error` header."""
+    document, cause = wait_for(lambda: server.fetch(address), f"a message in {address}")
+    return json.loads(document), cause
