@@ -36,6 +36,11 @@ mod envelope;
 mod error;
 mod scalar;
 
+/// glibc's allocator is slow with a burst of calls, and gives a large body's buffers back to the kernel
+/// only to ask for them again. The feature `no_thp` keeps huge pages from doubling the memory.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> std::process::ExitCode {
     cli::main()
 }

@@ -75,9 +75,11 @@ fn w3c_id<const N: usize>(text: &str) -> [u8; N] {
 }
 
 fn lower_hex<const N: usize>(text: &[u8]) -> Option<[u8; N]> {
-    let mut bytes = [0; N];
-    hex::decode_to_slice(text, &mut bytes).ok()?;
-    (!text.iter().any(u8::is_ascii_uppercase)).then_some(bytes)
+    let is_digit = |byte: &u8| byte.is_ascii_digit() | (b'a'..=b'f').contains(byte);
+    // With no branch per digit, as random ids would mispredict them: a letter has bit 6 set.
+    let value = |digit: u8| (digit & 0xf) + 9 * (digit >> 6);
+    let is_valid = text.len() == 2 * N && text.iter().fold(true, |all, byte| all & is_digit(byte));
+    is_valid.then(|| std::array::from_fn(|i| value(text[2 * i]) << 4 | value(text[2 * i + 1])))
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
 use super::body::Polled;
-use super::socket::Linger;
+use super::socket::{Linger, write_joined};
 use super::{Body, Io};
 use crate::envelope::names;
 use crate::error::{Code, Error};
@@ -171,7 +171,7 @@ impl AsyncWrite for Followed {
             self.refusal = render(&error);
             return Poll::Ready(Ok(head.len()));
         }
-        Pin::new(&mut self.io).poll_write_vectored(cx, bufs)
+        write_joined(&mut self.io, cx, bufs)
     }
 
     fn is_write_vectored(&self) -> bool {

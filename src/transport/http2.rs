@@ -18,7 +18,8 @@ pub const CONNECTION_WINDOW: u32 = 256 << 20;
 /// h2 closes a connection whose unread small frames cost more than this. `Received` takes them at once,
 /// but a burst of them is parsed before it can.
 pub const SMALL_FRAME_BUDGET: usize = 512 << 20;
-pub const MAX_FRAME: u32 = 64 << 10;
+/// With its header of 9 bytes, a frame just fills the 64 KiB that rustls takes in one write.
+pub const MAX_FRAME: u32 = (64 << 10) - 9;
 /// At h2's default of 20, a few dozen callers that hang up at once would close the shared connection.
 pub const MAX_RESETS: usize = 1000;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use h2::server::SendResponse;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use http_body::{Body as _, Frame};
@@ -59,7 +60,12 @@ impl Server {
                     biased;
                     accepted = connection.accept() => {
                         let Some(Ok((request, responder))) = accepted else { return };
-                        tokio::spawn(answer(client, request, responder, handler.clone(), streams.clone()));
+                        let (head, stream) = request.into_parts();
+                        let is_head = head.method == http::Method::HEAD;
+                        let body = Received::body(stream, &head.headers);
+                        // Boxed before the task is made, which keeps that small and cheap to move.
+                        let response = handler(Request::from_parts(head, body));
+                        tokio::spawn(answer(client, response, is_head, responder, streams.clone()));
                     }
                     () = &mut stop, if !stopping => {
                         stopping = true;
@@ -76,16 +82,14 @@ impl Server {
 
 async fn answer(
     client: Client,
-    request: Request<h2::RecvStream>,
+    response: BoxFuture<'static, Response<Body>>,
+    is_head: bool,
     mut responder: SendResponse<Bytes>,
-    handler: Handler,
     _open: Arc<()>,
 ) {
-    let (head, stream) = request.into_parts();
-    let (body, is_head) = (Received::body(stream, &head.headers), head.method == http::Method::HEAD);
     let response = tokio::select! {
         biased;
-        response = handler(Request::from_parts(head, body)) => response,
+        response = response => response,
         // A caller that hangs up cancels the call.
         _ = std::future::poll_fn(|cx| responder.poll_reset(cx)) => return,
     };

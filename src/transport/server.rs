@@ -27,7 +27,8 @@ pub fn handler<F>(answer: impl Fn(Request<Body>) -> F + Send + Sync + 'static) -
 where
     F: Future<Output = Response<Body>> + Send + 'static,
 {
-    Arc::new(move |request| Box::pin(answer(request)))
+    // With its room made first, the future is built in place. `Box::pin` would copy its kilobytes twice.
+    Arc::new(move |request| Box::into_pin(Box::write(Box::new_uninit(), answer(request))) as BoxFuture<_>)
 }
 
 /// What all listeners of a process share.

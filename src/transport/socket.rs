@@ -25,6 +25,21 @@ pub async fn connect(address: &str) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
+/// Writes a small message in one piece: the copy costs less than the kernel's longer way for `writev`.
+pub(super) fn write_joined(
+    io: &mut impl Io,
+    cx: &mut Context<'_>,
+    bufs: &[IoSlice<'_>],
+) -> Poll<io::Result<usize>> {
+    const ROOM: usize = 2 << 10;
+    if bufs.iter().map(|buf| buf.len()).sum::<usize>() > ROOM {
+        return Pin::new(io).poll_write_vectored(cx, bufs);
+    }
+    let mut joined = [0; ROOM];
+    let length = io::Write::write_vectored(&mut &mut joined[..], bufs)?;
+    Pin::new(io).poll_write(cx, &joined[..length])
+}
+
 /// For servers. Closing a socket with unread input resets it, and the client may lose the response, so
 /// this discards input for a bounded time first.
 #[derive(Default)]
@@ -93,10 +108,7 @@ impl AsyncWrite for Listening {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        discard_if_closed(
-            Pin::new(&mut self.0).poll_write_vectored(cx, bufs),
-            bufs.iter().map(|buf| buf.len()).sum(),
-        )
+        discard_if_closed(write_joined(&mut self.0, cx, bufs), bufs.iter().map(|buf| buf.len()).sum())
     }
 
     fn is_write_vectored(&self) -> bool {
