@@ -1,40 +1,4 @@
-//! a2a-sidecar. ARCHITECTURE.md describes the modules; each imports only from those listed after it here.
-
-mod cli;
-
-mod sidecar;
-
-mod admin;
-mod inject;
-mod registry;
-
-mod listen;
-
-mod workflow;
-
-mod delivery;
-
-mod inbound;
-mod outbound;
-
-mod protocol;
-mod seal;
-
-mod discovery;
-
-mod store;
-mod transport;
-
-mod context;
-mod identity;
-mod policy;
-mod telemetry;
-
-mod config;
-
-mod envelope;
-mod error;
-mod scalar;
+//! The program. All of it is in the library, so that the fuzz targets can link it too.
 
 /// glibc's allocator is slow with a burst of calls, and gives a large body's buffers back to the kernel
 /// only to ask for them again. The feature `no_thp` keeps huge pages from doubling the memory.
@@ -42,12 +6,5 @@ mod scalar;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
-    cli::main()
-}
-
-/// Property tests try the same cases on every run. `PROPTEST_CASES` asks for more.
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config { rng_seed: RngSeed::Fixed(15001), failure_persistence: None, ..Config::default() }
+    a2a_sidecar::main()
 }

@@ -99,7 +99,7 @@ fn complain(style: anstyle::Style, label: &str, error: &anyhow::Error) {
 
 fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Arguments::command(), env!("CARGO_BIN_NAME"), &mut script);
+    clap_complete::generate(shell, &mut Arguments::command(), env!("CARGO_PKG_NAME"), &mut script);
     // For bash, clap_complete 4.6 spells the `-` of the binary's name in two ways, and completes no flag.
     write(&String::from_utf8(script)?.replace("a2a__subcmd__sidecar", "a2a__sidecar"))
 }

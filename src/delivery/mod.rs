@@ -12,6 +12,8 @@ mod callback;
 mod dead_letters;
 mod dispatch;
 mod follow_up;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 mod history;
 mod inbox;
 mod lane;

@@ -1,7 +1,5 @@
 //! Converts between the document form and the header form, for requests and responses alike.
 
-use std::collections::HashSet;
-
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -127,9 +125,9 @@ fn read_header(header: &Object, headers: &mut HeaderMap) -> Result<Writer> {
             refuse_lookalike(key, is_known)?;
             json::string(value).filter(|_| fits_a_header(key) && headers.len() < MAX_OWN_HEADERS)
         };
-        match (text, HeaderName::try_from(format!("{}{}", names::PREFIX, key.replace('_', "-")))) {
+        match (text, header_name(key)) {
             _ if key == "content_type" || key == "payload_encoding" => {}
-            (Some(text), Ok(name)) => drop(headers.insert(name, Text::new(&text).into())),
+            (Some(text), Some(name)) => drop(headers.insert(name, Text::new(&text).into())),
             _ => extra.raw(key, value.get().as_bytes()),
         }
     }
@@ -196,6 +194,15 @@ fn is_known(key: &str) -> bool {
     STRINGS.contains(&key) || FLAGS.contains(&key) || key == "timeout_ms"
 }
 
+fn header_name(key: &str) -> Option<HeaderName> {
+    Some(match key {
+        "recipient" => names::RECIPIENT,
+        "action" => names::ACTION,
+        "message_id" => names::MESSAGE_ID,
+        _ => [names::PREFIX, &key.replace('_', "-")].concat().parse().ok()?,
+    })
+}
+
 fn fits_a_header(key: &str) -> bool {
     (1..=MAX_OWN_HEADERS).contains(&key.len())
         && key.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'_')
@@ -210,52 +217,56 @@ fn without_bom(json: &[u8]) -> &[u8] {
 /// Takes the envelope out of `headers` and writes it around `body`. What stays describes the document.
 pub fn wrap(headers: &mut HeaderMap, body: &[u8]) -> Bytes {
     let document = write(headers, body);
-    let fields: Vec<_> =
-        headers.keys().filter(|name| name.as_str().starts_with(names::PREFIX)).cloned().collect();
-    for name in fields {
-        headers.remove(name);
-    }
+    let others = headers.iter().filter(|(name, _)| !name.as_str().starts_with(names::PREFIX));
+    *headers = others.map(|(name, value)| (name.clone(), value.clone())).collect();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static(payload::JSON));
     headers.insert(CONTENT_LENGTH, document.len().into());
     document
 }
 
 pub fn write(headers: &HeaderMap, body: &[u8]) -> Bytes {
-    let extra = headers.get(names::EXTRA).map(text::decode).unwrap_or_default();
-    let extra = Object::parse(extra.as_bytes()).unwrap_or_default();
+    let extra = headers.get(names::EXTRA).map(text::decode);
+    let extra = extra.as_ref().and_then(|extra| Object::parse(extra.as_bytes()).ok()).unwrap_or_default();
     let nested = |name| extra.get(name).and_then(|members| Object::of(members).ok()).unwrap_or_default();
     let content_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let payload = Payload::of(content_type, body);
 
     let mut header = Writer::with_capacity(512);
-    let mut written = HashSet::new();
-    for (name, value) in headers.iter().filter(|(name, _)| name.as_str().starts_with(names::PREFIX)) {
-        let (key, text) = (field_name(name), text::decode(value));
+    let (mut key, mut last) = (String::with_capacity(32), None);
+    for (name, value) in headers {
+        // As in a request, a spelling with `_` is no field. Of a repeated header the first counts.
+        let field = name.as_str().strip_prefix(names::PREFIX).filter(|field| !field.contains('_'));
+        let Some(field) = field.filter(|_| last.replace(name) != Some(name)) else { continue };
+        key.clear();
+        key.extend(field.chars().map(|c| if c == '-' { '_' } else { c }));
+        let text = text::decode(value);
         match &*key {
-            "extra" | "trace_id" | "span_id" | "content_type" | "payload_encoding" => continue,
-            _ if written.contains(&key) => continue,
+            "extra" | "trace_id" | "span_id" | "content_type" | "payload_encoding" => {}
             "requires_ack" | "redelivered" => {
                 header.raw(&key, if text == "true" { b"true" } else { b"false" })
             }
             "timeout_ms" => header.raw(&key, text.parse().unwrap_or(0u64).to_string().as_bytes()),
             _ => header.string(&key, &text),
         }
-        written.insert(key);
     }
-    if !written.contains("requires_ack") {
+    if !headers.contains_key(names::REQUIRES_ACK) {
         header.raw("requires_ack", b"false");
     }
     payload.describe(content_type, &mut header);
-    write_unknown(&nested("header"), &mut header, |key| is_known(&json::fold(key)) || written.contains(key));
+    let is_written = |key: &str| {
+        let has_own = |name| headers.contains_key(&name) && field_name(&name) == key;
+        key != "extra" && !TRACE_IDS.contains(&key) && header_name(key).is_some_and(has_own)
+    };
+    write_unknown(&nested("header"), &mut header, |key| is_known(&json::fold(key)) || is_written(key));
 
     let mut trace = Writer::with_capacity(96);
-    let context = headers.get(names::TRACEPARENT).and_then(Trace::parse);
-    let ids = [
-        (names::TRACE_ID, context.map(|c| hex::encode(c.trace_id))),
-        (names::SPAN_ID, context.map(|c| hex::encode(c.span_id))),
-    ];
-    for (key, (name, w3c)) in TRACE_IDS.into_iter().zip(ids) {
-        if let Some(id) = headers.get(name).map(text::decode).or(w3c.map(Into::into)) {
+    let context = headers.get(names::TRACEPARENT).filter(|context| Trace::parse(context).is_some());
+    let mut w3c = context
+        .and_then(|context| str::from_utf8(context.as_bytes().get(3..52)?).ok())
+        .into_iter()
+        .flat_map(|ids| ids.split('-'));
+    for (key, name) in TRACE_IDS.into_iter().zip([names::TRACE_ID, names::SPAN_ID]) {
+        if let Some(id) = headers.get(name).map(text::decode).or(w3c.next().map(Into::into)) {
             trace.string(key, &id);
         }
     }

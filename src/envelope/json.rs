@@ -1,13 +1,14 @@
 //! JSON read one level at a time, so that values stay the bytes that were written.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
 use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use crate::error::quoted;
+
+const SEARCHED: usize = 12;
 
 /// An object's members, in order. Parsing refuses a key given twice, since readers differ on which wins.
 #[derive(Default)]
@@ -47,10 +48,11 @@ impl<'de> Visitor<'de> for Members {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Object<'de>, A::Error> {
-        let (mut members, mut seen) =
-            (Vec::new(), HashSet::with_hasher(foldhash::fast::RandomState::default()));
+        let (mut members, mut seen) = (Vec::<(Cow<str>, _)>::with_capacity(8), foldhash::HashSet::default());
         while let Some((Borrowed(key), value)) = map.next_entry()? {
-            if !seen.insert(key.clone()) {
+            // Most objects are small, and for the first members a search is cheaper than a set.
+            let is_among_first = members.iter().take(SEARCHED).any(|(earlier, _)| *earlier == key);
+            if is_among_first || members.len() >= SEARCHED && !seen.insert(key.clone()) {
                 return Err(A::Error::custom(format!("the key {} is given twice", quoted(&key))));
             }
             members.push((key, value));
@@ -65,7 +67,10 @@ impl<'de> Visitor<'de> for Members {
 }
 
 pub fn string(value: &RawValue) -> Option<Cow<'_, str>> {
-    serde_json::from_str(value.get()).ok().map(|Borrowed(text)| text)
+    match value.get().strip_prefix('"')?.strip_suffix('"')? {
+        plain if !plain.contains('\\') => Some(plain.into()),
+        _ => serde_json::from_str(value.get()).ok(),
+    }
 }
 
 pub fn is_null(value: &RawValue) -> bool {
@@ -112,7 +117,7 @@ impl Writer {
 
     pub fn string(&mut self, key: &str, text: &str) {
         self.key(key);
-        let _ = serde_json::to_writer(&mut self.0, text);
+        self.quote(text);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -128,8 +133,18 @@ impl Writer {
         if !self.is_empty() {
             self.0.push(b',');
         }
-        let _ = serde_json::to_writer(&mut self.0, key);
+        self.quote(key);
         self.0.push(b':');
+    }
+
+    fn quote(&mut self, text: &str) {
+        // With no early exit, this is checked many bytes at a time.
+        if text.bytes().fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
+            return drop(serde_json::to_writer(&mut self.0, text));
+        }
+        self.0.push(b'"');
+        self.0.extend_from_slice(text.as_bytes());
+        self.0.push(b'"');
     }
 }
 
@@ -139,7 +154,11 @@ mod tests {
 
     #[test]
     fn a_key_given_twice_is_refused_in_any_spelling() {
-        assert!(Object::parse(br#"{"a": 1, "\u0061": 2}"#).err().unwrap().contains("twice"));
+        for before in 0..2 * SEARCHED {
+            let others: String = (0..before).map(|n| format!(r#""{n}": 0,"#)).collect();
+            let json = format!(r#"{{{others} "a": 1, "b": 1, "\u0061": 2}}"#);
+            assert!(Object::parse(json.as_bytes()).err().unwrap().contains("twice"));
+        }
     }
 
     proptest::proptest! {

@@ -160,6 +160,7 @@ impl Envelope {
     /// Completes `headers`, those of a response to this envelope, to a response envelope.
     pub fn write_reply(&self, success: bool, headers: &mut HeaderMap) {
         let action = self.action.as_ref().map(Text::decode).unwrap_or_default();
+        headers.reserve(12);
         let status = HeaderValue::from_static(if success { "success" } else { "error" });
         headers.entry(names::MESSAGE_ID).or_insert_with(|| new_id().into());
         if headers.get(names::MESSAGE_ID).is_some_and(|id| id.as_bytes() == self.message_id.spelling()) {
@@ -170,7 +171,7 @@ impl Envelope {
         headers.entry(names::TIMESTAMP).or_insert_with(timestamp);
         headers.insert(names::SENDER, self.recipient.header().clone());
         headers.insert(names::RECIPIENT, self.sender.header());
-        headers.insert(names::ACTION, Text::new(&format!("{action}_response")).into());
+        headers.insert(names::ACTION, Text::new(&[&action, "_response"].concat()).into());
         headers.entry(names::VERSION).or_insert(HeaderValue::from_static(VERSION));
         headers.entry(names::PRIORITY).or_insert(HeaderValue::from_static(self.priority.as_str()));
         if !success || !headers.contains_key(names::STATUS) {

@@ -76,6 +76,7 @@ pub fn body(document: &Bytes, payload: &RawValue, content_type: &str, is_base64:
 }
 
 pub fn is_json(content_type: &str) -> bool {
-    let kind = content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
-    kind == JSON || kind.ends_with("+json")
+    let kind = content_type.split(';').next().unwrap_or_default().trim();
+    kind.eq_ignore_ascii_case(JSON)
+        || kind.as_bytes().last_chunk::<5>().is_some_and(|suffix| suffix.eq_ignore_ascii_case(b"+json"))
 }

@@ -38,7 +38,10 @@ impl Text {
 }
 
 pub fn decode(value: &HeaderValue) -> Cow<'_, str> {
-    percent_decode(value.as_bytes()).decode_utf8_lossy()
+    match str::from_utf8(value.as_bytes()) {
+        Ok(plain) if !plain.contains('%') => plain.into(),
+        _ => percent_decode(value.as_bytes()).decode_utf8_lossy(),
+    }
 }
 
 impl From<HeaderValue> for Text {

@@ -135,6 +135,20 @@ impl State {
 }
 
 impl Permit<'_> {
+    /// Frees the place until the result is dropped, which takes it back even if that passes the limit.
+    pub fn lend(&mut self) -> impl Drop {
+        struct Lent<'a>(&'a Gate);
+        impl Drop for Lent<'_> {
+            fn drop(&mut self) {
+                self.0.state.lock().inside += 1;
+            }
+        }
+        // The call's time no longer says anything of the agent.
+        self.since = None;
+        self.gate.state.lock().leave();
+        Lent(self.gate)
+    }
+
     /// Gives up the place of a call whose response has started.
     pub fn answered(mut self, status: StatusCode) {
         self.ending = if matches!(status.as_u16(), 429 | 503) { Ending::Refused } else { Ending::Answered };

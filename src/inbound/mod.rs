@@ -9,6 +9,7 @@ mod gate;
 mod health;
 mod loops;
 mod rate_limit;
+mod upload;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use self::app::AppClient;
 pub use self::gate::Gate;
 use self::loops::{Loops, Turn};
 use self::rate_limit::RateLimits;
+use self::upload::Upload;
 use crate::config::Config;
 use crate::context::{Chain, Chains, InstanceId};
 use crate::envelope::{self, Envelope, Recipient, Text};
@@ -166,18 +168,21 @@ impl Inbound {
         let (deadline, mut delivered) = (call.envelope.deadline, Delivered::No);
         let outcome = {
             let work = std::pin::pin!(async {
-                let permit = match turn {
+                let mut permit = match turn {
                     Turn::InLine => self.gate.enter(&config.inbound, &call.envelope).await?,
                     Turn::Now => self.gate.force(),
                 };
                 let serving = self.chains.serve(&call.envelope, chain, &mut call.head.headers);
                 record.started(app.config.url.address.as_str());
                 delivered = Delivered::Maybe;
-                let response =
-                    protocol::exchange(&app.config, &config.limits, &self.holder, call, |head, body| {
-                        app.send(head, body)
-                    })
-                    .await?;
+                let upload = Upload::of(&mut call.body);
+                let send = |head, body| app.send(head, body);
+                let exchange =
+                    std::pin::pin!(protocol::exchange(&app.config, &config.limits, &self.holder, call, send));
+                let response = match upload {
+                    None => exchange.await?,
+                    Some(upload) => Box::pin(upload.during(exchange, &mut permit)).await?,
+                };
                 permit.answered(response.status());
                 let response = response.map(|body| body.keeping(serving));
                 match expected {

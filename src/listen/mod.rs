@@ -1,6 +1,6 @@
 //! The listeners that carry calls. They parse, pass the call on, and render its outcome.
 
-mod addressing;
+pub mod addressing;
 mod channels;
 mod durable;
 mod egress;

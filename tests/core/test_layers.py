@@ -1,4 +1,4 @@
-"""Imports point only down the list in src/main.rs."""
+"""Imports point only down the list in src/lib.rs."""
 
 import re
 
@@ -9,8 +9,8 @@ SOURCE = ROOT / "src"
 
 def levels():
     """Each module's level, from the top. Modules with no blank line between them share one."""
-    blocks = (SOURCE / "main.rs").read_text().split("\n\n")
-    return {name: level for level, block in enumerate(blocks) for name in re.findall(r"^mod (\w+);", block, re.M)}
+    blocks = (SOURCE / "lib.rs").read_text().split("\n\n")
+    return {name: level for level, block in enumerate(blocks) for name in re.findall(r"^(?:pub )?mod (\w+);", block, re.M)}
 
 
 def imports(code, depth):
@@ -32,7 +32,7 @@ def test_every_way_to_import_is_seen():
 
 def test_imports_point_only_down():
     level, upward = levels(), []
-    for file in sorted(set(SOURCE.rglob("*.rs")) - {SOURCE / "main.rs"}):
+    for file in sorted(set(SOURCE.rglob("*.rs")) - {SOURCE / "main.rs", SOURCE / "lib.rs"}):
         path = [part for part in file.relative_to(SOURCE).with_suffix("").parts if part != "mod"]
         above = {name for name in imports(file.read_text(), len(path)) if level.get(name, 1000) < level[path[0]]}
         upward += [f"{file.relative_to(ROOT)} imports {name}" for name in sorted(above)]

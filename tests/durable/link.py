@@ -1,19 +1,20 @@
-"""A TCP proxy between two sidecars, which can lose what the receiver says."""
+"""A TCP proxy between two sidecars, which can delay what passes and lose what the receiver says."""
 
 import contextlib
 import socket
 import threading
+import time
 
 from harness import free_port
 
 
 class Link:
-    def __init__(self, target_port):
-        self.target, self.port = ("127.0.0.1", target_port), free_port()
+    def __init__(self, target_port, host="127.0.0.1"):
+        self.target, self.port = (host, target_port), free_port()
         self.is_mute = self.is_broken = False
-        self.lost = 0
+        self.lost = self.delay = 0
         self._sockets = set()
-        self._listener = socket.create_server(("127.0.0.1", self.port))
+        self._listener = socket.create_server((host, self.port))
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
@@ -46,6 +47,7 @@ class Link:
                 if is_answer and self.is_mute:
                     self.lost += len(data)
                 else:
+                    time.sleep(self.delay)
                     sink.sendall(data)
         self._shut(source, sink)
 

@@ -7,7 +7,7 @@
 mod address;
 mod amqp;
 mod consume;
-mod form;
+pub(super) mod form;
 mod intake;
 #[cfg(feature = "kafka")]
 mod kafka;

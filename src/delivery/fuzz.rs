@@ -1,0 +1,37 @@
+//! The fuzz target for the forms in which durable messages are stored and sent.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a target reports")]
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+
+use super::brokers::form;
+use super::message::{Key, Message, Outcome};
+use super::wire::Events;
+use crate::envelope::document;
+use crate::transport::Call;
+
+/// Any bytes as a batch's events, a stored message or outcome, and a broker's document. A call that is read
+/// is the same one after it was stored.
+pub fn stored(input: &[u8]) {
+    let survives = |call: Call| {
+        let again = Message::of(&call).into_call(None, usize::MAX).unwrap();
+        assert_eq!((Key::of(&again).id, Key::of(&again).digest), (Key::of(&call).id, Key::of(&call).digest));
+    };
+    let input = Bytes::copy_from_slice(input);
+    let events = Events::new(input.clone().into(), 1 << 20).next().now_or_never().unwrap();
+    events.iter().flatten().for_each(|event| drop(event.error()));
+    Outcome::read(input.clone()).document();
+    Message::read(input.clone())
+        .and_then(|message| message.into_call(None, 256))
+        .into_iter()
+        .for_each(survives);
+
+    let parts = || document::parse(&input, 128);
+    if let Ok(outcome) = parts().and_then(form::read_outcome) {
+        serde_json::from_slice::<serde::de::IgnoredAny>(&outcome.document()).unwrap();
+    }
+    drop(parts().and_then(|parts| form::read_expiry(&parts.headers)));
+    let sender = "agent://a/v1".parse().unwrap();
+    parts().and_then(|parts| form::read_call(parts, sender, 256)).into_iter().for_each(survives);
+}

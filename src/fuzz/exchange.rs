@@ -1,0 +1,122 @@
+//! Targets that pass a call through the same steps as the two sidecars do.
+
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response};
+
+use crate::config::{Config, Source};
+use crate::context::Chains;
+use crate::envelope::{Envelope, Recipient};
+use crate::error::Result;
+use crate::listen::addressing::{self, Way};
+use crate::protocol::{self, Asker, payloads};
+use crate::transport::{Body, Call, Head, Holder};
+
+const ENCODINGS: [&str; 4] =
+    ["application/json", "application/msgpack", "application/x-protobuf", "application/avro"];
+
+fn load(text: String) -> Config {
+    Source { inline: vec![text], ..Source::default() }.load().unwrap()
+}
+
+/// No call and no response causes a panic.
+///
+/// The input is `DIALECT METHOD TARGET`, headers and a body, and after `---` the response's headers and body.
+pub fn exchange(input: &[u8]) {
+    static CONFIGS: LazyLock<[Config; 5]> = LazyLock::new(|| {
+        ["http", "envelope", "a2a", "mcp", "grpc"].map(|speaks| {
+            load(format!(
+                "{{agent: a, app: {{url: 1, speaks: {speaks}}}, inbound: {{unmatched: allow}},
+                  actions: {{SendMessage: {{allow: []}}, item: {{http: 'GET /items/{{id}}?at={{at}}'}}}}}}"
+            ))
+        })
+    });
+    static CHAINS: LazyLock<Chains> = LazyLock::new(Chains::default);
+
+    let (request, response) = cut(input, b"\n---\n");
+    let (line, request) = cut(request, b"\n");
+    let [[dialect], method, target] = line.split(|&byte| byte == b' ').collect::<Vec<_>>()[..] else {
+        return;
+    };
+    let Ok(mut head) = Request::builder().method(method).uri(target).body(Body::default()) else { return };
+    let config = &CONFIGS[usize::from(dialect.wrapping_sub(b'0')) % CONFIGS.len()];
+    let (holder, (headers, body)) = (Holder::new(&config.limits), message(request));
+    *head.headers_mut() = headers;
+    let passed = async {
+        let (mut head, _) = crate::listen::split(head)?;
+        addressing::resolve(config, 15001, &Way::Open, false, &mut head)?;
+        Asker::of(&head, &body);
+        let own = config.agent.clone();
+        let envelope = Envelope::take(&mut head.headers, own.clone(), Recipient::Agent(own), 256)?;
+        let mut call = Call { envelope, head, body: body.into() };
+        CHAINS.inherit(&mut call.envelope, &mut call.head.headers).await;
+        let meaning = protocol::meaning(config.speaks(), &holder, &mut call).await;
+        protocol::name(config, &holder, &mut call).await?;
+        protocol::redirect_notifications(config.speaks(), &mut call, ([127, 0, 0, 1], 15001).into());
+        let agent = async |_, _| {
+            let (mut answer, (headers, body)) = (Response::default(), message(response));
+            (*answer.headers_mut(), *answer.body_mut()) = (headers, body.into());
+            Ok(answer)
+        };
+        let answer =
+            protocol::exchange(config.app.as_ref().unwrap(), &config.limits, &holder, &mut call, agent);
+        protocol::follow(config.speaks(), &meaning, answer.await?, || Box::new(|_| {}));
+        Result::Ok(())
+    };
+    drop(RUNTIME.block_on(passed));
+}
+
+/// The input is a digit for the encoding, one for the schema, and the payload. What a conversion has written
+/// can be converted to JSON.
+pub fn payload(input: &[u8]) {
+    static READERS: LazyLock<[Config; 4]> = LazyLock::new(|| {
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/payloads");
+        let action = |name: &str| {
+            let (file, avro) =
+                (format!("{folder}/shop.proto"), format!("{folder}/{}.avsc", name.to_lowercase()));
+            serde_json::json!({"protobuf": {"file": file, "payload": format!("shop.{name}")}, "avro": avro})
+        };
+        let actions = serde_json::json!({"0": action("Order"), "1": action("Special")});
+        ENCODINGS
+            .map(|kind| load(format!("{{agent: a, app: {{url: 1, accepts: [{kind}]}}, actions: {actions}}}")))
+    });
+
+    let [encoding, schema, payload @ ..] = input else { return };
+    let given = usize::from(encoding % 4);
+    for (_, reader) in READERS.iter().enumerate().filter(|(wanted, _)| *wanted != given) {
+        let (own, kind) = (reader.agent.clone(), HeaderValue::from_static(ENCODINGS[given]));
+        let mut call = Call {
+            envelope: Envelope::new(own.clone(), Recipient::Agent(own)),
+            head: Head::for_message("a".parse().unwrap(), HeaderMap::from_iter([(CONTENT_TYPE, kind)])),
+            body: Bytes::copy_from_slice(payload).into(),
+        };
+        let mut convert = |config: &Config| {
+            let (holder, action) =
+                (Holder::new(&config.limits), config.actions.get(&(schema % 2).to_string()));
+            RUNTIME.block_on(payloads::convert(config, &holder, &mut call, &[action]))
+        };
+        if convert(reader).is_ok() {
+            // JSON has no infinity, so it may refuse too, but only for the payload's own sake.
+            let back = convert(&READERS[0]);
+            assert!(back.is_ok() || back.is_err_and(|error| !error.detail.contains("ends in the middle")));
+        }
+    }
+}
+
+static RUNTIME: LazyLock<tokio::runtime::Runtime> =
+    LazyLock::new(|| tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap());
+
+fn cut<'a>(bytes: &'a [u8], mark: &[u8]) -> (&'a [u8], &'a [u8]) {
+    let at = bytes.windows(mark.len()).position(|window| window == mark);
+    at.map_or((bytes, &[]), |at| (&bytes[..at], &bytes[at + mark.len()..]))
+}
+
+fn message(bytes: &[u8]) -> (HeaderMap, Bytes) {
+    let (lines, body) = cut(bytes, b"\n\n");
+    let header =
+        |(name, value)| Some((HeaderName::from_bytes(name).ok()?, HeaderValue::from_bytes(value).ok()?));
+    let headers = lines.split(|&byte| byte == b'\n').map(|line| cut(line, b": ")).filter_map(header);
+    (headers.collect(), Bytes::copy_from_slice(body))
+}

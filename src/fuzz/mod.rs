@@ -1,0 +1,90 @@
+//! What must hold for any input of the parsers written here. Each function is a target of `fuzz/run`.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a target reports")]
+
+mod exchange;
+
+use std::fmt::{Debug, Display};
+use std::str::FromStr;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue};
+
+pub use self::exchange::{exchange, payload};
+use crate::config::{Bind, Dial, Limits, Share, Size, Source, Span, Template};
+pub use crate::delivery::fuzz::stored;
+use crate::envelope::{Agent, Recipient, Trace, document, names};
+use crate::identity::JoinToken;
+use crate::protocol::payloads;
+
+/// URIs, tokens, trace context and the config's values: what is read can be written, and reads back the same.
+pub fn address(input: &[u8]) {
+    fn reads_back<T: FromStr<Err: Debug> + Display>(text: &str) {
+        if let Ok(written) = text.parse::<T>().map(|value| value.to_string()) {
+            assert_eq!(written.parse::<T>().unwrap().to_string(), written);
+        }
+    }
+    if let Some(trace) = HeaderValue::from_bytes(input).ok().as_ref().and_then(Trace::parse) {
+        assert_eq!(Trace::parse(&trace.header()), Some(trace));
+    }
+    let text = &*String::from_utf8_lossy(input);
+    if let Ok(agent) = Agent::typed(text) {
+        assert_eq!(agent.as_str().parse(), Ok(agent));
+    }
+    if let Some(Ok(token)) = JoinToken::parse(text) {
+        assert_eq!(JoinToken::parse(&token.reveal()).unwrap().unwrap().hash(), token.hash());
+    }
+    reads_back::<Recipient>(text);
+    reads_back::<Template>(text);
+    reads_back::<Span>(text);
+    reads_back::<Size>(text);
+    reads_back::<Share>(text);
+    reads_back::<Bind>(text);
+    reads_back::<Dial>(text);
+}
+
+/// A config is refused with a cause, or can be printed.
+pub fn config(input: &[u8]) {
+    let text = String::from_utf8_lossy(input).into_owned();
+    // These name files, and a target must open none.
+    if ["schema", "protobuf", "avro", "jwks", "tls", "credentials"].iter().any(|key| text.contains(key)) {
+        return;
+    }
+    match (Source { inline: vec![text], ..Source::default() }).load() {
+        Ok(config) => drop(serde_saphyr::to_string(&config).unwrap()),
+        Err(error) => assert!(error.to_string().starts_with("--set") || error.to_string().contains(':')),
+    }
+}
+
+/// A document that is read, in either form, can be written in both, and keeps its payload.
+pub fn document(input: &[u8]) {
+    let limits = Limits::default();
+    let read = |bytes| payloads::document::parse(&bytes, &limits);
+    payloads::document::has_field(input, &["recipient"], &limits);
+    let parts = read(Bytes::copy_from_slice(input));
+    let Ok(parts) = parts.and_then(|parts| payloads::document::unpack(parts, &limits)) else { return };
+    let ids = |headers: &HeaderMap| [names::MESSAGE_ID, names::ACTION].map(|name| headers.get(name).cloned());
+    let binary = payloads::document::write(&parts.headers, &parts.body, &limits);
+    for written in [document::write(&parts.headers, &parts.body), binary] {
+        let again = read(written).unwrap();
+        assert_eq!(ids(&again.headers), ids(&parts.headers));
+        // As a JSON value, a payload loses the space around it, and `null` is no payload at all.
+        let trimmed = parts.body.trim_ascii();
+        assert!(
+            again.body == parts.body || again.body == trimmed || again.body.is_empty() && trimmed == b"null"
+        );
+    }
+}
+
+#[test]
+fn every_seed_and_finding_passes() {
+    let seeds = concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/seeds");
+    let targets = ["address", "config", "document", "exchange", "payload", "stored"];
+    for (name, target) in targets.into_iter().zip([address, config, document, exchange, payload, stored]) {
+        for seed in std::fs::read_dir(format!("{seeds}/{name}")).unwrap() {
+            let seed = seed.unwrap().path();
+            println!("{}", seed.display());
+            target(&std::fs::read(seed).unwrap());
+        }
+    }
+}

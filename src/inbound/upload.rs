@@ -1,0 +1,59 @@
+//! Keeps callers that send slowly from holding every place under the concurrency limit.
+
+use std::convert::Infallible;
+use std::task::Context;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::gate::Permit;
+use crate::error::{Error, Result};
+use crate::transport::{Body, Watcher};
+
+/// After this long, a call that waits for its caller's bytes is no longer the agent's load.
+const SLOW: Duration = Duration::from_secs(2);
+
+/// Whether the agent is waiting for more of a request's body. It closes at the body's end.
+pub struct Upload(watch::Receiver<bool>);
+
+struct Waiting(watch::Sender<bool>);
+
+impl Upload {
+    /// `None` for a body that is all here.
+    pub fn of(body: &mut Body) -> Option<Self> {
+        body.whole().is_none().then(|| {
+            let (waiting, upload) = watch::channel(false);
+            *body = std::mem::take(body).watch(Waiting(waiting));
+            Self(upload)
+        })
+    }
+
+    /// Waits for `work`. The call's place is lent to others from when the upload is seen to be slow, until its end.
+    pub async fn during<T>(self, work: impl Future<Output = T>, permit: &mut Permit<'_>) -> T {
+        tokio::select! {
+            biased;
+            done = work => done,
+            never = self.mind(permit) => match never {},
+        }
+    }
+
+    async fn mind(mut self, permit: &mut Permit<'_>) -> Infallible {
+        tokio::time::sleep(SLOW).await;
+        if self.0.wait_for(|&is_waiting| is_waiting).await.is_ok() {
+            let _lent = permit.lend();
+            while self.0.changed().await.is_ok() {}
+        }
+        std::future::pending().await
+    }
+}
+
+impl Watcher for Waiting {
+    fn check(&mut self, _: &mut Context<'_>, waiting: bool) -> Result<()> {
+        self.0.send_if_modified(|was| std::mem::replace(was, waiting) != waiting);
+        Ok(())
+    }
+
+    fn ended(&mut self, _: Option<&Error>) {
+        self.0.send_replace(false);
+    }
+}

@@ -1,0 +1,52 @@
+//! a2a-sidecar. ARCHITECTURE.md describes the modules; each imports only from those listed after it here.
+
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
+
+mod cli;
+
+mod sidecar;
+
+mod admin;
+mod inject;
+mod registry;
+
+mod listen;
+
+mod workflow;
+
+mod delivery;
+
+mod inbound;
+mod outbound;
+
+mod protocol;
+mod seal;
+
+mod discovery;
+
+mod store;
+mod transport;
+
+mod context;
+mod identity;
+mod policy;
+mod telemetry;
+
+mod config;
+
+mod envelope;
+mod error;
+mod scalar;
+
+/// Runs the program with the process's arguments. This is all that the library offers.
+pub fn main() -> std::process::ExitCode {
+    cli::main()
+}
+
+/// Property tests try the same cases on every run. `PROPTEST_CASES` asks for more.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(15001), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,1 @@
+from core.conftest import background, mesh, stall  # noqa: F401

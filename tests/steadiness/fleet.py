@@ -1,0 +1,189 @@
+"""Ten agents of two replicas each, on four machines around a registry, and the faults that can befall them."""
+
+import contextlib
+import itertools
+import threading
+import time
+from dataclasses import dataclass
+
+from durable.link import Link
+from harness import Reply, fetch, free_port, wait_for
+from registry.center import Center
+
+NAMES = [f"agent-{letter}" for letter in "abcdefghij"]
+# No fault ends a process of this one, so a leak would show in it.
+WITNESS = NAMES[0]
+SUBSCRIBERS = NAMES[:3]
+TOPIC = "topic://things/made"
+EVENTS = 5
+
+
+@dataclass
+class Sighting:
+    """A request at an agent."""
+
+    id: str
+    action: str
+    recipient: str
+    sender: str
+    is_marked: bool
+
+
+def after(name, steps=1):
+    return NAMES[(NAMES.index(name) + steps) % len(NAMES)]
+
+
+def stream_of(id):
+    return [f"data: {id} {number}\n\n".encode() for number in range(EVENTS)]
+
+
+class Member:
+    """An agent and its sidecar. Whoever holds `turn` knows that the agent has no call of its own open."""
+
+    def __init__(self, fleet, name, replica, machine):
+        self.fleet, self.name, self.label, self.machine = fleet, name, f"{name}-{replica}", machine
+        self.turn, port = threading.Lock(), free_port()
+        steps = {
+            "first": {"call": f"agent://{after(name)}", "action": "first", "compensate": {"action": "undo"}},
+            "second": {"needs": ["first"], "call": f"agent://{after(name, 2)}", "action": "second"},
+        }
+        actions = dict.fromkeys(["echo", "stream", "work", "first", "second", "undo"], {})
+        with machine.inside():
+            self.agent = fleet.mesh.agent(self._answer)
+            self.link = Link(port, machine.address) if machine is fleet.machines[0] else None
+            self.sidecar = fleet.center.sidecar(
+                name,
+                self.agent,
+                identity=fleet.tokens[name],
+                state_dir=self.label,
+                listen={
+                    "outbound": f"127.0.0.1:{free_port()}",
+                    "inbound": f"{machine.address}:{port}",
+                    "advertise": f"{machine.address}:{self.link.port if self.link else port}",
+                },
+                # Short, so that the stores reach their lasting size within minutes.
+                delivery={"max_age": "3m", "dedup_window": "2m", "max_backoff": "1s"},
+                actions=actions | {"secret": {"allow": [f"agent://{WITNESS}"]}},
+                subscribe={TOPIC: "POST /event"} if name in SUBSCRIBERS else {},
+                workflows={"both": {"steps": steps}},
+            )
+
+    def _answer(self, request):
+        self.agent.requests.clear()
+        action, headers = request.target.split("?")[0][1:], request.headers
+        id = headers["x-id"] if action == "echo" else request.json["id"]
+        is_marked = headers["envelope-redelivered"] == "true"
+        self.fleet.sightings.append(Sighting(id, action, self.name, headers["envelope-sender"], is_marked))
+        if action == "echo":
+            return Reply(int(headers["x-status"]), request.body, {"x-target": request.target})
+        if action == "stream":
+            return self._stream(request.handler.wfile, id)
+        return Reply(409 if action == "second" and request.json["is_refused"] else 200, id)
+
+    @staticmethod
+    def _stream(out, id):
+        out.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n")
+        out.write(b"Connection: close\r\n\r\n")
+        for chunk in [*stream_of(id), b""]:
+            time.sleep(0.02)
+            out.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+
+    def start_sidecar(self):
+        with self.machine.inside():
+            self.sidecar.start()
+
+    def sees_all_well(self):
+        with self.machine.inside():
+            peers = fetch(self.sidecar.admin, "GET", "/status").json["peers"]
+        instances = [instance for peer in peers for instance in peer.get("instances", [])]
+        return all(instance["state"] != "down" and instance["breaker"] == "closed" for instance in instances)
+
+
+class Fleet:
+    def __init__(self, mesh, network, random):
+        self.mesh, self.random, self.sightings = mesh, random, []
+        self.hub, self.machines = network.machine(), [network.machine() for _ in range(4)]
+        with self.hub.inside():
+            self.center = Center(mesh, self.hub.address, certificate_lifetime="90s").start()
+            self.tokens = {name: {"token_file": str(self.center.token(name))} for name in NAMES}
+        places = zip(itertools.product(NAMES, (1, 2)), itertools.cycle(self.machines), strict=False)
+        self.members = [Member(self, name, replica, machine) for (name, replica), machine in places]
+        self.links = [member.link for member in self.members if member.link]
+
+    def close(self):
+        for link in self.links:
+            link.close()
+
+    def heal(self):
+        for member in self.members:
+            wait_for(member.sees_all_well, f"{member.label} to find all its peers well", seconds=120)
+
+    def _victim(self):
+        return self.random.choice([member for member in self.members if member.name != WITNESS])
+
+    def _a_while(self):
+        time.sleep(self.random.uniform(1, 3))
+
+    def reload(self):
+        for member in self.random.sample(self.members, 3):
+            member.sidecar.reload(inbound={"queue": member.sidecar.config.get("inbound", {}).get("queue", 1024) + 1})
+
+    def rolling_restart(self):
+        name = self._victim().name
+        for member in (member for member in self.members if member.name == name):
+            with member.turn:
+                assert member.sidecar.stop() == 0
+                member.start_sidecar()
+
+    def rotate_certificates(self):
+        """Besides the renewals, which never cease: a changed bundle makes every sidecar fetch a new one at once."""
+        before = [len(member.sidecar.logs("certificate loaded")) for member in self.members]
+        folder = self.mesh.folder / f"authority-{self.random.getrandbits(32)}"
+        self.mesh.cli("cert", "init", folder).check_returncode()
+        bundle = self.center.ca / "ca.crt"
+        signer = "".join(bundle.read_text().partition("-----END CERTIFICATE-----\n")[:2])
+        bundle.with_suffix(".new").write_text(signer + (folder / "ca.crt").read_text())
+        bundle.with_suffix(".new").replace(bundle)
+        for member, count in zip(self.members, before, strict=True):
+            wait_for(lambda m=member, n=count: len(m.sidecar.logs("certificate loaded")) > n, "a renewal", seconds=90)
+
+    def delay(self):
+        for link in self.links:
+            link.delay = self.random.uniform(0.02, 0.2)
+        self._a_while()
+        for link in self.links:
+            link.delay = 0
+
+    def loss(self):
+        with contextlib.ExitStack() as stack:
+            for machine in self.machines:
+                stack.enter_context(machine.dropping("numgen random mod 100 < 10"))
+            time.sleep(3)
+
+    def partition(self):
+        with self.random.choice(self.machines).dropping("meta l4proto tcp"):
+            time.sleep(self.random.uniform(2, 6))
+
+    def kill_sidecar(self):
+        member = self._victim()
+        member.sidecar.kill()
+        self._a_while()
+        member.start_sidecar()
+
+    def kill_agent(self):
+        member = self._victim()
+        member.agent.stop()
+        self._a_while()
+        with member.machine.inside():
+            member.agent.start()
+
+    def kill_registry(self):
+        self.center.kill()
+        self._a_while()
+        with self.hub.inside():
+            self.center.start()
+
+
+# No call may fail through these.
+PLANNED = [Fleet.reload, Fleet.rolling_restart, Fleet.rotate_certificates, Fleet.delay, Fleet.kill_registry]
+ACCIDENTS = [Fleet.loss, Fleet.partition, Fleet.kill_sidecar, Fleet.kill_sidecar, Fleet.kill_agent]
