@@ -10,7 +10,9 @@ SOURCE = ROOT / "src"
 def levels():
     """Each module's level, from the top. Modules with no blank line between them share one."""
     blocks = (SOURCE / "lib.rs").read_text().split("\n\n")
-    return {name: level for level, block in enumerate(blocks) for name in re.findall(r"^(?:pub )?mod (\w+);", block, re.M)}
+    return {
+        name: level for level, block in enumerate(blocks) for name in re.findall(r"^(?:pub )?mod (\w+);", block, re.M)
+    }
 
 
 def imports(code, depth):

@@ -3,6 +3,7 @@
 import json
 import time
 
+import msgpack
 import pytest
 from brokers.conftest import Fleet
 from brokers.servers import Nats
@@ -162,6 +163,18 @@ def test_python_reads_a_sidecars_seal_and_no_change_to_it_runs(fleet, level):
     assert not stock.requests
     fleet.server.post(fleet.queue, raw)
     arrived(stock)
+
+
+@pytest.mark.parametrize("level", ["sign", "encrypt"])
+@pytest.mark.parametrize("payload", [SECRET, {"ends in a space once packed": 32}, "text"])
+def test_a_packed_message_is_a_binary_document_that_keeps_its_seal(fleet, level, payload):
+    orders = fleet.sender(route={"seal": level, "encoding": "msgpack"})
+    _, raw = intercepted(fleet, orders, payload=payload, session_id=None)
+    assert msgpack.unpackb(raw)["header"]["recipient"] == fleet.stock
+    stock = fleet.receiver()
+    fleet.server.post(fleet.queue, raw)
+    arrived(stock)
+    assert payloads(stock) == [payload]
 
 
 def test_a_message_moved_to_another_agents_queue_never_runs(fleet):

@@ -57,7 +57,9 @@ class Load:
         status, target = self.random.choice([200, 201, 404]), f"/echo?q=%2F{id}"
         headers = {"x-id": id, "x-status": status, "envelope-sender": "agent://forged/v1"}
         sent = (status, body, target)
-        self._direct(id, target, lambda r: (r.status, r.body, r.headers["x-target"]) == sent, body=body, headers=headers)
+        self._direct(
+            id, target, lambda r: (r.status, r.body, r.headers["x-target"]) == sent, body=body, headers=headers
+        )
 
     def _stream(self, id):
         self._direct(id, "/stream", lambda response: response.body == b"".join(stream_of(id)), json={"id": id})

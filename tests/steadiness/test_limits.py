@@ -124,7 +124,10 @@ def test_open_streams(start, stall):
 
 def test_the_store(start, mesh):
     """With 16 MiB for the default's 10 GiB. One peer gets half."""
-    caller, body = start(limits={"store": "16MiB"}), document(text(MIB // 2), recipient="agent://away", requires_ack=True)
+    caller, body = (
+        start(limits={"store": "16MiB"}),
+        document(text(MIB // 2), recipient="agent://away", requires_ack=True),
+    )
     answers = collections.Counter(caller.call("POST", MESSAGE, body).error for _ in range(320))
     assert answers == {None: 15, "store_full": 305}
     assert caller.metric("store_bytes") <= 8 * MIB

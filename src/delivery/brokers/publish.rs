@@ -18,6 +18,7 @@ use crate::context::stable_hash;
 use crate::envelope::{Agent, Recipient, Text, document, names};
 use crate::error::{Class, Code, Delivered, Error, Result};
 use crate::outbound::fault;
+use crate::protocol::payloads;
 use crate::seal::{self, Kind};
 use crate::store::{Sql, Tx};
 use crate::transport::Call;
@@ -171,7 +172,11 @@ impl Delivery {
         }
         let terms = seal::Terms { level, kind: Kind::Message, readers: &readers, life };
         let parts = self.outbound.sealer.seal(parts, terms).await?;
-        let post = Post { document: document::write(&parts.headers, &parts.body), session, cause: None };
+        let document = match payloads::hop::is_packed(&call.head.headers) {
+            true => payloads::document::write(&parts.headers, &parts.body, &config.limits),
+            false => document::write(&parts.headers, &parts.body),
+        };
+        let post = Post { document, session, cause: None };
         link.check_size(post.document.len())?;
 
         let Some(&fault) = fault else { return link.publish(&address, &post).await };

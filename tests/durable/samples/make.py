@@ -11,7 +11,6 @@ from durable.conftest import DurableMesh
 from durable.support import in_turn, post, reaches
 from harness import Reply, wait_for
 
-
 ORDER = {
     "steps": {
         "pay": {
