@@ -19,10 +19,13 @@ import nats
 import pika
 import pulsar
 import pulsar_lite
+from brokers.pulsar_relay import BACK, Relay
 from harness import free_port, listening, program, wait_for
 
 
 class Server:
+    host = "127.0.0.1"
+
     def __init__(self, folder):
         self.folder, self.port, self.process = folder, free_port(), None
 
@@ -37,7 +40,7 @@ class Server:
                 env=os.environ | (env or {}),
                 start_new_session=True,
             )
-        wait_for(lambda: listening(self.port) or self.process.poll() is not None, "the broker", seconds=120)
+        wait_for(lambda: listening(self.port, self.host) or self.process.poll() is not None, "the broker", seconds=120)
         assert self.process.poll() is None, (self.folder / "server.log").read_text()
 
     def kill(self):
@@ -46,7 +49,7 @@ class Server:
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
             self.process = None
-            wait_for(lambda: not listening(self.port), "the broker's end")
+            wait_for(lambda: not listening(self.port, self.host), "the broker's end")
 
     def close(self):
         self.kill()
@@ -211,6 +214,8 @@ class Kafka:
 
 
 class Pulsar(Server):
+    host = BACK
+
     def __init__(self, folder):
         super().__init__(folder)
         self.config = {"pulsar": f"pulsar://127.0.0.1:{self.port}"}
@@ -219,7 +224,13 @@ class Pulsar(Server):
 
     def start(self):
         binary = Path(pulsar_lite.__file__).with_name("bin") / "pulsar-lite"
-        self.spawn(binary, "--addr", f"127.0.0.1:{self.port}", "--db-path", self.folder / "data")
+        self.spawn(binary, "--addr", f"{BACK}:{self.port}", "--db-path", self.folder / "data")
+        self.relay = Relay(self.port)
+
+    def kill(self):
+        if self.process:
+            self.relay.close()
+        super().kill()
 
     def _connect(self):
         quiet = pulsar.ConsoleLogger(pulsar.LoggerLevel.Error)

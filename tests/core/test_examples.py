@@ -17,11 +17,12 @@ def blocks(page, language):
 
 def configs():
     for file in sorted(ROOT.glob("proxy-config/*.yaml")):
-        yield pytest.param(file.read_text(), id=file.name)
+        yield pytest.param(file.read_text(), {}, id=file.name)
     for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")]):
+        files = dict(re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", page.read_text(), re.DOTALL))
         for number, text in enumerate(blocks(page, "yaml")):
             if re.search("^agent:", text, re.MULTILINE):
-                yield pytest.param(text, id=f"{page.name}-{number}")
+                yield pytest.param(text, files, id=f"{page.name}-{number}")
 
 
 class Loader(yaml.SafeLoader):
@@ -40,9 +41,10 @@ def test_the_committed_schema_is_current(schema):
     assert committed == schema, "run: a2a-sidecar check --schema > proxy-config/schema.json"
 
 
-@pytest.mark.parametrize("text", list(configs()))
-def test_a_config_passes_check_and_the_schema(mesh, schema, text):
-    (mesh.folder / "c.yaml").write_text(text)
+@pytest.mark.parametrize("text, files", list(configs()))
+def test_a_config_passes_check_and_the_schema(mesh, schema, text, files):
+    for name, content in (files | {"c.yaml": text}).items():
+        (mesh.folder / name).write_text(content)
     result = mesh.cli("check", "c.yaml", env=dict.fromkeys(re.findall(r"\$\{(\w+)\}", text), "example"))
     assert result.returncode == 0, result.stderr
     jsonschema.validate(json.loads(json.dumps(yaml.load(text, Loader))), schema)

@@ -34,7 +34,7 @@ def test_the_tuning_guide_names_only_keys_that_exist():
 
 
 def test_every_header_is_named():
-    headers = set(re.findall(r'from_static\("((?:envelope|sidecar)-[a-z-]+)"\)', SOURCE))
+    headers = set(re.findall(r'"((?:envelope|sidecar)-[a-z-]+)"', SOURCE))
     # A field may be described as that of a document.
     missing = {name for name in headers - NAMED if name.removeprefix("envelope-").replace("-", "_") not in NAMED}
     assert len(headers) > 20 and missing == set()
@@ -57,7 +57,7 @@ def test_every_metric_is_named(mesh):
     orders = mesh.sidecar("orders")
     orders.call("GET", "/agent/stock/v1/")
     orders.call("POST", "/agent/stock/v1/x", headers={"envelope-requires-ack": "true"})
-    metrics = set(re.findall(r"^# TYPE a2a_sidecar_(\w+)", fetch(orders.admin, "GET", "/metrics").text, re.MULTILINE))
+    metrics = set(re.findall(r"^# TYPE a2a_sidecar_(\w+)", fetch(orders.admin, "GET", "/metrics").body.decode(), re.MULTILINE))
     named = {name.removeprefix("a2a_sidecar_").removesuffix("_total") for name in NAMED}
     assert "calls" in metrics and metrics - named == set()
 

@@ -80,7 +80,7 @@ def test_the_command_lists_shows_replays_and_drops(mesh, stock, orders):
     assert [(row[0], row[-1]) for row in rows] == [
         ("ID", "CAUSE"),
         ("first", "agent_failed"),
-        ("\\u{1b}[2J", "agent_failed"),
+        ("\\u001b[2J", "agent_failed"),
     ]
     assert all(text in command("show", "first") for text in ["hello", "500", STOCK])
     stock.answer = in_turn("mended")

@@ -22,7 +22,7 @@ EXPECTED = {
     "A2ACallsFailing": {"orders", "tight"},
     "A2ABreakerOpen": {"orders"},
     "A2AAgentOverloaded": {"busy"},
-    "A2AMessagesStuck": {"orders"},
+    "A2AMessagesStuck": {"orders", "relay"},
     "A2ADeadLetters": {"orders"},
     "A2AStoreFull": {"tight"},
     "A2ACertificateExpiring": {"stale"},

@@ -122,7 +122,7 @@ def test_any_later_replica_reads_what_waited_across_a_rotation(fleet, source):
 
 def test_the_broker_reads_neither_request_nor_reply(fleet):
     stock = fleet.receiver(lambda request: {"receipt": "secret-reply"})
-    orders = fleet.sender(route=ENCRYPT)
+    orders = fleet.sender(route=ENCRYPT | {"delivery": "durable"})
     name, headers = fleet.stock.removeprefix("agent://"), {"Authorization": "secret-token", "envelope-note": "secret"}
     with fleet.server.overhear() as heard:
         response = orders.call("PUT", f"/agent/{name}/cards?pin=secret", json=SECRET, headers=headers)

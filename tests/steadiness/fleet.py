@@ -178,6 +178,11 @@ class Fleet:
             member.agent.start()
 
     def kill_registry(self):
+        """Only a name that a sidecar has looked up is promised to work without the registry."""
+        for member in self.members:
+            with member.machine.inside():
+                for name in NAMES:
+                    member.sidecar.call("GET", f"/agent/{name}/v1/none")
         self.center.kill()
         self._a_while()
         with self.hub.inside():

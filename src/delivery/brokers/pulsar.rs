@@ -55,11 +55,14 @@ pub async fn connect(url: &str, config: &config::Broker) -> Result<Box<dyn Broke
         builder = builder.with_certificate_chain(read_file(ca)?);
     }
     let namespace = if namespace.is_empty() { "public/default" } else { namespace }.to_owned();
-    Ok(Box::new(Pulsar {
-        client: builder.build().await.map_err(trouble)?,
-        namespace,
-        producers: Mutex::default(),
-    }))
+    // The client only logs why a server that it reached would not do.
+    let client = builder.build().await.map_err(|error| match error.to_string() {
+        cause if cause.contains("fatal error") => {
+            trouble(format!("{cause}; check the server's certificate (`tls.ca`) and the credentials"))
+        }
+        cause => trouble(cause),
+    })?;
+    Ok(Box::new(Pulsar { client, namespace, producers: Mutex::default() }))
 }
 
 impl Pulsar {
@@ -67,7 +70,7 @@ impl Pulsar {
         format!("persistent://{}/{}", self.namespace, address.name)
     }
 
-    async fn subscribe(&self, from: &Address, kind: SubType, batch: u32) -> Result<Consumer> {
+    async fn subscribe(&self, from: &Address, batch: u32) -> Result<Consumer> {
         let start =
             if from.kind == Kind::Topic { InitialPosition::Latest } else { InitialPosition::Earliest };
         let consumer = self
@@ -75,7 +78,7 @@ impl Pulsar {
             .consumer()
             .with_topic(self.topic(from))
             .with_subscription(&from.reader)
-            .with_subscription_type(kind)
+            .with_subscription_type(SubType::KeyShared)
             .with_batch_size(batch)
             .with_options(
                 ConsumerOptions::default().with_initial_position(start).with_receiver_queue_size(1),
@@ -93,12 +96,12 @@ impl Pulsar {
 }
 
 impl Broker for Pulsar {
-    /// Pulsar keeps messages only for a subscription. An exclusive one cannot disturb readers that are there:
-    /// it is refused then, as it is for a client that may only publish.
+    /// Pulsar keeps messages only for a subscription. It is refused to a client that may only publish, which
+    /// is no fault.
     fn declare<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
             if address.kind != Kind::Topic
-                && let Ok(mut consumer) = self.subscribe(address, SubType::Exclusive, 1).await
+                && let Ok(mut consumer) = self.subscribe(address, 1).await
             {
                 consumer.close().await.map_err(trouble)?;
             }
@@ -146,7 +149,7 @@ impl Broker for Pulsar {
     fn consume<'a>(&'a self, from: &'a Address, prefetch: u16) -> BoxFuture<'a, Result<Messages>> {
         Box::pin(async move {
             let since = unix_time();
-            let consumer = self.subscribe(from, SubType::KeyShared, u32::from(prefetch).div_ceil(2)).await?;
+            let consumer = self.subscribe(from, u32::from(prefetch).div_ceil(2)).await?;
             let (messages, mut stream) = mpsc::unbounded_channel();
             tokio::spawn(read(consumer, prefetch, Novelty { since, newest: HashMap::default() }, messages));
             Ok(futures_util::stream::poll_fn(move |cx| stream.poll_recv(cx)).boxed())
