@@ -1,6 +1,6 @@
 """Stands before pulsar-lite and adds to its messages the checksum that Apache Pulsar sends and the Rust client needs.
 
-The server listens on the same port of another loopback address, so its lookups are redirected without changing a length.
+The server listens on the same port of another loopback address, so redirecting a lookup changes no length.
 """
 
 import contextlib

@@ -57,7 +57,9 @@ def test_every_metric_is_named(mesh):
     orders = mesh.sidecar("orders")
     orders.call("GET", "/agent/stock/v1/")
     orders.call("POST", "/agent/stock/v1/x", headers={"envelope-requires-ack": "true"})
-    metrics = set(re.findall(r"^# TYPE a2a_sidecar_(\w+)", fetch(orders.admin, "GET", "/metrics").body.decode(), re.MULTILINE))
+    metrics = set(
+        re.findall(r"^# TYPE a2a_sidecar_(\w+)", fetch(orders.admin, "GET", "/metrics").body.decode(), re.MULTILINE)
+    )
     named = {name.removeprefix("a2a_sidecar_").removesuffix("_total") for name in NAMED}
     assert "calls" in metrics and metrics - named == set()
 
