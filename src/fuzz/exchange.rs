@@ -63,7 +63,7 @@ pub fn exchange(input: &[u8]) {
         let answer =
             protocol::exchange(config.app.as_ref().unwrap(), &config.limits, &holder, &mut call, agent);
         protocol::follow(config.speaks(), &meaning, answer.await?, || Box::new(|_| {}));
-        Result::Ok(())
+        Result::<()>::Ok(())
     };
     drop(RUNTIME.block_on(passed));
 }

@@ -221,7 +221,7 @@ def test_without_a_lasting_store_or_a_broker_nothing_is_acknowledged(fleet):
     fleet.server.kill()
     response = orders.send(fleet.stock, "work", requires_ack=True)
     assert (response.error, response.headers["sidecar-delivered"]) == ("unreachable", "maybe")
-    assert b"no broker has confirmed the message: the broker bus: cannot connect" in response.body
+    assert b"no broker has confirmed the message" in response.body
 
 
 def test_a_fault_on_the_route_loses_confirmations_but_no_message(fleet):

@@ -60,8 +60,8 @@ def test_every_metric_is_named(mesh):
     metrics = set(
         re.findall(r"^# TYPE a2a_sidecar_(\w+)", fetch(orders.admin, "GET", "/metrics").body.decode(), re.MULTILINE)
     )
-    named = {name.removeprefix("a2a_sidecar_").removesuffix("_total") for name in NAMED}
-    assert "calls" in metrics and metrics - named == set()
+    named = {name.removeprefix("a2a_sidecar_") for name in NAMED}
+    assert "calls_total" in metrics and metrics - named == set()
 
 
 def anchors(page):

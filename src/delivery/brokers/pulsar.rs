@@ -86,6 +86,18 @@ impl Pulsar {
         consumer.build().await.map_err(trouble)
     }
 
+    /// Pulsar keeps messages only for a subscription, so this makes the reader's. A client that may only publish
+    /// is refused that, which is no fault.
+    async fn new_producer(&self, to: &Address) -> Result<pulsar::Producer<TokioExecutor>, pulsar::Error> {
+        if to.kind != Kind::Topic
+            && let Ok(mut consumer) = self.subscribe(to, 1).await
+        {
+            consumer.close().await?;
+        }
+        let options = ProducerOptions { block_queue_if_full: true, ..Default::default() };
+        self.client.producer().with_topic(self.topic(to)).with_options(options).build().await
+    }
+
     fn producer(&self, to: &Address) -> Arc<Producer> {
         let mut producers = self.producers.lock();
         if producers.len() >= MAX_PRODUCERS {
@@ -96,17 +108,9 @@ impl Pulsar {
 }
 
 impl Broker for Pulsar {
-    /// Pulsar keeps messages only for a subscription. It is refused to a client that may only publish, which
-    /// is no fault.
-    fn declare<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<()>> {
-        Box::pin(async move {
-            if address.kind != Kind::Topic
-                && let Ok(mut consumer) = self.subscribe(address, 1).await
-            {
-                consumer.close().await.map_err(trouble)?;
-            }
-            Ok(())
-        })
+    /// A topic is made by its first use.
+    fn declare<'a>(&'a self, _: &'a Address) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async { Ok(()) })
     }
 
     fn publish<'a>(&'a self, to: &'a Address, post: &'a Post) -> BoxFuture<'a, Result<()>> {
@@ -122,17 +126,7 @@ impl Broker for Pulsar {
             let mut slot = producer.lock().await;
             let producer = match &mut *slot {
                 Some(producer) => producer,
-                empty => {
-                    let options = ProducerOptions { block_queue_if_full: true, ..Default::default() };
-                    empty.insert(
-                        self.client
-                            .producer()
-                            .with_topic(self.topic(to))
-                            .with_options(options)
-                            .build()
-                            .await?,
-                    )
-                }
+                empty => empty.insert(self.new_producer(to).await?),
             };
             let receipt = producer.send_non_blocking(message).await?;
             drop(slot);
