@@ -1,26 +1,58 @@
-"""Stands before pulsar-lite and adds to its messages the checksum that Apache Pulsar sends and the Rust client needs.
+"""Stands before pulsar-lite, and mends two ways in which it departs from Apache Pulsar.
 
-The server listens on the same port of another loopback address, so redirecting a lookup changes no length.
+It sends messages with no checksum, which the Rust client needs. And it mixes up the consumer ids of different
+connections. The server has the same port on another loopback address, so redirecting a lookup changes no length.
 """
 
 import contextlib
+import itertools
 import socket
 import struct
 import threading
 
 import google_crc32c
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 FRONT, BACK = "127.0.0.1", "127.0.0.2"
 MAGIC = b"\x0e\x01"
+# The field that holds the consumer's id, by the command's own field in `BaseCommand`.
+CONSUMER_ID = {4: 4} | dict.fromkeys([9, 10, 11, 12, 16, 20, 29, 38], 1)
 
 
-def mended(frame):
+def fields(message):
+    return {field.field_number: field.data for field in UnknownFieldSet(Empty.FromString(message))}
+
+
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def renumbered(command, offset):
+    """In Protocol Buffers, a field that is appended overrides the earlier one."""
+    for kind, inner in fields(command).items():
+        if field := CONSUMER_ID.get(kind):
+            change = varint(field << 3) + varint(fields(inner)[field] + offset)
+            return command + varint(kind << 3 | 2) + varint(len(change)) + change
+    return command
+
+
+def mended(frame, offset):
     """A frame is the size of a command, the command, and for a message its metadata and payload."""
     end = 4 + int.from_bytes(frame[:4], "big")
-    command, rest = frame[:end].replace(f"//{BACK}:".encode(), f"//{FRONT}:".encode()), frame[end:]
+    command, rest = renumbered(frame[4:end], offset).replace(f"//{BACK}:".encode(), f"//{FRONT}:".encode()), frame[end:]
     if rest and not rest.startswith(MAGIC):
         rest = MAGIC + struct.pack(">I", google_crc32c.value(rest)) + rest
-    return struct.pack(">I", len(command) + len(rest)) + command + rest
+    return struct.pack(">II", 4 + len(command) + len(rest), len(command)) + command + rest
+
+
+def pump(source, sink, offset):
+    with contextlib.suppress(OSError), source.makefile("rb") as frames:
+        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while (size := int.from_bytes(frames.read(4), "big")) and len(frame := frames.read(size)) == size:
+            sink.sendall(mended(frame, offset))
+    with contextlib.suppress(OSError):
+        sink.shutdown(socket.SHUT_RDWR)
 
 
 class Relay:
@@ -35,25 +67,10 @@ class Relay:
 
     def _accept(self):
         with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=self._serve, args=[self._listener.accept()[0]], daemon=True).start()
+            for offset in itertools.count(0, 1 << 32):
+                threading.Thread(target=self._serve, args=[self._listener.accept()[0], offset], daemon=True).start()
 
-    def _serve(self, client):
+    def _serve(self, client, offset):
         with client, contextlib.suppress(OSError), socket.create_connection((BACK, self._port)) as server:
-            for one in (client, server):
-                one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=self._forward, args=[client, server], daemon=True).start()
-            try:
-                with server.makefile("rb") as frames:
-                    while size := frames.read(4):
-                        client.sendall(mended(frames.read(int.from_bytes(size, "big"))))
-            finally:
-                client.shutdown(socket.SHUT_RDWR)
-
-    @staticmethod
-    def _forward(client, server):
-        with contextlib.suppress(OSError):
-            while data := client.recv(65536):
-                server.sendall(data)
-        with contextlib.suppress(OSError):
-            server.shutdown(socket.SHUT_WR)
+            threading.Thread(target=pump, args=[client, server, offset], daemon=True).start()
+            pump(server, client, -offset)
