@@ -1,5 +1,6 @@
 """Plain calls of 1 KiB: CPU, latency and memory beside the peers."""
 
+import contextlib
 import itertools
 import statistics
 
@@ -16,14 +17,15 @@ SAME_HEADERS = "HAProxy, HTTP/2, adding the same headers"
 def tail_latency(pairs: dict[str, Pair], rate: float) -> Figure:
     turns = itertools.count()
 
-    def p99(load: OpenLoop) -> float:
+    def p99(pair: Pair) -> float:
         # All pairs of a round get the same arrivals.
         seed = next(turns) // len(pairs)
-        load.latencies_us(rate, 0.05, seed)
-        return statistics.quantiles(load.latencies_us(rate, 0.5, seed), n=100)[-1]
+        # A proxy would close connections that stay unused through the others' turns.
+        with contextlib.closing(OpenLoop(pair)) as load:
+            load.latencies_us(rate, 0.05, seed)
+            return statistics.quantiles(load.latencies_us(rate, 0.5, seed), n=100)[-1]
 
-    loads = {name: OpenLoop(pair) for name, pair in pairs.items()}
-    return Figure(f"P99 at {rate:,.0f}/s", "µs", take_turns(15, loads, p99))
+    return Figure(f"P99 at {rate:,.0f}/s", "µs", take_turns(15, pairs, p99))
 
 
 def measure(rig: Rig) -> None:

@@ -17,6 +17,10 @@ class OpenLoop:
         self.request = "\r\n".join([*head, f"content-length: {len(BODY)}", "", BODY]).encode()
         self.free = [socket.create_connection(("127.0.0.1", pair.port)) for _ in range(CONNECTIONS)]
 
+    def close(self) -> None:
+        for connection in self.free:
+            connection.close()
+
     def latencies_us(self, rate: float, seconds: float, seed: int) -> list[float]:
         """Each counts from when its call was due, so a stall shows in all the calls that it holds up."""
         gc.disable()
