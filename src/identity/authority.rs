@@ -47,7 +47,7 @@ impl Authority {
         let mut params = params(&format!("a2a-sidecar CA {:08x}", rand::random::<u32>()), CA_LIFETIME);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         write_new(&folder.join("ca.key"), key.serialize_pem().as_bytes(), 0o600)?;
         write_new(&folder.join("ca.crt"), params.self_signed(&key)?.pem().as_bytes(), 0o644)
     }
@@ -102,7 +102,7 @@ impl Authority {
         lifetime: Duration,
         hosts: &[String],
     ) -> Result<Pem> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let cert = self.sign(&key, agent, trust_domain, lifetime, hosts)?;
         Ok(Pem { ca: self.bundle.clone().into(), cert: cert.into(), key: key.serialize_pem().into() })
     }
@@ -146,7 +146,7 @@ impl Authority {
 
 /// A new private key and a signing request for it, both in PEM.
 pub fn signing_request() -> Result<(String, String)> {
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     Ok((key.serialize_pem(), CertificateParams::default().serialize_request(&key)?.pem()?))
 }
 
@@ -176,4 +176,9 @@ pub fn write_new(path: &Path, content: &[u8], mode: u32) -> Result<()> {
     write()
         .inspect_err(|_| drop(std::fs::remove_file(&draft)))
         .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// P-256. The library's default is P-384, which makes handshakes and seals several times dearer.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }

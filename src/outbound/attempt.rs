@@ -19,7 +19,7 @@ use super::paces::Pace;
 use crate::config::{Fault, Span, Timeouts};
 use crate::envelope::{Text, names};
 use crate::error::{Code, Delivered, Error, Result};
-use crate::transport::{Body, Call, Head, Holder, Watcher};
+use crate::transport::{self, Body, Call, Head, Holder, Watcher};
 
 /// An error's JSON is far smaller.
 const MAX_ERROR: usize = 16 << 10;
@@ -50,6 +50,7 @@ pub async fn attempt(
 ) -> Result<Response<Body>> {
     let mut headers = call.head.headers.clone();
     call.envelope.write_for_peer(&mut headers);
+    transport::headers::keep_ids_unindexed(&mut headers);
     let (mut response, upload) = exchange(&link, request(&call.head, headers, body)?, terms).await?;
 
     if response.headers().keys().any(|name| name.as_str().starts_with("sidecar-")) {

@@ -63,6 +63,7 @@ impl Greetings {
         let mut request = Request::new(Body::default());
         *request.uri_mut() = http::Uri::from_static("https://sidecar/");
         request.headers_mut().insert(names::CONTROL, HeaderValue::from_static(CONTROL));
+        request.headers_mut().extend(super::headers::IDS.map(|name| (name, HeaderValue::from_static(""))));
         request.headers_mut().extend(own.and_then(|id| {
             Some((INSTANCE.parse::<http::HeaderName>().ok()?, id.to_string().parse::<HeaderValue>().ok()?))
         }));

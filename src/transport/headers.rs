@@ -48,6 +48,16 @@ pub fn remove_where(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> b
     }
 }
 
+/// The headers whose values no two calls share. A connection's greeting puts their names in HPACK's table.
+pub(super) const IDS: [HeaderName; 2] = [names::MESSAGE_ID, names::TRACEPARENT];
+
+/// In HPACK's table their values would lengthen every search, and push out the headers that do repeat.
+pub fn keep_ids_unindexed(headers: &mut HeaderMap) {
+    for (_, value) in headers.iter_mut().filter(|(name, _)| IDS.contains(name)) {
+        value.set_sensitive(true);
+    }
+}
+
 /// The members of a comma-separated header.
 pub fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
     let values = headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
