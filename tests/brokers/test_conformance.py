@@ -85,6 +85,21 @@ def test_replicas_share_the_work_and_keep_each_sessions_order(fleet):
     assert all(len(replica.requests) > count for replica, count in zip(replicas, before, strict=True))
 
 
+def test_a_session_passes_between_replicas_while_its_messages_keep_coming(fleet):
+    order = []
+
+    def answer(request):
+        let_pass(0.02)
+        order.append(request.json)
+        return {}
+
+    replicas, orders = [fleet.receiver(answer) for _ in range(2)], fleet.sender()
+    locations = [post(orders, payload=n, to=fleet.stock, session_id="s") for n in range(120)]
+    reaches(orders, locations[-1])
+    assert order == list(range(120))
+    assert not [line for replica in replicas for line in replica.sidecar.logs("cannot consume")]
+
+
 def test_a_replica_holds_only_its_prefetch_and_its_crash_loses_none(fleet):
     release = threading.Event()
     first, orders = fleet.receiver(lambda _: release.wait(60) and {}, broker={"prefetch": 3}), fleet.sender()

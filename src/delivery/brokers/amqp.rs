@@ -62,6 +62,11 @@ impl Amqp {
             let mut arguments = FieldTable::default();
             if !suffix.is_empty() {
                 arguments.insert("x-single-active-consumer".into(), AMQPValue::Boolean(true));
+                // A classic queue crashes if a message comes while it passes from one consumer to the next:
+                // https://github.com/rabbitmq/rabbitmq-server/issues/5460
+                arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+                // From RabbitMQ 4 on, the default drops a message that was given back 20 times.
+                arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(i32::MAX));
             } else if address.kind == Kind::Replies {
                 arguments.insert("x-expires".into(), AMQPValue::LongLongInt(REPLY_LIFE.as_millis() as i64));
             }
