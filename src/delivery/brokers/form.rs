@@ -72,7 +72,7 @@ pub fn read_call(Parts { mut headers, body }: Parts, sender: Agent, max_id: usiz
         (Some(request), Recipient::Agent(_)) => {
             // Only the receiver names a plain call's action.
             envelope.action = None;
-            read_request(&request, headers).ok_or_else(|| invalid(&REQUEST, "write METHOD HOST TARGET"))?
+            read_request(&request, headers).ok_or_else(|| invalid(&REQUEST, "write METHOD HOST /PATH"))?
         }
         (None, Recipient::Agent(_)) if envelope.action.is_none() => {
             return Err(invalid(&names::ACTION, MISSING));
@@ -101,7 +101,7 @@ fn read_request(request: &str, headers: HeaderMap) -> Option<Head> {
     Some(Head {
         method: method.parse().ok()?,
         host: host.parse().ok()?,
-        target: target.parse().ok()?,
+        target: target.parse().ok().filter(|_| target.starts_with('/') || target == "*")?,
         headers,
     })
 }
