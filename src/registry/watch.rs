@@ -1,7 +1,6 @@
 //! Pushes changes: a response that stays open, with a line of JSON for each new state of its subject.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -10,12 +9,10 @@ use http::{Response, StatusCode};
 use super::Registry;
 use super::fleet::Subject;
 use super::routes::Peer;
+use crate::discovery::registry::wire::SPACING;
 use crate::envelope::Recipient;
 use crate::error::{Code, Result};
 use crate::transport::{self, Body};
-
-/// The least time between two lines, so that a rollout of many instances costs a watcher few notices.
-const SPACING: Duration = Duration::from_millis(100);
 
 impl Registry {
     pub(super) fn watch(self: Arc<Self>, peer: Arc<Peer>, subject: &str) -> Result<Response<Body>> {

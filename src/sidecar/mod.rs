@@ -70,10 +70,11 @@ async fn serve(config: Config, reloader: Reloader, command: &[OsString]) -> Resu
     for (port, listener) in listeners.ports {
         node.serve_outbound(listener, Some(port));
     }
-    Arc::new(Admin { node: node.clone(), addresses: addresses.clone(), pending: reloader.pending.clone() })
-        .serve(listeners.admin, listeners.metrics);
     let inbound = node.inbound.clone();
     tokio::spawn(async move { inbound.watch_health().await });
+    route_center::become_known(&node).await;
+    Arc::new(Admin { node: node.clone(), addresses: addresses.clone(), pending: reloader.pending.clone() })
+        .serve(listeners.admin, listeners.metrics);
     tokio::spawn(reloader.watch(node.clone(), discovery, hangup));
 
     let mut agent = Agent::start(command, addresses.outbound)?;

@@ -41,13 +41,23 @@ def test_a_sidecar_leaves_at_its_drain(mesh):
     wait_for(lambda: who(caller, "stock/v1") == "unknown_agent")
 
 
+def test_callers_know_an_instance_once_it_is_ready(mesh, center):
+    running, caller = center.sidecar("stock", named(mesh, "0")), center.sidecar("orders")
+    wait_for(lambda: who(caller, "stock/v1") == "0")
+    for name in "123":
+        # Its leaving has the registry hold back the next notice.
+        assert center.sidecar("stock", named(mesh, "spare")).stop() == 0
+        old, running = running, center.sidecar("stock", named(mesh, name))
+        assert old.stop() == 0
+        assert who(caller, "stock/v1") == name
+
+
 def test_instances_are_replaced_under_load_with_no_failed_call(mesh, center):
     running, caller = center.sidecar("stock", named(mesh, "0")), center.sidecar("orders")
     wait_for(lambda: who(caller, "stock/v1") == "0")
     with Load(lambda: who(caller, "stock/v1")) as load:
         for name in "123":
             old, running = running, center.sidecar("stock", named(mesh, name))
-            wait_for(lambda name=name: name in load.counts)
             assert old.stop() == 0
             load.more()
     assert set(load.counts) <= set("0123")

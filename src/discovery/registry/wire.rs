@@ -1,6 +1,7 @@
 //! What the registry and its clients say to each other. Unknown members are passed over, for later releases.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,8 @@ use crate::identity::SealKey;
 pub const REGISTRY: &str = "a2a-registry";
 /// The name of whoever holds the CA's key, and so may run the registry's commands.
 pub const OPERATOR: &str = "a2a-operator";
+/// The least time between two notices, so that a rollout of many instances costs a watcher few of them.
+pub const SPACING: Duration = Duration::from_millis(100);
 
 pub fn reserved(name: &str) -> Result<Agent> {
     Agent::typed(name).map_err(|cause| Code::InvalidRequest.because(cause))
