@@ -5,11 +5,11 @@ import sys
 import time
 from pathlib import Path
 
+from instructions import CALLGRIND, dump_profile
 from load import BODY, CONNECTIONS, PATH, latency_us, start_agent
 from rig import ROOT, Rig
 from sidecars import SidecarPair
 
-CALLGRIND = ["valgrind", "--tool=callgrind", "--demangle=no", "--compress-strings=no"]
 HEAD = "/* Written by benches/hot_code.py. A name that is stale or missing costs only a little speed and memory. */"
 
 
@@ -20,13 +20,11 @@ def pattern(symbol: str) -> str:
     return re.sub(r"17h[0-9a-f]{16}E.*", "17h*", re.sub(r"^aws_lc_[0-9_]+", "aws_lc_*_", symbol))
 
 
-def run_since_last(rig: Rig, pair: SidecarPair, dump: int) -> set[str]:
+def run_since_last(rig: Rig, pair: SidecarPair, own: set[str], dump: int) -> set[str]:
     symbols: set[str] = set()
-    for proxy in pair.proxies:
-        rig.run("callgrind_control", "--dump", proxy.popen.pid)
-        profile = (rig.folder / f"callgrind.out.{proxy.popen.pid}.{dump}").read_text()
+    for sidecar in (pair.sender, pair.receiver):
+        profile = dump_profile(rig, sidecar, dump)
         symbols.update(re.findall(r"^fn=([^'\n]+)", profile, re.MULTILINE))
-    own = {line.split()[-1] for line in rig.run("nm", "--defined-only", rig.binary).splitlines()}
     return set(map(pattern, symbols & own))
 
 
@@ -37,14 +35,15 @@ def section(name: str, patterns: set[str]) -> str:
 
 def main() -> None:
     with Rig(Path(sys.argv[1]).resolve()) as rig:
-        pair = SidecarPair(rig, start_agent(rig), wrapper=CALLGRIND)
+        own = {line.split()[-1] for line in rig.run("nm", "--defined-only", rig.binary).splitlines()}
+        pair = SidecarPair(rig, start_agent(rig), wrapper=[*CALLGRIND, "--demangle=no", "--compress-strings=no"])
         load = ["h2load", "--h1", "--clients", CONNECTIONS, "--requests", 1000, "--data", rig.write("body", BODY)]
         rig.run(*load, pair.url(PATH))
         # Long enough for every timer of an idle sidecar.
         time.sleep(12)
-        start = run_since_last(rig, pair, 1)
+        start = run_since_last(rig, pair, own, 1)
         latency_us(rig, pair)
-        calls = run_since_last(rig, pair, 2)
+        calls = run_since_last(rig, pair, own, 2)
     sections = section("calls", calls) + section("start", start - calls)
     (ROOT / "hot-code.ld").write_text(f"{HEAD}\nSECTIONS {{\n{sections}}} INSERT BEFORE .text;\n")
 
