@@ -104,10 +104,11 @@ impl Admin {
     fn readiness(&self) -> Response<Body> {
         let (status, text) = match &self.node.inbound {
             inbound if inbound.is_draining() => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
-            inbound if inbound.is_up() || self.node.config.load().app.is_none() => {
-                (StatusCode::OK, "ready\n")
+            inbound if !inbound.is_up() && self.node.config.load().app.is_some() => {
+                (StatusCode::SERVICE_UNAVAILABLE, "the agent is down\n")
             }
-            _ => (StatusCode::SERVICE_UNAVAILABLE, "the agent is down\n"),
+            _ if self.node.time_until_known().is_zero() => (StatusCode::OK, "ready\n"),
+            _ => (StatusCode::SERVICE_UNAVAILABLE, "the registry is telling the callers\n"),
         };
         transport::response(status, TEXT, text)
     }

@@ -1,10 +1,12 @@
 //! Checks that the agent is well. Callers hear of it through the greeting, and prefer instances that are.
 
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::uri::InvalidUri;
 use http::{HeaderMap, Method};
+use tokio::time::Instant;
 
 use super::Inbound;
 use super::app::AppClient;
@@ -30,8 +32,18 @@ impl Inbound {
         self.gate.waiting()
     }
 
+    /// For how long `is_up` has been what it is.
+    pub fn health_age(&self) -> Duration {
+        self.health_since.lock().elapsed()
+    }
+
     /// Checks for as long as the sidecar runs.
-    pub async fn watch_health(&self) {
+    pub fn watch_health(self: Arc<Self>) {
+        *self.health_since.lock() = Instant::now();
+        tokio::spawn(async move { self.keep_checking().await });
+    }
+
+    async fn keep_checking(&self) {
         let mut recheck = FIRST_RECHECK;
         loop {
             let Some(app) = self.app.load_full() else {
@@ -41,6 +53,7 @@ impl Inbound {
             };
             let is_well = check(&app).await.is_ok();
             if self.set_health(is_well) {
+                *self.health_since.lock() = Instant::now();
                 tracing::info!(url = %app.config.url, "{}", if is_well { "the agent is up" } else { "the agent is down" });
             }
             recheck = if is_well { FIRST_RECHECK } else { recheck.mul_f32(1.5).min(LAST_RECHECK) };

@@ -17,6 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arc_swap::ArcSwapOption;
 use http::Response;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
@@ -45,6 +46,8 @@ pub struct Inbound {
     /// Where the agent calls this sidecar.
     outbound: SocketAddr,
     greeting: watch::Sender<Greeting>,
+    /// When the health checks began, or last found a change.
+    health_since: Mutex<Instant>,
     is_draining: AtomicBool,
     /// Asks for a health check ahead of its time.
     recheck: Notify,
@@ -79,6 +82,7 @@ impl Inbound {
             holder,
             outbound,
             greeting: watch::Sender::new(greeting),
+            health_since: Instant::now().into(),
             is_draining: false.into(),
             recheck: Notify::new(),
         };

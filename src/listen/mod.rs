@@ -16,6 +16,7 @@ mod workflows;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use self::durable::parameter;
 pub use self::exchange::split;
@@ -23,6 +24,7 @@ use crate::config;
 use crate::context::Context;
 use crate::delivery::Delivery;
 use crate::discovery::Discovery;
+use crate::discovery::registry::wire::SPACING;
 use crate::identity::Identity;
 use crate::inbound::Inbound;
 use crate::outbound::Outbound;
@@ -45,4 +47,14 @@ pub struct Node {
     pub delivery: Result<Arc<Delivery>, String>,
     pub workflows: Result<Arc<Workflows>, String>,
     pub outbound_address: SocketAddr,
+}
+
+impl Node {
+    /// How long the registry may still need to tell callers of the agent's health. The sidecar is not ready
+    /// before, as a rollout would then stop the only instance that they know.
+    pub fn time_until_known(&self) -> Duration {
+        let is_registered = self.discovery.registry.is_some() && self.config.load().app.is_some();
+        let needed = if is_registered { SPACING * 2 } else { Duration::ZERO };
+        needed.saturating_sub(self.inbound.health_age())
+    }
 }

@@ -70,15 +70,14 @@ async fn serve(config: Config, reloader: Reloader, command: &[OsString]) -> Resu
     for (port, listener) in listeners.ports {
         node.serve_outbound(listener, Some(port));
     }
-    let inbound = node.inbound.clone();
-    tokio::spawn(async move { inbound.watch_health().await });
-    route_center::become_known(&node).await;
+    node.inbound.clone().watch_health();
     Arc::new(Admin { node: node.clone(), addresses: addresses.clone(), pending: reloader.pending.clone() })
         .serve(listeners.admin, listeners.metrics);
     tokio::spawn(reloader.watch(node.clone(), discovery, hangup));
 
     let mut agent = Agent::start(command, addresses.outbound)?;
     listeners::raise_file_limit();
+    tokio::time::sleep(node.time_until_known()).await;
     let Entry { agent: name, inbound, outbound, admin, metrics } = &addresses;
     tracing::info!(agent = %name, %outbound, %inbound, %admin, %metrics, "ready");
 

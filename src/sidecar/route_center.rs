@@ -89,13 +89,6 @@ pub async fn join(node: &Arc<Node>, inbound: SocketAddr, authority: Option<Strin
     let _ = tokio::time::timeout(PATIENCE, first_try).await;
 }
 
-/// Lets the notice of this instance reach its callers, as a rollout stops an old one once this is ready.
-pub async fn become_known(node: &Node) {
-    if node.discovery.registry.is_some() && node.config.load().app.is_some() {
-        tokio::time::sleep(wire::SPACING * 2).await;
-    }
-}
-
 struct Tenant {
     node: Arc<Node>,
     link: Arc<Link>,

@@ -4,7 +4,7 @@ import signal
 import sqlite3
 
 import pytest
-from harness import wait_for
+from harness import Reply, fetch, wait_for
 
 from .center import Center, Load, named, who
 
@@ -48,6 +48,20 @@ def test_callers_know_an_instance_once_it_is_ready(mesh, center):
         # Its leaving has the registry hold back the next notice.
         assert center.sidecar("stock", named(mesh, "spare")).stop() == 0
         old, running = running, center.sidecar("stock", named(mesh, name))
+        assert old.stop() == 0
+        assert who(caller, "stock/v1") == name
+
+
+def test_callers_know_an_instance_once_it_is_ready_with_a_late_agent(mesh, center):
+    running, caller = center.sidecar("stock", named(mesh, "0")), center.sidecar("orders")
+    wait_for(lambda: who(caller, "stock/v1") == "0")
+    for name in "123":
+        health = Reply(503)
+        agent = mesh.agent(lambda request, name=name, health=health: health if request.target == "/hz" else name)
+        old, running = running, center.sidecar("stock", agent, app={"health": "/hz"})
+        wait_for(lambda new=running: center.status()["agent://stock/v1"]["instances"][f"https://{new.inbound}"] != "up")
+        health.status = 200
+        wait_for(lambda new=running: fetch(new.metrics, "GET", "/readyz").status == 200)
         assert old.stop() == 0
         assert who(caller, "stock/v1") == name
 
