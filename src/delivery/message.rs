@@ -87,7 +87,7 @@ impl Message {
         let head = Head {
             method: self.method.parse().map_err(unreadable)?,
             host: self.host.parse().map_err(unreadable)?,
-            target: self.target.parse().map_err(unreadable)?,
+            target: Head::target(&self.target).map_err(unreadable)?,
             headers,
         };
         Ok(Call { envelope, head, body: self.body.into() })

@@ -1,7 +1,7 @@
 //! Where a request on the outbound listener is meant to go.
 
 use http::header::LOCATION;
-use http::uri::{Authority, PathAndQuery};
+use http::uri::Authority;
 use http::{HeaderMap, HeaderValue};
 
 use super::guard;
@@ -127,12 +127,7 @@ fn by_path(head: &mut Head) -> Result<Destination> {
     let agent = Agent::new(name, Some(version)).map_err(|cause| invalid(&cause))?;
     let (prefix, rest) = head.target.as_str().split_at(BASE.len() + name.len() + 1 + version.len());
     let prefix = HeaderValue::from_str(prefix).ok();
-    let target = if rest.starts_with('/') {
-        PathAndQuery::try_from(rest)
-    } else {
-        PathAndQuery::try_from(format!("/{rest}"))
-    };
-    head.target = target.map_err(|error| invalid(&error.to_string()))?;
+    head.target = Head::target(rest).map_err(|error| invalid(&error.to_string()))?;
     Ok(Destination::Agent(agent, prefix))
 }
 

@@ -35,10 +35,11 @@ pub fn split(request: Request<Body>) -> Result<(Head, Body)> {
         .and_then(|host| host.as_str().rsplit_once('@').map(|(_, bare)| bare.parse()).unwrap_or(Ok(host)));
     let host = host.map_err(|_| Code::InvalidRequest.because("the `Host` header is not a host and port"))?;
     let target = match uri.path_and_query {
-        Some(target) if target.as_str().starts_with('?') => format!("/{target}").parse().ok(),
-        target => target,
+        // Nearly all have a path, and need no copy.
+        Some(target) if target.as_str().starts_with('/') => target,
+        target => Head::target(target.as_ref().map_or("", PathAndQuery::as_str))
+            .map_err(|error| Code::InvalidRequest.because(error))?,
     };
-    let target = target.unwrap_or(PathAndQuery::from_static("/"));
     Ok((Head { method: parts.method, host, target, headers: parts.headers }, body))
 }
 

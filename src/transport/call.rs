@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
-use http::uri::{Authority, PathAndQuery};
+use http::uri::{Authority, InvalidUri, PathAndQuery};
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 
 use super::Body;
@@ -20,11 +20,20 @@ pub struct Head {
     pub method: Method,
     /// The `Host` that the caller used.
     pub host: Authority,
+    /// From `Head::target`, so that it is stored and sent as it is.
     pub target: PathAndQuery,
     pub headers: HeaderMap,
 }
 
 impl Head {
+    /// A request's target. As in a URL, one without a path has the path `/`.
+    pub fn target(text: &str) -> Result<PathAndQuery, InvalidUri> {
+        match text.as_bytes() {
+            [] | [b'?' | b'#', ..] => format!("/{text}").try_into(),
+            _ => text.try_into(),
+        }
+    }
+
     /// The head of a call whose envelope names the action.
     pub fn for_message(host: Authority, headers: HeaderMap) -> Self {
         Self { method: Method::POST, host, target: PathAndQuery::from_static(MESSAGE_PATH), headers }
@@ -76,4 +85,21 @@ pub fn json_response(status: StatusCode, body: &impl serde::Serialize) -> Respon
     let mut json = serde_json::to_vec(body).unwrap_or_default();
     json.push(b'\n');
     response(status, "application/json", json)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_target_has_a_path_and_survives_being_written(text in "[/?#*a]{0,5}") {
+            if let Ok(target) = Head::target(&text) {
+                assert!(target.as_str().starts_with('/') || target == "*");
+                assert_eq!(Head::target(&target.to_string()).unwrap(), target);
+            }
+        }
+    }
 }

@@ -101,7 +101,7 @@ fn read_request(request: &str, headers: HeaderMap) -> Option<Head> {
     Some(Head {
         method: method.parse().ok()?,
         host: host.parse().ok()?,
-        target: target.parse().ok().filter(|_| target.starts_with('/') || target == "*")?,
+        target: Head::target(target).ok()?,
         headers,
     })
 }
