@@ -4,14 +4,13 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use http::{HeaderValue, Method};
-use percent_encoding::utf8_percent_encode;
 use serde_json::Value;
 
-use super::client::{self, Which};
+use super::client::{self, Which, encode};
 use super::terminal::{
     self, BAD, FAINT, GOOD, NOTABLE, cause, cell, duration, harmless, items, paint, table,
 };
-use crate::config::{SEGMENT, Span};
+use crate::config::Span;
 use crate::delivery::IDEMPOTENCY_KEY;
 
 #[derive(clap::Args)]
@@ -146,10 +145,6 @@ impl Workflow {
         }
         Ok(serde_json::to_string(&runs)?)
     }
-}
-
-fn encode(text: &str) -> String {
-    utf8_percent_encode(text, SEGMENT).to_string()
 }
 
 fn query(pairs: &[(&str, Option<&str>)]) -> String {

@@ -1,6 +1,5 @@
 //! `actions`: what the agent can do, and the HTTP request for each.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -11,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::yaml::{Invalid, Origins};
-use super::{App, ProtobufTypes, Rule, SchemaFiles, Shape, schemas};
+use super::{App, ProtobufTypes, Rule, SchemaFiles, Shape, Table, schemas};
 use crate::envelope::json;
 use crate::error::quoted;
 use crate::scalar::scalar;
@@ -22,7 +21,7 @@ pub const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remov
 #[derive(Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Actions {
-    by_name: BTreeMap<String, Action>,
+    by_name: Table<String, Action>,
     #[serde(skip)]
     guarded: bool,
     #[serde(skip)]
@@ -35,7 +34,7 @@ pub struct Actions {
 #[derive(Debug, Default)]
 struct Branch {
     names: Vec<String>,
-    next: BTreeMap<String, Branch>,
+    next: Table<String, Branch>,
 }
 
 #[derive(Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -113,6 +112,7 @@ impl Actions {
     }
 
     pub(super) fn complete(&mut self) -> Result<(), Invalid> {
+        self.by_name.sort_keys();
         for (name, action) in &mut self.by_name {
             action.name.clone_from(name);
             if action.http.is_none() {

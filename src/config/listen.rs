@@ -68,7 +68,7 @@ impl Listen {
 }
 
 /// `HOST` for any port, or `HOST:PORT`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Host(String);
 
 impl std::borrow::Borrow<str> for Host {

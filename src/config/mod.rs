@@ -57,6 +57,9 @@ use crate::envelope::{Agent, Topic};
 /// The config in force.
 pub type Live = Arc<ArcSwap<Config>>;
 
+/// A section that calls look up, at a cost that does not grow with it.
+pub type Table<K, V> = indexmap::IndexMap<K, V, foldhash::fast::RandomState>;
+
 /// The config of one a2a-sidecar.
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -84,7 +87,7 @@ pub struct Config {
     pub discovery: Discovery,
     /// Host names that the agent already calls, each with the agent that it stands for.
     #[serde(default)]
-    pub hosts: BTreeMap<Host, Agent>,
+    pub hosts: Table<Host, Agent>,
     /// What becomes of proxied requests for hosts outside the mesh.
     #[serde(default)]
     pub egress: Egress,

@@ -11,14 +11,14 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value, json};
 
 use super::yaml::{self, Invalid};
-use super::{Fault, HopEncoding, ReplyTimeout, Seal, Share, Span, Timeout};
+use super::{Fault, HopEncoding, ReplyTimeout, Seal, Share, Span, Table, Timeout};
 use crate::envelope::{Agent, Recipient};
 use crate::scalar::{keywords, scalar};
 
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Routes {
-    by_key: BTreeMap<RouteKey, Route>,
+    by_key: Table<RouteKey, Route>,
     #[serde(skip)]
     any_durable: bool,
 }
@@ -172,7 +172,7 @@ impl<'de> Deserialize<'de> for Fallback {
 
 impl Default for Routes {
     fn default() -> Self {
-        Self { by_key: [(RouteKey::Default, Route::default())].into(), any_durable: false }
+        Self { by_key: Table::from_iter([(RouteKey::Default, Route::default())]), any_durable: false }
     }
 }
 
@@ -226,6 +226,7 @@ impl Routes {
     }
 
     pub(super) fn check(&mut self) -> Result<(), Invalid> {
+        self.by_key.sort_keys();
         for (key, route) in &self.by_key {
             self.any_durable |=
                 route.actions.values().chain([route]).any(|route| route.delivery == Mode::Durable);
@@ -300,7 +301,7 @@ fn laid_over(wider: Option<&Value>, not_inherited: &[&str], own: Value) -> Value
     merged
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum RouteKey {
     Default,
     To(Agent),

@@ -68,7 +68,7 @@ pub fn refuse_dot_segments(readings: &[Reading]) -> Result<()> {
 
 /// The request's method, then any that it asks a framework to use in its place.
 pub fn methods(head: &Head) -> Vec<Method> {
-    let is_override = |name: &str| OVERRIDES.contains(&&*name.replace('_', "-"));
+    let is_override = |name: &str| name.starts_with('x') && OVERRIDES.contains(&&*name.replace('_', "-"));
     let headers = head.headers.iter().filter(|(name, _)| is_override(name.as_str()));
     let in_headers = headers.map(|(_, value)| String::from_utf8_lossy(value.as_bytes()).into_owned());
     let pairs =
