@@ -1,22 +1,13 @@
 //! `actions`: what the agent can do, and the HTTP request for each.
 
-use std::fmt;
 use std::path::PathBuf;
-use std::str::FromStr;
 
-use http::Method;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::yaml::{Invalid, Origins};
-use super::{App, ProtobufTypes, Rule, SchemaFiles, Shape, Table, schemas};
+use super::{App, ProtobufTypes, Rule, SchemaFiles, Shape, Table, Template, schemas};
 use crate::envelope::json;
-use crate::error::quoted;
-use crate::scalar::scalar;
-
-/// All but the characters that a URL leaves unreserved.
-pub const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(transparent)]
@@ -128,84 +119,3 @@ impl Actions {
         Ok(())
     }
 }
-
-/// A method and a target whose `{field}`s are filled from the payload.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Template {
-    pub method: Method,
-    pub target: String,
-    pub segments: Vec<Segment>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Segment {
-    /// Decoded text.
-    Literal(String),
-    /// A field, with the text before and after it, as in `{id}:cancel`.
-    Field { before: String, after: String },
-}
-
-impl Template {
-    fn literal_start(&self) -> impl Iterator<Item = &str> {
-        let literals = self.segments.iter().map_while(|segment| match segment {
-            Segment::Literal(text) => Some(text.as_str()),
-            Segment::Field { .. } => None,
-        });
-        literals.filter(|text| !text.is_empty())
-    }
-
-    /// `/ACTION`, where an action that declares no request is posted.
-    pub fn path_of(action: &str) -> Result<String, String> {
-        const KEPT: &AsciiSet = &SEGMENT.remove(b'/').remove(b':');
-        if action.split('/').any(|part| part == "." || part == "..") {
-            return Err(format!(
-                "the action {} cannot be a path, as it has `.` or `..` for a segment",
-                quoted(action)
-            ));
-        }
-        Ok(format!("/{}", utf8_percent_encode(action, KEPT)))
-    }
-}
-
-impl FromStr for Template {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let invalid =
-            |why: &str| format!("{} {why}; write METHOD /path, as in \"GET /stock/{{id}}\"", quoted(text));
-        let (method, target) =
-            text.split_once(char::is_whitespace).ok_or_else(|| invalid("lacks a method or a path"))?;
-        let method: Method =
-            method.to_ascii_uppercase().parse().map_err(|_| invalid("has no valid method"))?;
-        let target = target.trim();
-        let braces: String = target.chars().filter(|c| "{}".contains(*c)).collect();
-        if !braces.replace("{}", "").is_empty() || braces.contains("{{") || target.contains("{}") {
-            return Err(invalid("has unpaired or empty braces"));
-        }
-        if !target.starts_with('/')
-            || target.contains('#')
-            || target.replace(['{', '}'], "").parse::<http::Uri>().is_err()
-        {
-            return Err(invalid("has no valid path"));
-        }
-        let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let path = target.split('?').next().unwrap_or_default();
-        let segments = path.split('/').skip(1).map(|segment| {
-            match (segment.split_once('{'), segment.rsplit_once('}')) {
-                (Some((before, _)), Some((_, after))) => {
-                    Segment::Field { before: decode(before), after: decode(after) }
-                }
-                _ => Segment::Literal(decode(segment)),
-            }
-        });
-        Ok(Self { method, segments: segments.collect(), target: target.to_owned() })
-    }
-}
-
-impl fmt::Display for Template {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.method, self.target)
-    }
-}
-
-scalar!(Template, {"type": "string", "examples": ["POST /reserve", "GET /stock/{product_id}"]});

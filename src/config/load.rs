@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::yaml::{self, Invalid, Origins};
-use super::{Config, outbound};
+use super::{Config, routes};
 use crate::envelope::Agent;
 
 /// Keys that hold a path, which is relative to the file that gives it.
@@ -53,7 +53,7 @@ fn compile(mut tree: Value, origins: &Origins) -> Result<Config, Invalid> {
         *agent = Agent::typed(agent.trim()).map_err(|cause| Invalid::at(&["agent"], cause))?.to_string();
     }
     if let Some(Value::Object(routes)) = tree.get_mut("outbound") {
-        outbound::inherit(routes)?;
+        routes::inherit(routes)?;
     }
     let mut config: Config = yaml::typed(tree)?;
 

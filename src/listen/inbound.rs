@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
-use http::header::WWW_AUTHENTICATE;
 use http::{HeaderValue, Request, Response};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
@@ -13,18 +12,18 @@ use super::errors::{self, Form};
 use super::exchange::{self, ADDED_HEADERS, Exchange};
 use crate::config::Config;
 use crate::context::InstanceId;
-use crate::envelope::{Agent, Envelope, MESSAGE_PATH, Recipient, names};
+use crate::envelope::{Agent, Envelope, Recipient, names};
 use crate::error::{Code, Error, Result};
 use crate::identity::Subject;
-use crate::inbound::{Admitted, bearer, check_sender};
-use crate::protocol::payloads::{document, hop};
+use crate::inbound::Admitted;
+use crate::protocol::payloads::hop;
 use crate::telemetry::Side;
 use crate::transport::headers::{check_limits, strip_marks};
 use crate::transport::tls::{self, Session};
 use crate::transport::{self, Body, Call, Head, greeting};
 
 /// The other end of a connection.
-struct Peer {
+pub(super) struct Peer {
     /// Absent for a peer without a certificate, which proves its name in each request.
     session: Option<Session>,
     /// Cancelled once this sidecar has other credentials.
@@ -139,7 +138,7 @@ impl Node {
         response
     }
 
-    async fn receive(
+    pub(super) async fn receive(
         &self,
         config: &Config,
         call: &mut Call,
@@ -165,75 +164,6 @@ impl Node {
         }
     }
 
-    /// Answers a peer that has no certificate. It may only post documents.
-    async fn answer_bearer(
-        &self,
-        config: &Config,
-        peer: &Peer,
-        mut request: Request<Body>,
-    ) -> Response<Body> {
-        let sender = match bearer::authenticate(&config.inbound, request.headers_mut()) {
-            Ok(sender) => sender,
-            Err(error) => {
-                log_refusal(peer, None, &error);
-                let mut response = errors::render(&error, &Form::Document, None);
-                response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-                return response;
-            }
-        };
-        let answer = async {
-            let (mut head, body) = self.check(config, peer, &sender, request)?;
-            if !head.is_for_message() {
-                return Err(Code::NotFound
-                    .because(format!("without a certificate, POST an envelope to {MESSAGE_PATH}")));
-            }
-            strip_marks(&mut head.headers);
-            self.peer_document(config, &sender, head, body).await
-        };
-        answer
-            .await
-            .unwrap_or_else(|error| self.refuse(config, Side::Inbound, &sender, &error, &Form::Document))
-    }
-
-    /// A document from a peer that has no sidecar.
-    async fn peer_document(
-        &self,
-        config: &Config,
-        sender: &Agent,
-        head: Head,
-        mut body: Body,
-    ) -> Result<Response<Body>> {
-        check_sender(config, sender, None)?;
-        let posted = self.holder.hold_request(&mut body).await?;
-        let answer = self.receive_document(config, sender, head, &posted).await;
-        if !document::is_binary(&posted) {
-            return answer;
-        }
-        let refuse = |error| self.refuse(config, Side::Inbound, sender, &error, &Form::Document);
-        Ok(document::binary_response(answer.unwrap_or_else(refuse), &config.limits))
-    }
-
-    async fn receive_document(
-        &self,
-        config: &Config,
-        sender: &Agent,
-        mut head: Head,
-        posted: &bytes::Bytes,
-    ) -> Result<Response<Body>> {
-        let parts = exchange::parse(config, &head, posted)?;
-        let parts = self.open_document(config, sender, &mut head.headers, parts).await?;
-        let mut call = exchange::call_of(config, sender, parts, head)?;
-        if !matches!(&call.envelope.recipient, Recipient::Agent(to) if to.covers(&config.agent)) {
-            let cause =
-                format!("the envelope is for {}, but this is {}", call.envelope.recipient, config.agent);
-            return Err(Code::IdentityMismatch.because(cause));
-        }
-        call.envelope.recipient = Recipient::Agent(config.agent.clone());
-        let mut exchange = self.begin(config, Side::Inbound, &mut call);
-        let outcome = self.receive(config, &mut call, &mut exchange, &mut Admitted::default()).await;
-        Ok(self.answer_document(exchange, &call.envelope, outcome).await)
-    }
-
     /// A request for this sidecar itself.
     fn control(&self, peer: &Peer, control: &HeaderValue, head: &Head) -> Response<Body> {
         if control != greeting::CONTROL {
@@ -249,7 +179,7 @@ impl Node {
         greeting::respond(self.inbound.greetings(), self.closing(peer))
     }
 
-    fn check(
+    pub(super) fn check(
         &self,
         config: &Config,
         peer: &Peer,
@@ -269,7 +199,7 @@ impl Node {
     }
 }
 
-fn log_refusal(peer: &Peer, sender: Option<&Agent>, error: &Error) {
+pub(super) fn log_refusal(peer: &Peer, sender: Option<&Agent>, error: &Error) {
     let (from, rule) = (peer.from.map(|from| from.to_string()), error.key.as_deref().unwrap_or("bar"));
     tracing::warn!(peer = sender.map(Agent::as_str), from, rule, cause = error.detail, "refused");
 }

@@ -1,7 +1,9 @@
 //! The listeners that carry calls. They parse, pass the call on, and render its outcome.
 
 pub mod addressing;
+mod bare_peer;
 mod channels;
+mod documents;
 mod durable;
 mod egress;
 pub mod errors;

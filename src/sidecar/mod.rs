@@ -3,6 +3,7 @@
 mod agent;
 mod durable;
 mod listeners;
+mod registry;
 mod reload;
 mod route_center;
 
@@ -17,8 +18,8 @@ use tokio::time::Instant;
 
 use self::agent::Agent;
 use self::listeners::Listeners;
+pub use self::registry::run_registry;
 use self::reload::Reloader;
-pub use self::route_center::run_registry;
 use crate::admin::Admin;
 use crate::config::{Config, HeaderCase, Source};
 use crate::context::{Context, InstanceId};

@@ -1,7 +1,6 @@
-//! Runs the registry, or a sidecar's part in one: its certificate, its lease and the list of barred agents.
+//! A sidecar's part in a registry: its certificate, its lease and the list of barred agents.
 
 use std::net::SocketAddr;
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,39 +10,18 @@ use tokio::net::UdpSocket;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-use crate::config::{self, Config, Dial, HttpsUrl};
+use crate::config::{Config, Dial, HttpsUrl};
 use crate::discovery::registry::wire::{self, Instance, Registration};
 use crate::discovery::registry::{Feed, Link, Pauses, Trouble, enrol, keep_renewed};
 use crate::identity::Identity;
 use crate::listen::Node;
-use crate::registry::Registry;
-use crate::telemetry::logs;
 
 /// How long a registry that does not answer may hold up a sidecar's start or its exit.
 const PATIENCE: Duration = Duration::from_secs(2);
 /// How often a sidecar that has no lease looks whether it should have one.
 const IDLE: Duration = Duration::from_secs(1);
 
-pub fn run_registry(config: config::registry::Config) -> Result<ExitCode> {
-    let _log = logs::start(config.log);
-    super::listeners::raise_file_limit();
-    tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(async {
-        let (mut stop, address) = (std::pin::pin!(stop_signal()?), config.listen);
-        let registry = tokio::select! {
-            registry = Registry::open(config) => registry?,
-            () = &mut stop => return Ok(ExitCode::SUCCESS),
-        };
-        let listener = super::listeners::bind(address);
-        registry.start(
-            listener.with_context(|| format!("cannot listen on {address}; choose another with --listen"))?,
-        )?;
-        stop.await;
-        registry.stop().await;
-        Ok(ExitCode::SUCCESS)
-    })
-}
-
-fn stop_signal() -> Result<impl Future<Output = ()>> {
+pub(super) fn stop_signal() -> Result<impl Future<Output = ()>> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     Ok(async move {
         tokio::select! {

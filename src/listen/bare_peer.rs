@@ -1,0 +1,87 @@
+//! On the inbound listener, the documents of a peer that has no sidecar.
+
+use http::header::WWW_AUTHENTICATE;
+use http::{HeaderValue, Request, Response};
+
+use super::errors::{self, Form};
+use super::inbound::{Peer, log_refusal};
+use super::{Node, documents};
+use crate::config::Config;
+use crate::envelope::{Agent, MESSAGE_PATH, Recipient};
+use crate::error::{Code, Result};
+use crate::inbound::{Admitted, bearer, check_sender};
+use crate::protocol::payloads::document;
+use crate::telemetry::Side;
+use crate::transport::headers::strip_marks;
+use crate::transport::{Body, Head};
+
+impl Node {
+    /// Answers a peer that has no certificate. It may only post documents.
+    pub(super) async fn answer_bearer(
+        &self,
+        config: &Config,
+        peer: &Peer,
+        mut request: Request<Body>,
+    ) -> Response<Body> {
+        let sender = match bearer::authenticate(&config.inbound, request.headers_mut()) {
+            Ok(sender) => sender,
+            Err(error) => {
+                log_refusal(peer, None, &error);
+                let mut response = errors::render(&error, &Form::Document, None);
+                response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+                return response;
+            }
+        };
+        let answer = async {
+            let (mut head, body) = self.check(config, peer, &sender, request)?;
+            if !head.is_for_message() {
+                return Err(Code::NotFound
+                    .because(format!("without a certificate, POST an envelope to {MESSAGE_PATH}")));
+            }
+            strip_marks(&mut head.headers);
+            self.peer_document(config, &sender, head, body).await
+        };
+        answer
+            .await
+            .unwrap_or_else(|error| self.refuse(config, Side::Inbound, &sender, &error, &Form::Document))
+    }
+
+    /// A document from a peer that has no sidecar.
+    pub(super) async fn peer_document(
+        &self,
+        config: &Config,
+        sender: &Agent,
+        head: Head,
+        mut body: Body,
+    ) -> Result<Response<Body>> {
+        check_sender(config, sender, None)?;
+        let posted = self.holder.hold_request(&mut body).await?;
+        let answer = self.receive_document(config, sender, head, &posted).await;
+        if !document::is_binary(&posted) {
+            return answer;
+        }
+        let refuse = |error| self.refuse(config, Side::Inbound, sender, &error, &Form::Document);
+        Ok(document::binary_response(answer.unwrap_or_else(refuse), &config.limits))
+    }
+
+    async fn receive_document(
+        &self,
+        config: &Config,
+        sender: &Agent,
+        mut head: Head,
+        posted: &bytes::Bytes,
+    ) -> Result<Response<Body>> {
+        let parts = documents::parse(config, &head, posted)?;
+        let parts = self.open_document(config, sender, &mut head.headers, parts).await?;
+        let mut call = documents::call_of(config, sender, parts, head)?;
+        if !matches!(&call.envelope.recipient, Recipient::Agent(to) if to.covers(&config.agent)) {
+            let cause =
+                format!("the envelope is for {}, but this is {}", call.envelope.recipient, config.agent);
+            return Err(Code::IdentityMismatch.because(cause));
+        }
+        call.envelope.recipient = Recipient::Agent(config.agent.clone());
+        let mut exchange = self.begin(config, Side::Inbound, &mut call);
+        let outcome = self.receive(config, &mut call, &mut exchange, &mut Admitted::default()).await;
+        Ok(self.answer_document(exchange, &call.envelope, outcome).await)
+    }
+}

@@ -1,0 +1,103 @@
+//! Makes a call of a posted document, and a document of its outcome.
+
+use http::Response;
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
+
+use super::Node;
+use super::errors::Form;
+use super::exchange::Exchange;
+use crate::config::Config;
+use crate::envelope::{Agent, Envelope, Recipient, Text, document, names};
+use crate::error::{Code, Delivered, Result};
+use crate::protocol::payloads;
+use crate::transport::headers::check_limits;
+use crate::transport::{Body, Call, Head};
+
+impl Node {
+    /// Reads a document that the proven `sender` posted with `head`.
+    pub(super) fn read_document(
+        &self,
+        config: &Config,
+        sender: &Agent,
+        head: Head,
+        document: &bytes::Bytes,
+    ) -> Result<Call> {
+        let parts = payloads::document::unpack(parse(config, &head, document)?, &config.limits)?;
+        call_of(config, sender, parts, head)
+    }
+
+    /// Answers a document with a document.
+    pub(super) async fn answer_document(
+        &self,
+        exchange: Exchange,
+        envelope: &Envelope,
+        outcome: Result<Response<Body>>,
+    ) -> Response<Body> {
+        let wrap = async {
+            let mut response = outcome?;
+            // The tap shows the payload, as it does of the request, and not the document around it.
+            response.body_mut().tap(exchange.record.response_excerpt());
+            let reply = self.holder.hold(response.body_mut()).await;
+            let reply =
+                reply.map_err(|error| error.about("the agent's reply").delivered(Delivered::Maybe))?;
+            let status = response.status();
+            let headers = response.headers_mut();
+            envelope.write_reply(!status.is_client_error() && !status.is_server_error(), headers);
+            if let Some(encoding) = headers.remove(CONTENT_ENCODING) {
+                headers.insert(names::CONTENT_ENCODING, encoding);
+            }
+            *response.body_mut() = document::wrap(headers, &reply).into();
+            response.headers_mut().insert(names::CORRELATION_ID, envelope.message_id.header());
+            // These statuses allow no body, and the envelope is one.
+            if matches!(status.as_u16(), 204 | 205 | 304) {
+                *response.status_mut() = http::StatusCode::OK;
+            }
+            Ok(response)
+        };
+        match wrap.await {
+            Ok(response) => exchange.respond_untapped(response),
+            Err(error) => exchange.fail(&error, &Form::Document, envelope),
+        }
+    }
+}
+
+pub(super) fn parse(config: &Config, head: &Head, document: &bytes::Bytes) -> Result<document::Parts> {
+    if head.headers.contains_key(CONTENT_ENCODING) {
+        return Err(Code::InvalidEnvelope.because("an envelope cannot be sent compressed"));
+    }
+    payloads::document::parse(document, &config.limits)
+}
+
+/// The call that a document of the proven `sender` stands for.
+pub(super) fn call_of(
+    config: &Config,
+    sender: &Agent,
+    parts: document::Parts,
+    mut head: Head,
+) -> Result<Call> {
+    let field = |name, key: &str| {
+        let text = parts.headers.get(name).map(|value| Text::from(value.clone()).decode().into_owned());
+        text.filter(|text| !text.is_empty())
+            .ok_or_else(|| Code::InvalidEnvelope.because(format!("`header.{key}` is missing")))
+    };
+    let invalid =
+        |key: &str, cause: String| Code::InvalidEnvelope.because(format!("`header.{key}`: {cause}"));
+    let recipient: Recipient =
+        field(names::RECIPIENT, "recipient")?.parse().map_err(|cause| invalid("recipient", cause))?;
+    if let Recipient::Agent(_) = recipient {
+        field(names::ACTION, "action")?;
+    }
+    if let Ok(claimed) = field(names::SENDER, "sender") {
+        let claimed: Agent = claimed.parse().map_err(|cause| invalid("sender", cause))?;
+        if !claimed.covers(sender) {
+            return Err(Code::Forbidden
+                .because(format!("`header.sender` says {claimed}, but the caller is {sender}")));
+        }
+    }
+    let body = parts.replace(&mut head.headers).into();
+    // The reply goes into a document, where it must be readable.
+    head.headers.remove(ACCEPT_ENCODING);
+    check_limits(&head.headers, &config.limits, 0)?;
+    let envelope = Envelope::take(&mut head.headers, sender.clone(), recipient, config.limits.id.0)?;
+    Ok(Call { envelope, head: Head::for_message(head.host, head.headers), body })
+}

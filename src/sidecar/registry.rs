@@ -1,0 +1,29 @@
+//! Runs the registry until it is told to stop.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use super::route_center::stop_signal;
+use crate::config::{self};
+use crate::registry::Registry;
+use crate::telemetry::logs;
+
+pub fn run_registry(config: config::registry::Config) -> Result<ExitCode> {
+    let _log = logs::start(config.log);
+    super::listeners::raise_file_limit();
+    tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(async {
+        let (mut stop, address) = (std::pin::pin!(stop_signal()?), config.listen);
+        let registry = tokio::select! {
+            registry = Registry::open(config) => registry?,
+            () = &mut stop => return Ok(ExitCode::SUCCESS),
+        };
+        let listener = super::listeners::bind(address);
+        registry.start(
+            listener.with_context(|| format!("cannot listen on {address}; choose another with --listen"))?,
+        )?;
+        stop.await;
+        registry.stop().await;
+        Ok(ExitCode::SUCCESS)
+    })
+}
