@@ -17,7 +17,7 @@ def pattern(symbol: str) -> str:
     """Without the parts that differ from build to build."""
     if symbol.startswith("_R"):
         return re.sub(r"Cs[0-9A-Za-z]+_", "Cs*_", symbol)
-    return re.sub(r"17h[0-9a-f]{16}E.*", "17h*", re.sub(r"^aws_lc_[0-9_]+", "aws_lc_*_", symbol))
+    return re.sub(r"(17h[0-9a-f]{16}E).*", r"\1*", re.sub(r"^aws_lc_[0-9_]+", "aws_lc_*_", symbol))
 
 
 def run_since_last(rig: Rig, pair: SidecarPair, own: set[str], dump: int) -> set[str]:
@@ -29,7 +29,7 @@ def run_since_last(rig: Rig, pair: SidecarPair, own: set[str], dump: int) -> set
 
 
 def section(name: str, patterns: set[str]) -> str:
-    lines = "".join(f"    .text.{each} .text.unlikely.{each}\n" for each in sorted(patterns))
+    lines = "".join(f"    .text*.{each}\n" for each in sorted(patterns))
     return f"  .text.{name} : {{ *(\n{lines}  ) }}\n"
 
 

@@ -96,9 +96,10 @@ def check_machine(groups: list[Group]) -> None:
         sys.exit(f"The group `streams` needs {needed} open files, and `ulimit -Hn` allows {most}.")
 
 
-def build() -> Path:
+def build(**env: str) -> Path:
     command = ["cargo", "build", "--release", "--locked", "--message-format", "json-render-diagnostics"]
-    messages = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout.splitlines()
+    built = subprocess.run(command, cwd=ROOT, env=os.environ | env, stdout=subprocess.PIPE, check=True)
+    messages = built.stdout.splitlines()
     return Path(next(filter(None, (json.loads(message).get("executable") for message in messages))))
 
 
