@@ -1,2607 +1,2840 @@
-/* Written by benches/hot_code.py. A name that is stale or missing costs only a little speed and memory. */
-SECTIONS {
-  .text.calls : { *(
-    .text*._RINvNtCs*_4core3ptr13drop_in_placeNtNtNtCs*_3std2io5error5ErrorEBM_
-    .text*._RINvNvMs2_NtCs*_5alloc7raw_vecINtB8_11RawVecInnerpE7reserve21do_reserve_and_handleNtNtBa_5alloc6GlobalECs*_3std
-    .text*._RNCINvMNtNtCs*_4core3net6parserNtB5_6Parser11read_numbertE0B9_
-    .text*._RNvCs*_7___rustc12___rust_alloc
-    .text*._RNvCs*_7___rustc14___rust_dealloc
-    .text*._RNvMNtNtCs*_4core3net6parserNtB2_6Parser14read_ipv4_addr
-    .text*._RNvMNtNtNtNtCs*_3std3sys3pal4unix4timeNtB2_8Timespec12sub_timespec
-    .text*._RNvMNtNtNtNtCs*_3std3sys3pal4unix4timeNtB2_8Timespec3now
-    .text*._RNvMs16_NtCs*_3std4pathNtB6_4Path5__join
-    .text*._RNvMs3_NtCs*_5alloc7raw_vecINtB5_6RawVechE8grow_oneB7_
-    .text*._RNvMs4_NtCs*_5alloc7raw_vecNtB5_11RawVecInner11finish_growB7_
-    .text*._RNvMs4_NtCs*_5alloc7raw_vecNtB5_11RawVecInner11finish_growCs*_3std
-    .text*._RNvMs5_NtNtCs*_3std2io5errorNtB5_5Error4kind
-    .text*._RNvMs8_NtCs*_3std4pathNtB5_10Components25parse_next_component_back
-    .text*._RNvMsi_NtNtNtCs*_3std3sys2fs4unixNtB5_4File6open_c
-    .text*._RNvMsl_NtCs*_3std2fsNtB5_11OpenOptions5__open
-    .text*._RNvMsn_NtCs*_5alloc4syncINtB5_3ArcNtNtNtNtCs*_3std3sys2fs4unix12InnerReadDirE9drop_slowBO_
-    .text*._RNvNtCs*_4core3fmt5write
-    .text*._RNvNtNtCs*_3std3sys2fs8metadata
-    .text*._RNvNtNtCs*_3std3sys2fs8read_dir
-    .text*._RNvNtNtCs*_3std6thread9functions4park
-    .text*._RNvNtNtCs*_4core3str8converts9from_utf8
-    .text*._RNvNtNtCs*_4core5slice6memchr7memrchr
-    .text*._RNvNtNtNtCs*_3std3sys2fs4unix9try_statx
-    .text*._RNvNtNtNtNtCs*_3std3sys2io5error4unix17decode_error_kind
-    .text*._RNvNvMs0_NtNtNtCs*_3std3sys6thread4unixNtB7_6Thread3new12thread_start
-    .text*._RNvXsB_NtCs*_3std2fsNtB5_7ReadDirNtNtNtNtCs*_4core4iter6traits8iterator8Iterator4next
-    .text*._RNvXsZ_NtCs*_5alloc6stringNtB5_6StringNtNtCs*_4core3fmt5Write9write_str
-    .text*._RNvXsa_NtNtCs*_4core3net6parserNtNtB7_11socket_addr10SocketAddrNtNtNtB9_3str6traits7FromStr8from_str
-    .text*._RNvXsc_NtNtNtCs*_3std3sys2fs4unixNtB5_9DirStreamNtNtNtCs*_4core3ops4drop4Drop4drop
-    .text*._RNvXsj_NtCs*_3std4pathNtB5_10ComponentsNtNtNtNtCs*_4core4iter6traits12double_ended19DoubleEndedIterator9next_back
-    .text*._ZN100_$LT$a2a_sidecar..transport..http1_phase..Followed$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h93805b8ea5a2e091E*
-    .text*._ZN100_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17hb595899d52469d29E*
-    .text*._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_flush17h4ca433c3c534b423E*
-    .text*._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_write17h3ffb162ddf28052bE*
-    .text*._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17ha463e664d51b2b59E*
-    .text*._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$17is_write_vectored17h54eec341e5aa7972E*
-    .text*._ZN103_$LT$tokio_util..task..task_tracker..TrackedFuture$LT$F$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h08f5a58f04178e0eE*
-    .text*._ZN106_$LT$core..iter..adapters..chain..Chain$LT$A$C$B$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h29520ae10f9fdc0fE*
-    .text*._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h6d8d6b8de667b5bcE*
-    .text*._ZN10serde_json2de21Deserializer$LT$R$GT$16parse_whitespace17hf7a7d0d687ce3723E*
-    .text*._ZN10serde_json2de21Deserializer$LT$R$GT$18parse_object_colon17hd11fb6f7ec4dc301E*
-    .text*._ZN10serde_json2de21Deserializer$LT$R$GT$7end_map17hdf7e53f6eeb9be77E*
-    .text*._ZN10tokio_util4sync18cancellation_token17CancellationToken11child_token17h48ddc3a1c113f9c6E*
-    .text*._ZN10tokio_util4sync18cancellation_token17CancellationToken12is_cancelled17h12b8bc469b81638dE*
-    .text*._ZN10tokio_util4sync18cancellation_token17CancellationToken25run_until_cancelled_owned28_$u7b$$u7b$closure$u7d$$u7d$17h6f8a16ccdf53ac1eE*
-    .text*._ZN10tokio_util4sync18cancellation_token9tree_node24decrease_handle_refcount28_$u7b$$u7b$closure$u7d$$u7d$17h4ecb690d5c7d62d0E*
-    .text*._ZN112_$LT$tokio_util..sync..cancellation_token..WaitForCancellationFuture$u20$as$u20$core..future..future..Future$GT$4poll17h1fad3a8b6f6dd926E*
-    .text*._ZN113_$LT$tokio_util..codec..length_delimited..LengthDelimitedCodec$u20$as$u20$tokio_util..codec..decoder..Decoder$GT$6decode17h34e35af8cfec06d2E*
-    .text*._ZN114_$LT$rustls..crypto..aws_lc_rs..tls13..GcmMessageDecrypter$u20$as$u20$rustls..crypto..cipher..MessageDecrypter$GT$7decrypt17h357cb208b77e1cccE*
-    .text*._ZN114_$LT$rustls..crypto..aws_lc_rs..tls13..GcmMessageEncrypter$u20$as$u20$rustls..crypto..cipher..MessageEncrypter$GT$7encrypt17h6fb554947be340d8E*
-    .text*._ZN116_$LT$core..iter..adapters..flatten..FlattenCompat$LT$I$C$U$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8try_fold7flatten28_$u7b$$u7b$closure$u7d$$u7d$17h236a629348510247E*
-    .text*._ZN117_$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$u20$as$u20$core..future..future..Future$GT$4poll17he929da2c54c20288E*
-    .text*._ZN11a2a_sidecar3cli4main17he151d8754eef403aE*
-    .text*._ZN11a2a_sidecar4main17h558b39df1d91c4e4E*
-    .text*._ZN11a2a_sidecar6config6Config5files17ha8c00ba54f1018b9E*
-    .text*._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$10serve_peer28_$u7b$$u7b$closure$u7d$$u7d$17h7b0f334b1e5a8ec3E*
-    .text*._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$11answer_peer28_$u7b$$u7b$closure$u7d$$u7d$17h67aa497570438bbaE*
-    .text*._ZN11a2a_sidecar6listen8exchange5split17h1089374124627486E*
-    .text*._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$10plain_call28_$u7b$$u7b$closure$u7d$$u7d$17h47d70bb69ed78508E*
-    .text*._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$12answer_agent28_$u7b$$u7b$closure$u7d$$u7d$17h389911487cb4e5beE*
-    .text*._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$8dispatch28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h2fa51ad2eb38f7a6E*
-    .text*._ZN11a2a_sidecar7inbound3app22make_location_relative17hd861c864b4da0564E*
-    .text*._ZN11a2a_sidecar7inbound4gate4Gate5enter28_$u7b$$u7b$closure$u7d$$u7d$17h000800872aefcd49E*
-    .text*._ZN11a2a_sidecar7inbound6health47_$LT$impl$u20$a2a_sidecar..inbound..Inbound$GT$12watch_health28_$u7b$$u7b$closure$u7d$$u7d$17h3c4bde970679949dE*
-    .text*._ZN11a2a_sidecar7inbound6health5check28_$u7b$$u7b$closure$u7d$$u7d$17hc5c68f1733ead20fE*
-    .text*._ZN11a2a_sidecar7inbound7Inbound10set_health17h374b05f3767bba31E*
-    .text*._ZN11a2a_sidecar7inbound7Inbound5admit28_$u7b$$u7b$closure$u7d$$u7d$17hc254f5022f668a04E*
-    .text*._ZN11a2a_sidecar7inbound7Inbound7deliver28_$u7b$$u7b$closure$u7d$$u7d$17hb448879d50bc39a9E*
-    .text*._ZN11a2a_sidecar7sidecar6reload8Reloader5watch28_$u7b$$u7b$closure$u7d$$u7d$17h87f7f648623323daE*
-    .text*._ZN11a2a_sidecar7sidecar6reload8Reloader6stamps17h7ba08093b4ddc12aE*
-    .text*._ZN11a2a_sidecar8envelope5trace5Trace5parse17h88a0711b993b7990E*
-    .text*._ZN11a2a_sidecar8envelope6new_id17h58e8b63826c1694dE*
-    .text*._ZN11a2a_sidecar8envelope7address5Agent11unversioned17h2611c40b3c55dd28E*
-    .text*._ZN11a2a_sidecar8envelope7address5Agent3new17h438c0d06719d3cdeE*
-    .text*._ZN11a2a_sidecar8envelope8Envelope14write_for_peer17h7da85b976d2f4c68E*
-    .text*._ZN11a2a_sidecar8envelope8Envelope15write_for_agent17hf9921e5ca1f0de55E*
-    .text*._ZN11a2a_sidecar8envelope8Envelope4take17h9357ac6330d13b90E*
-    .text*._ZN11a2a_sidecar8identity11certificate7Subject6is_due17h755e063b85508ba6E*
-    .text*._ZN11a2a_sidecar8outbound6search6Search4next28_$u7b$$u7b$closure$u7d$$u7d$17he8aae0d5b409de36E*
-    .text*._ZN11a2a_sidecar8outbound7Sending7send_to28_$u7b$$u7b$closure$u7d$$u7d$17hfba2265bf27174acE*
-    .text*._ZN11a2a_sidecar8outbound8instance8Instance4link28_$u7b$$u7b$closure$u7d$$u7d$17hab5f5fa4609fb5b9E*
-    .text*._ZN11a2a_sidecar8outbound9directory9Directory4view28_$u7b$$u7b$closure$u7d$$u7d$17h7d3c1e4bc5f221acE*
-    .text*._ZN11a2a_sidecar8outbound9directory9Directory7look_up28_$u7b$$u7b$closure$u7d$$u7d$17h5aedcef37ecd5e75E*
-    .text*._ZN11a2a_sidecar8outbound9directory9Directory7refresh28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h7d029dc063acf530E*
-    .text*._ZN11a2a_sidecar8protocol4name28_$u7b$$u7b$closure$u7d$$u7d$17h4b7107fdd6839d7cE*
-    .text*._ZN11a2a_sidecar8protocol7Dialect7meaning17h2294e896b81552a5E*
-    .text*._ZN11a2a_sidecar9discovery5local9LocalMesh7entries17ha2ee4907bc9cd283E*
-    .text*._ZN11a2a_sidecar9discovery6listed17h78d7e5632f2d7233E*
-    .text*._ZN11a2a_sidecar9discovery9Discovery6notice28_$u7b$$u7b$closure$u7d$$u7d$17h7b15a268b7dd88fcE*
-    .text*._ZN11a2a_sidecar9transport12http1_client5sweep28_$u7b$$u7b$closure$u7d$$u7d$17hd5a532bb3b59167cE*
-    .text*._ZN11a2a_sidecar9transport12http1_client6Client4send28_$u7b$$u7b$closure$u7d$$u7d$17hdb028bcb521c6d05E*
-    .text*._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h4f2434b3edea7705E*
-    .text*._ZN11a2a_sidecar9transport12http2_client10Connection4send28_$u7b$$u7b$closure$u7d$$u7d$17h82f1e4862071173cE*
-    .text*._ZN11a2a_sidecar9transport12http2_server6answer28_$u7b$$u7b$closure$u7d$$u7d$17h8eafb12c5fe5b7bcE*
-    .text*._ZN11a2a_sidecar9transport14http2_received8Received4body17hbc774482d43fab24E*
-    .text*._ZN11a2a_sidecar9transport4body4Body4poll17ha25cfda243d34914E*
-    .text*._ZN11a2a_sidecar9transport5http29send_body28_$u7b$$u7b$closure$u7d$$u7d$17ha0b7e4165677a52fE*
-    .text*._ZN11a2a_sidecar9transport6server7handler28_$u7b$$u7b$closure$u7d$$u7d$17h1c5dd0d065dad66bE*
-    .text*._ZN11a2a_sidecar9transport6server7handler28_$u7b$$u7b$closure$u7d$$u7d$17h570e744f0122727aE*
-    .text*._ZN11a2a_sidecar9transport6socket7connect28_$u7b$$u7b$closure$u7d$$u7d$17h5699389ed9728c24E*
-    .text*._ZN11a2a_sidecar9transport7headers11strip_marks17h2b6ddfae234e9c6bE*
-    .text*._ZN11a2a_sidecar9transport7headers16strip_hop_by_hop17h85b70b92ac879b9fE*
-    .text*._ZN121_$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$I$C$B$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h7edf238972338f6cE*
-    .text*._ZN124_$LT$arc_swap..strategy..hybrid..HybridStrategy$LT$Cfg$GT$$u20$as$u20$arc_swap..strategy..sealed..InnerStrategy$LT$T$GT$$GT$16wait_for_readers17h3a864f60389136f8E*
-    .text*._ZN124_$LT$arc_swap..strategy..hybrid..HybridStrategy$LT$Cfg$GT$$u20$as$u20$arc_swap..strategy..sealed..InnerStrategy$LT$T$GT$$GT$4load28_$u7b$$u7b$closure$u7d$$u7d$17h0aa96ec8ba368095E*
-    .text*._ZN12futures_task10noop_waker4noop17hb311a4bf556c1d86E*
-    .text*._ZN132_$LT$rustls..msgs..message..Message$u20$as$u20$core..convert..TryFrom$LT$rustls..msgs..message..inbound..InboundPlainMessage$GT$$GT$8try_from17h9c8a33e2acfefba4E*
-    .text*._ZN141_$LT$rustls..client..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h633bc956e3e37445E*
-    .text*._ZN141_$LT$rustls..client..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h4651feb9180d72cfE*
-    .text*._ZN141_$LT$rustls..server..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17had5dd9bf04656b6aE*
-    .text*._ZN141_$LT$rustls..server..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17hfe21fa475edb113eE*
-    .text*._ZN17crossbeam_channel7flavors5array16Channel$LT$T$GT$4recv28_$u7b$$u7b$closure$u7d$$u7d$17h5296e7927d840509E*
-    .text*._ZN200_$LT$a2a_sidecar..discovery..local.._..$LT$impl$u20$serde_core..de..Deserialize$u20$for$u20$a2a_sidecar..discovery..local..Entry$GT$..deserialize..__FieldVisitor$u20$as$u20$serde_core..de..Visitor$GT$9visit_str17h0e3c31093e644748E*
-    .text*._ZN2h25codec11framed_read12FrameDecoder6decode17hd4e202055ecf4594E*
-    .text*._ZN2h25codec12framed_write24FramedWrite$LT$T$C$B$GT$5flush17h0b8e3eb35007bbefE*
-    .text*._ZN2h25frame7headers11HeaderBlock13into_encoding17h8a557aecdff2bfa8E*
-    .text*._ZN2h25frame7headers11HeaderBlock4load17h72787bcb459ed1c5E*
-    .text*._ZN2h25frame7headers11HeaderBlock4load28_$u7b$$u7b$closure$u7d$$u7d$17h144e6dc1aeeddbe6E*
-    .text*._ZN2h25hpack5table5Table12index_vacant17h01250da8c24f4db7E*
-    .text*._ZN2h25hpack5table5Table8converge17h0c7a90f66009aff3E*
-    .text*._ZN2h25hpack7decoder4take17h79db595bfe9c4e46E*
-    .text*._ZN2h25hpack7decoder7Decoder14decode_literal17hebb87d475f1776b4E*
-    .text*._ZN2h25hpack7encoder10encode_int17h1d36e47e0c3dcfb5E*
-    .text*._ZN2h25hpack7encoder10encode_str17hd16eb40dc4372cf8E*
-    .text*._ZN2h25proto10connection22DynConnection$LT$B$GT$10recv_frame17ha4663a0d83d2547fE*
-    .text*._ZN2h25proto7streams4recv4Recv12recv_headers17hd692dcfce5a689cdE*
-    .text*._ZN2h25proto7streams4send4Send13check_headers17h5a03845ce4145412E*
-    .text*._ZN2h25proto7streams7streams18StreamRef$LT$B$GT$9send_data17hf2aa0ef3aae90f4bE*
-    .text*._ZN2h25proto7streams7streams5Inner14buffer_pending17h65617d7a986dd775E*
-    .text*._ZN2h26server23Connection$LT$T$C$B$GT$6accept28_$u7b$$u7b$closure$u7d$$u7d$17h8019f23a8a2d9414E*
-    .text*._ZN3mio3net3tcp6stream9TcpStream7connect17h8a736158f8b24777E*
-    .text*._ZN3std2io24uninlined_slow_read_byte17h8aa25dc6b258795aE*
-    .text*._ZN3std3sys9backtrace28__rust_begin_short_backtrace17h264b778cae6b9049E*
-    .text*._ZN3std3sys9backtrace28__rust_begin_short_backtrace17hade0c303b8366dc5E*
-    .text*._ZN3std3sys9backtrace28__rust_begin_short_backtrace17hdb7cc329b5a6507dE*
-    .text*._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h40643cc937b4d118E*
-    .text*._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h9351c65771c9a4a6E*
-    .text*._ZN4core3ops8function6FnOnce9call_once17hf44210288d0cdbbbE*
-    .text*._ZN4core3ptr101drop_in_place$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$17hd83d133bc0c6a3b7E*
-    .text*._ZN4core3ptr102drop_in_place$LT$a2a_sidecar..outbound..directory..Directory..look_up..$u7b$$u7b$closure$u7d$$u7d$$GT$17h438c9f72fbfd368cE*
-    .text*._ZN4core3ptr104drop_in_place$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..http1_phase..Followed$GT$$GT$17h019a4b2e71691c9eE*
-    .text*._ZN4core3ptr108drop_in_place$LT$tokio..net..tcp..stream..TcpStream..connect$LT$$RF$str$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hce1abb9ee9af505eE*
-    .text*._ZN4core3ptr109drop_in_place$LT$alloc..vec..Vec$LT$http..header..map..Bucket$LT$http..header..value..HeaderValue$GT$$GT$$GT$17h98a7cae4231cb791E*
-    .text*._ZN4core3ptr111drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$$LP$a2a_sidecar..envelope..address..Agent$C$u32$RP$$GT$$GT$17ha68cb599b1456a32E*
-    .text*._ZN4core3ptr119drop_in_place$LT$hyper..common..buf..BufList$LT$hyper..proto..h1..encode..EncodedBuf$LT$bytes..bytes..Bytes$GT$$GT$$GT$17hae48cd3b0d82fa9cE*
-    .text*._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$a2a_sidecar..transport..http1_server..answer..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17hf3aa3df722f3f3abE*
-    .text*._ZN4core3ptr125drop_in_place$LT$alloc..vec..Vec$LT$alloc..sync..Arc$LT$tokio_util..sync..cancellation_token..tree_node..TreeNode$GT$$GT$$GT$17hf70197dd10b49b1aE*
-    .text*._ZN4core3ptr129drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$alloc..sync..Arc$LT$tokio..runtime..io..scheduled_io..ScheduledIo$GT$$GT$$GT$17hde298910d4d3840cE*
-    .text*._ZN4core3ptr131drop_in_place$LT$a2a_sidecar..outbound..directory..Directory..refresh..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h9b9f691a55e19c00E*
-    .text*._ZN4core3ptr134drop_in_place$LT$tokio..runtime..task..core..Stage$LT$a2a_sidecar..transport..http1_client..sweep..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17h7be77c875b8f2e37E*
-    .text*._ZN4core3ptr135drop_in_place$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..answer_peer..$u7b$$u7b$closure$u7d$$u7d$$GT$17h54dcb6b561eb548fE*
-    .text*._ZN4core3ptr137drop_in_place$LT$a2a_sidecar..listen..outbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..answer_agent..$u7b$$u7b$closure$u7d$$u7d$$GT$17h55260bcae11dcc32E*
-    .text*._ZN4core3ptr137drop_in_place$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hedfd91944364b29fE*
-    .text*._ZN4core3ptr139drop_in_place$LT$core..pin..Pin$LT$alloc..boxed..Box$LT$core..option..Option$LT$a2a_sidecar..transport..http1_phase..Answer$GT$$GT$$GT$$GT$17ha1e6ec689d49f27eE*
-    .text*._ZN4core3ptr141drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$alloc..sync..Arc$LT$tokio_util..sync..cancellation_token..tree_node..TreeNode$GT$$GT$$GT$17h7adbf59efa44d41fE*
-    .text*._ZN4core3ptr151drop_in_place$LT$tokio..time..timeout..Timeout$LT$a2a_sidecar..inbound..health..check..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17h61936f8425969429E*
-    .text*._ZN4core3ptr159drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$core..iter..adapters..flatten..Flatten$LT$core..result..IntoIter$LT$std..fs..ReadDir$GT$$GT$$GT$$GT$17h5d1f433667dcd723E*
-    .text*._ZN4core3ptr195drop_in_place$LT$hyper..proto..h1..conn..Conn$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..http1_phase..Followed$GT$$C$bytes..bytes..Bytes$C$hyper..proto..h1..role..Server$GT$$GT$17hd717e6a3af3164c0E*
-    .text*._ZN4core3ptr209drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http1_client..sweep..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h9c964e689682feafE*
-    .text*._ZN4core3ptr226drop_in_place$LT$a2a_sidecar..transport..http1_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http1$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h49213761f9b27a90E*
-    .text*._ZN4core3ptr247drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..outbound..directory..Directory..refresh..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h7093e046204329efE*
-    .text*._ZN4core3ptr248drop_in_place$LT$$LP$tokio..time..sleep..Sleep$C$tokio..signal..unix..Signal..recv..$u7b$$u7b$closure$u7d$$u7d$$C$tokio..sync..watch..Receiver$LT$core..option..Option$LT$serde_json..value..Value$GT$$GT$..changed..$u7b$$u7b$closure$u7d$$u7d$$RP$$GT$17h673753ad08847fefE*
-    .text*._ZN4core3ptr249drop_in_place$LT$tokio_util..sync..cancellation_token..RunUntilCancelledFuture$LT$tokio..time..timeout..Timeout$LT$tokio..io..util..fill_buf..FillBuf$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$$GT$$GT$17h4f61e3ef645a5877E*
-    .text*._ZN4core3ptr386drop_in_place$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..server..Server..accept_plain..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17he0b1ab7d81b1ba8fE*
-    .text*._ZN4core3ptr427drop_in_place$LT$tokio..runtime..task..core..Stage$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..server..Server..accept_plain..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$$GT$17h624121b33b802460E*
-    .text*._ZN4core3ptr46drop_in_place$LT$tokio..time..sleep..Sleep$GT$17h41f4ef495a440680E*
-    .text*._ZN4core3ptr471drop_in_place$LT$hyper..server..conn..http1..UpgradeableConnection$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..http1_phase..Followed$GT$$C$hyper..service..util..ServiceFn$LT$a2a_sidecar..transport..http1_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http1$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$hyper..body..incoming..Incoming$GT$$GT$$GT$17h38fd9bde16918c52E*
-    .text*._ZN4core3ptr49drop_in_place$LT$http..header..map..HeaderMap$GT$17h6aeb05d0bcf87168E*
-    .text*._ZN4core3ptr502drop_in_place$LT$tokio..runtime..task..core..Cell$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..server..Server..accept_plain..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h04dee287f4279c9bE*
-    .text*._ZN4core3ptr50drop_in_place$LT$hyper..proto..h1..conn..State$GT$17h3d59d63e4baa1fbbE*
-    .text*._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..transport..call..Call$GT$17h8f66e8422f581f93E*
-    .text*._ZN4core3ptr55drop_in_place$LT$tokio..net..tcp..stream..TcpStream$GT$17h6b61042560c97ae8E*
-    .text*._ZN4core3ptr59drop_in_place$LT$a2a_sidecar..outbound..directory..View$GT$17h105d465be2292f0dE*
-    .text*._ZN4core3ptr59drop_in_place$LT$a2a_sidecar..transport..server..Server$GT$17hd54201b7d9662274E*
-    .text*._ZN4core3ptr67drop_in_place$LT$tokio..runtime..io..registration..Registration$GT$17hfdf0381aa8c14af4E*
-    .text*._ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$a2a_sidecar..discovery..Endpoint$GT$$GT$17h3c3564d31863a6ddE*
-    .text*._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$a2a_sidecar..outbound..balance..Group$GT$$GT$17h4694921193c5fabcE*
-    .text*._ZN4core3ptr87drop_in_place$LT$tokio..time..timeout..Timeout$LT$tokio..sync..notify..Notified$GT$$GT$17hf8f9a43f6166064bE*
-    .text*._ZN4core3ptr89drop_in_place$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$17hdc2733c59f9d98ceE*
-    .text*._ZN4core3ptr92drop_in_place$LT$a2a_sidecar..discovery..Discovery..resolve..$u7b$$u7b$closure$u7d$$u7d$$GT$17h70a838a13b1c2a82E*
-    .text*._ZN4core3ptr92drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$a2a_sidecar..discovery..Endpoint$GT$$GT$17h8894de59a66eba01E*
-    .text*._ZN4core3ptr96drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$a2a_sidecar..discovery..local..Entry$GT$$GT$17h8ce069c717030d96E*
-    .text*._ZN4core3str21_$LT$impl$u20$str$GT$12trim_matches17h92078f83daa0b27eE*
-    .text*._ZN4core3str4iter22SplitInternal$LT$P$GT$9next_back17hebc3174768d93d6cE*
-    .text*._ZN4core4hash11BuildHasher8hash_one17hbd02d3332d9e3774E*
-    .text*._ZN4http3uri3Uri11from_shared17hb7508a619bf9e4eeE*
-    .text*._ZN4http3uri9authority4host17hded16dd1d973a4a1E*
-    .text*._ZN4http3uri9authority9Authority4port17h68a1d6235030fe30E*
-    .text*._ZN4http6status10StatusCode16canonical_reason17h3a6b0b87a4fc3894E*
-    .text*._ZN4rand4rngs6thread13ReseedingCore13try_to_reseed17h81815c79bf63b442E*
-    .text*._ZN53_$LT$http..uri..Uri$u20$as$u20$core..fmt..Display$GT$3fmt17h16207af5c3c6748dE*
-    .text*._ZN58_$LT$h2..server..Peer$u20$as$u20$h2..proto..peer..Peer$GT$20convert_poll_message17ha10ee6791d5c8711E*
-    .text*._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h49827398944747edE*
-    .text*._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h54c214a928d507bfE*
-    .text*._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17ha87365147c93f908E*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h073b121215958fc8E*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h1fede190fa7f85cbE*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h2294c9e52232058aE*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h57e03f2e5f259bd2E*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17ha72db4758eea15acE*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hea47d0de5eed92a4E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h0a17400a58a33f6aE*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h0fd95ef569ccfc16E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h2a16677cee37be5aE*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h3cab3a5385d15d4eE*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h56679bc2b595eac6E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h9663c0953f000e0eE*
-    .text*._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h54bd122279880362E*
-    .text*._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h7a487c7c12d4af27E*
-    .text*._ZN5bytes5bytes11shared_drop17h505d0b79eece971aE*
-    .text*._ZN5bytes5bytes11static_drop17hed8115b024590738E*
-    .text*._ZN5bytes5bytes12shared_clone17h5c1fb1a51d7d640eE*
-    .text*._ZN5bytes5bytes12static_clone17hcc49ff2f5e683582E*
-    .text*._ZN5bytes5bytes20promotable_even_drop17h75ce025206c68579E*
-    .text*._ZN5bytes5bytes21promotable_even_clone17h8d09f7bb241d3c2cE*
-    .text*._ZN5bytes9bytes_mut13shared_v_drop17h51e846fedec37d66E*
-    .text*._ZN5bytes9bytes_mut14shared_v_clone17hbc3674451a70579aE*
-    .text*._ZN5bytes9bytes_mut8BytesMut13reserve_inner17h41a053014ff7c1f0E*
-    .text*._ZN5bytes9bytes_mut8BytesMut8split_to17h35decb7b9f9e8962E*
-    .text*._ZN5hyper5error5Error14new_incomplete17hf295f7396723aba7E*
-    .text*._ZN5hyper5proto2h12io21Buffered$LT$T$C$B$GT$10poll_flush17h9d8421edfae2a8e8E*
-    .text*._ZN5hyper5proto2h14conn21Conn$LT$I$C$B$C$T$GT$14poll_read_body17h7dd4c7f73f820c66E*
-    .text*._ZN5hyper5proto2h14conn21Conn$LT$I$C$B$C$T$GT$14poll_read_body17hfef0fdb68f997190E*
-    .text*._ZN5hyper5proto2h14conn5State10close_read17ha59cc6a30b4edfb1E*
-    .text*._ZN5hyper5proto2h14role16is_complete_fast17hdf8ccbccc97c4d39E*
-    .text*._ZN5hyper5proto2h18dispatch32Dispatcher$LT$D$C$Bs$C$I$C$T$GT$10poll_write17h63d24e56d0e70745E*
-    .text*._ZN5hyper6common4date10CachedDate6update17he20bb1acd03cff2fE*
-    .text*._ZN5hyper7headers14te_is_trailers17ha556037e3ab62492E*
-    .text*._ZN5tokio2io12poll_evented20PollEvented$LT$E$GT$17new_with_interest17h9c5205e3111464b6E*
-    .text*._ZN5tokio3net3tcp6stream9TcpStream11connect_mio28_$u7b$$u7b$closure$u7d$$u7d$17h1da04153c2470760E*
-    .text*._ZN5tokio3net3tcp6stream9TcpStream11set_nodelay17hded393a00bc00bdeE*
-    .text*._ZN5tokio3net3tcp6stream9TcpStream12connect_addr28_$u7b$$u7b$closure$u7d$$u7d$17h13c05e3218728451E*
-    .text*._ZN5tokio3net3tcp8listener11TcpListener6accept28_$u7b$$u7b$closure$u7d$$u7d$17h9f1eb78df7810c88E*
-    .text*._ZN5tokio3net4addr77_$LT$impl$u20$tokio..net..addr..sealed..ToSocketAddrsPriv$u20$for$u20$str$GT$15to_socket_addrs17h5c645cb778ab7ba8E*
-    .text*._ZN5tokio4sync15batch_semaphore9Semaphore7release17h38f3bb614f5ead99E*
-    .text*._ZN5tokio4time5sleep5Sleep11new_timeout17hac603a8b08659c90E*
-    .text*._ZN5tokio4time5sleep5sleep17hbe6d382abf126eafE*
-    .text*._ZN5tokio4time7instant7Instant3now17h2d0901e7b1947316E*
-    .text*._ZN5tokio4time7instant7Instant7elapsed17h675a993db22a5332E*
-    .text*._ZN5tokio4time7timeout10poll_delay17h1dba0aa152efa3cdE*
-    .text*._ZN5tokio6signal11make_future28_$u7b$$u7b$closure$u7d$$u7d$17h99732047bb88ef80E*
-    .text*._ZN5tokio6signal8RxFuture9poll_recv17h5d0c81e7ab4a2933E*
-    .text*._ZN5tokio7runtime2io12registration12Registration10poll_ready17h134dd4c688b9caeeE*
-    .text*._ZN5tokio7runtime2io12scheduled_io11ScheduledIo4wake17h426418267d2c3a6cE*
-    .text*._ZN5tokio7runtime2io16registration_set15RegistrationSet8allocate17h01ead051f12af533E*
-    .text*._ZN5tokio7runtime2io6driver6Driver4turn17hd0838a62ca09de47E*
-    .text*._ZN5tokio7runtime4task3raw15try_read_output17h6f11c3d4966bed1aE*
-    .text*._ZN5tokio7runtime4task3raw21drop_join_handle_slow17hb2cad9973c7bf844E*
-    .text*._ZN5tokio7runtime4task3raw4poll17h0686402e5d83a854E*
-    .text*._ZN5tokio7runtime4task3raw4poll17h4d39122f6a3d5cbaE*
-    .text*._ZN5tokio7runtime4task3raw4poll17h85d555e0b94ce922E*
-    .text*._ZN5tokio7runtime4task3raw4poll17h9877ea5c24916701E*
-    .text*._ZN5tokio7runtime4task3raw4poll17hae5b9da9c46405c0E*
-    .text*._ZN5tokio7runtime4task3raw4poll17hc3b749d2271bc5bbE*
-    .text*._ZN5tokio7runtime4task3raw4poll17he40dfa5abe7e322cE*
-    .text*._ZN5tokio7runtime4task3raw4poll17he429f2f100435178E*
-    .text*._ZN5tokio7runtime4task3raw4poll17hfc7004534c3cc6b6E*
-    .text*._ZN5tokio7runtime4task3raw4poll17hffc86712b0b300a3E*
-    .text*._ZN5tokio7runtime4task3raw7dealloc17h6e66d4416f11595dE*
-    .text*._ZN5tokio7runtime4task3raw7dealloc17h72a1572205f78985E*
-    .text*._ZN5tokio7runtime4task3raw8schedule17h7199ba593ab93dfdE*
-    .text*._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h6c929d3d2d58285dE*
-    .text*._ZN5tokio7runtime4task4list19OwnedTasks$LT$S$GT$10bind_inner17hc2b31fe52b4d0878E*
-    .text*._ZN5tokio7runtime4task5waker10drop_waker17h800739b4e832d28dE*
-    .text*._ZN5tokio7runtime4task5waker11clone_waker17h3f154d6de3f5fabfE*
-    .text*._ZN5tokio7runtime4task5waker11wake_by_ref17h2d4fe192ce19c215E*
-    .text*._ZN5tokio7runtime4task5waker11wake_by_val17h699d17599712f767E*
-    .text*._ZN5tokio7runtime4task7harness14set_join_waker17hbccd2d1d03333459E*
-    .text*._ZN5tokio7runtime4task7harness15can_read_output17hb29f281c6db0f84cE*
-    .text*._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h1568e8234f50d14aE*
-    .text*._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h5ba5d256a5d15f1fE*
-    .text*._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h870a72002251635eE*
-    .text*._ZN5tokio7runtime4task7harness9wake_join17ha27b896584ba0275E*
-    .text*._ZN5tokio7runtime4time54_$LT$impl$u20$tokio..runtime..time..handle..Handle$GT$15process_at_time17h3141d5ed2587f60eE*
-    .text*._ZN5tokio7runtime4time5entry1_91_$LT$impl$u20$core..ops..drop..Drop$u20$for$u20$tokio..runtime..time..entry..TimerEntry$GT$4drop17h7e55d942c1541f26E*
-    .text*._ZN5tokio7runtime4time6Driver13park_internal17hfa6c057b9e9fe123E*
-    .text*._ZN5tokio7runtime6driver7IoStack12park_timeout17h775f771ee4aaede7E*
-    .text*._ZN5tokio7runtime6signal6Driver7process17he3274bcb00cf7cd0E*
-    .text*._ZN5tokio7runtime9scheduler14current_thread134_$LT$impl$u20$tokio..runtime..task..Schedule$u20$for$u20$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$7release17h3f0b6d20a32a7f0aE*
-    .text*._ZN5tokio7runtime9scheduler14current_thread134_$LT$impl$u20$tokio..runtime..task..Schedule$u20$for$u20$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$8schedule17h876c3f1d38dcb5afE*
-    .text*._ZN5tokio7runtime9scheduler14current_thread7Context4park17h026e2537d7ebd4d3E*
-    .text*._ZN5tokio7runtime9scheduler6Handle12unpark_timer17hc978cb61d6cd9474E*
-    .text*._ZN63_$LT$httpdate..date..HttpDate$u20$as$u20$core..fmt..Display$GT$3fmt17hae6324aa17cc13acE*
-    .text*._ZN68_$LT$hyper..common..date..CachedDate$u20$as$u20$core..fmt..Write$GT$9write_str17hdc7b13d1ff0c553fE*
-    .text*._ZN6rustls12common_state11CommonState16buffer_plaintext17hb24f854fc59e3255E*
-    .text*._ZN6rustls4conn10connection57_$LT$impl$u20$rustls..conn..ConnectionCommon$LT$T$GT$$GT$14send_plaintext17h512f6110f31d1365E*
-    .text*._ZN6rustls4conn26ConnectionCore$LT$Data$GT$19process_new_packets17heb9e203b80afffdfE*
-    .text*._ZN6rustls4conn26ConnectionCore$LT$Data$GT$19process_new_packets17hfb165f44a157e3d6E*
-    .text*._ZN6rustls6vecbuf14ChunkVecBuffer8write_to17h2af8ab453296571bE*
-    .text*._ZN70_$LT$hyper..proto..h1..role..FastWrite$u20$as$u20$core..fmt..Write$GT$9write_str17h068312b34fb06e54E*
-    .text*._ZN71_$LT$tokio..sync..notify..Notified$u20$as$u20$core..ops..drop..Drop$GT$4drop17he8c9c9463d6981daE*
-    .text*._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h456b0ee7a9208299E*
-    .text*._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h98176fa1fb4dc2a0E*
-    .text*._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17he5b3d3461612f75bE*
-    .text*._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17he6e8152d1120fd5aE*
-    .text*._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17hfb3c8f8d2ff34732E*
-    .text*._ZN72_$LT$humantime..date..Rfc3339Timestamp$u20$as$u20$core..fmt..Display$GT$3fmt17h0cf34b91b1a5d654E*
-    .text*._ZN74_$LT$tokio..time..sleep..Sleep$u20$as$u20$core..future..future..Future$GT$4poll17h882655dfa670ebb9E*
-    .text*._ZN76_$LT$serde_json..read..IoRead$LT$R$GT$$u20$as$u20$serde_json..read..Read$GT$9parse_str17h0880f8257f748769E*
-    .text*._ZN78_$LT$http..uri..authority..Authority$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h9d6dbcfd7f3a283eE*
-    .text*._ZN78_$LT$tokio..sync..notify..Notified$u20$as$u20$core..future..future..Future$GT$4poll17h5fc356632f9fb4a6E*
-    .text*._ZN80_$LT$a2a_sidecar..config..values..Dial$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h03d6b261d1e05262E*
-    .text*._ZN80_$LT$a2a_sidecar..telemetry..record..Record$u20$as$u20$core..ops..drop..Drop$GT$4drop17h18a09078d386cb42E*
-    .text*._ZN80_$LT$tokio_rustls..common..SyncReadAdapter$LT$T$GT$$u20$as$u20$std..io..Read$GT$4read17h8f7c1f80c7695229E*
-    .text*._ZN82_$LT$http..header..name..HeaderName$u20$as$u20$core..convert..AsRef$LT$str$GT$$GT$6as_ref17h1d0407cef5674512E*
-    .text*._ZN82_$LT$tokio_rustls..common..SyncWriteAdapter$LT$T$GT$$u20$as$u20$std..io..Write$GT$14write_vectored17he37f9e89687c5e01E*
-    .text*._ZN84_$LT$a2a_sidecar..envelope..address..Agent$u20$as$u20$core..str..traits..FromStr$GT$8from_str17hf671f4115486b0e7E*
-    .text*._ZN85_$LT$hyper..proto..h1..dispatch..SenderDropGuard$u20$as$u20$core..ops..drop..Drop$GT$4drop17hb8dbfa66e3e9915bE*
-    .text*._ZN85_$LT$hyper..proto..h1..role..Client$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$5parse17he19921237736289bE*
-    .text*._ZN85_$LT$hyper..proto..h1..role..Client$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$6encode17h62d08d493f3b69e6E*
-    .text*._ZN85_$LT$hyper..proto..h1..role..Server$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$5parse17hc5bfb4a1e19a42d9E*
-    .text*._ZN85_$LT$hyper..proto..h1..role..Server$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$6encode17h4a89cef1c1cd07c6E*
-    .text*._ZN85_$LT$tokio..net..addr..sealed..MaybeReady$u20$as$u20$core..future..future..Future$GT$4poll17hb5b05bfe53ac7756E*
-    .text*._ZN85_$LT$tokio..runtime..io..scheduled_io..Readiness$u20$as$u20$core..ops..drop..Drop$GT$4drop17hd11671ba91efb317E*
-    .text*._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h1728233b6aa8b438E*
-    .text*._ZN86_$LT$h2..proto..streams..streams..OpaqueStreamRef$u20$as$u20$core..ops..drop..Drop$GT$4drop17h237deeeb1b6e76efE*
-    .text*._ZN86_$LT$tokio..sync..semaphore..OwnedSemaphorePermit$u20$as$u20$core..ops..drop..Drop$GT$4drop17h47ca503252c5239cE*
-    .text*._ZN87_$LT$tokio..net..tcp..stream..TcpStream$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17h1ee0168be8e83f23E*
-    .text*._ZN88_$LT$tokio..runtime..io..registration..Registration$u20$as$u20$core..ops..drop..Drop$GT$4drop17hd629d504bf1b48a4E*
-    .text*._ZN89_$LT$tokio..net..tcp..stream..TcpStream$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17heba4122812344875E*
-    .text*._ZN8arc_swap23ArcSwapAny$LT$T$C$S$GT$9load_full17h9c0eabe618587b0eE*
-    .text*._ZN8arc_swap23ArcSwapAny$LT$T$C$S$GT$9load_full17hc6dbf25b775f551eE*
-    .text*._ZN8arc_swap4debt4Debt7pay_all28_$u7b$$u7b$closure$u7d$$u7d$17hbc01122f2c456e6aE*
-    .text*._ZN8arc_swap4debt4list9LocalNode4with17h03166aa1e6489a18E*
-    .text*._ZN8arc_swap4debt4list9LocalNode4with17h4388a6c1113fe03fE*
-    .text*._ZN8arc_swap4debt4list9LocalNode4with17hcb290c6e8ff7c147E*
-    .text*._ZN8chacha208backends4avx29rng_inner17h4c8fd98082f3965aE*
-    .text*._ZN8foldhash15hash_bytes_long17hbe0a77ab2a8dd9d8E*
-    .text*._ZN8httparse4simd4avx218match_uri_vectored17hec1c1f3b8eef3200E*
-    .text*._ZN8httparse4simd4avx227match_header_value_vectored17ha05e43851b44aa9cE*
-    .text*._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$3get17h5fbf7ef6a2cfd74dE*
-    .text*._ZN93_$LT$httpdate..date..HttpDate$u20$as$u20$core..convert..From$LT$std..time..SystemTime$GT$$GT$4from17hd584becaa3e7ebf1E*
-    .text*._ZN94_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17h9d69534aa2a45c3cE*
-    .text*._ZN94_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17h4faafe3db5caa107E*
-    .text*._ZN94_$LT$tokio_util..sync..cancellation_token..CancellationToken$u20$as$u20$core..clone..Clone$GT$5clone17hb11e1827b449110bE*
-    .text*._ZN96_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_flush17h67fbf987b0413bdeE*
-    .text*._ZN96_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_write17h4487bb04f6e0ce16E*
-    .text*._ZN96_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_flush17h6547120f1769a229E*
-    .text*._ZN96_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_write17h6021bc02db876354E*
-    .text*._ZN97_$LT$tokio_util..sync..cancellation_token..CancellationToken$u20$as$u20$core..ops..drop..Drop$GT$4drop17h473c632ae601ee85E*
-    .text*._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17ha9418bde22a0f687E*
-    .text*._ZN99_$LT$rustls..conn..ConnectionCommon$LT$T$GT$$u20$as$u20$rustls..conn..connection..PlaintextSink$GT$5write17h3de8b38fca91f266E*
-    .text*._ZN9rand_core12seedable_rng11SeedableRng12try_from_rng17ha3b87b800957ca8fE*
-    .text*.__popcountdi2
-    .text*._aesni_ctr32_6x
-    .text*._aesni_ctr32_ghash_6x
-    .text*._aesni_encrypt8
-    .text*._mi_arenas_free
-    .text*._mi_arenas_page_free_prim
-    .text*._mi_deferred_free
-    .text*._mi_fork_child_try_collect
-    .text*._mi_malloc_generic
-    .text*._mi_page_free_collect
-    .text*._mi_page_map_unregister
-    .text*._mi_page_retire.part.0
-    .text*._mi_page_update_sample_countdown
-    .text*._mi_page_usable_size
-    .text*._mi_preloading
-    .text*._mi_prim_clock_now
-    .text*._mi_profiler_auto_activate
-    .text*._mi_realloc_copy
-    .text*._mi_realloc_copy_align
-    .text*._mi_theap_collect_retired
-    .text*._mi_theap_profilers_check
-    .text*._mi_theap_realloc_zero
-    .text*.aead_aes_gcm_open_gather
-    .text*.aead_aes_gcm_open_gather_impl
-    .text*.aead_aes_gcm_seal_scatter_impl
-    .text*.aead_aes_gcm_tls13_seal_scatter
-    .text*.aes_hw_ctr32_encrypt_blocks_wrapper
-    .text*.aes_hw_encrypt_wrapper
-    .text*.aws_lc_*_CRYPTO_gcm128_aad
-    .text*.aws_lc_*_CRYPTO_gcm128_decrypt_ctr32
-    .text*.aws_lc_*_CRYPTO_gcm128_encrypt_ctr32
-    .text*.aws_lc_*_CRYPTO_gcm128_finish
-    .text*.aws_lc_*_CRYPTO_gcm128_setiv
-    .text*.aws_lc_*_CRYPTO_gcm128_tag
-    .text*.aws_lc_*_CRYPTO_memcmp
-    .text*.aws_lc_*_EVP_AEAD_CTX_open
-    .text*.aws_lc_*_EVP_AEAD_CTX_open_gather
-    .text*.aws_lc_*_EVP_AEAD_CTX_seal
-    .text*.aws_lc_*_aes_hw_ctr32_encrypt_blocks
-    .text*.aws_lc_*_aes_hw_encrypt
-    .text*.aws_lc_*_aesni_gcm_decrypt
-    .text*.aws_lc_*_aesni_gcm_encrypt
-    .text*.aws_lc_*_crypto_gcm_avx512_enabled
-    .text*.aws_lc_*_gcm_ghash_avx
-    .text*.aws_lc_*_gcm_gmult_avx
-    .text*.main
-    .text*.mi_arenas_page_free_direct_ex
-    .text*.mi_bbitmap_setN
-    .text*.mi_bchunk_setN
-    .text*.mi_bin
-    .text*.mi_bitmap_setN
-    .text*.mi_free
-    .text*.mi_free_generic_local
-    .text*.mi_free_small_nonnull
-    .text*.mi_malloc
-    .text*.mi_malloc_aligned
-    .text*.mi_malloc_generic_admin
-    .text*.mi_malloc_generic_fallback
-    .text*.mi_malloc_generic_from_page
-    .text*.mi_option_get.part.0
-    .text*.mi_page_free_direct
-    .text*.mi_page_map_set_range_prim
-    .text*.mi_realloc
-    .text*.mi_theap_malloc_zero_aligned_at_generic
-    .text*.mi_theap_of_page
-    .text*.mi_theap_page_update_stats
-    .text*.mi_theap_queue_first_update
-    .text*.mi_wmalloc_small
-    .text*.mi_wzalloc_small
-  ) }
-  .text.start : { *(
-    .text*.AWSLC_fips_evp_pkey_methods_init
-    .text*.AWSLC_hmac_in_place_methods_init
-    .text*.AWS_LC_TRAMPOLINE_aws_lc_0_48_0_SHA384_Final
-    .text*.AWS_LC_TRAMPOLINE_aws_lc_0_48_0_SHA384_Init
-    .text*.AWS_LC_TRAMPOLINE_aws_lc_0_48_0_SHA384_Update
-    .text*.EVP_MD_pctx_ops_init
-    .text*.KEM_ml_kem_768_init
-    .text*.KeccakF1600_ExtractBytes
-    .text*.KeccakF1600_XORBytes
-    .text*._RINvNtCs*_3std2io19default_read_to_endNtNtB4_2fs4FileEB4_
-    .text*._RINvNtCs*_4core3ptr13drop_in_placeSINtNtCs*_5alloc5boxed3BoxDINtNtNtB4_3ops8function6FnOnceuEp6OutputuNtNtB4_6marker4SendEL_EECs*_3std
-    .text*._RINvNvMs2_NtCs*_5alloc7raw_vecINtB8_11RawVecInnerpE7reserve21do_reserve_and_handleNtNtBa_5alloc6GlobalEBa_
-    .text*._RINvNvNtCs*_3std2io19default_read_to_end16small_probe_readNtNtB6_2fs4FileEB6_
-    .text*._RNCNvNtNtNtCs*_3std3sys3env4unix6getenv0B9_
-    .text*._RNvMNtNtNtCs*_3std4sync4mpmc5wakerNtB2_5Waker6notify
-    .text*._RNvMNtNtNtCs*_3std4sync4mpmc7contextNtB2_7Context3new
-    .text*._RNvMs0_NtNtNtCs*_3std3sys6thread4unixNtB5_6Thread3new
-    .text*._RNvMs0_NtNtNtNtCs*_3std3sys4sync4once5futexNtB5_4Once4call
-    .text*._RNvMs16_NtCs*_3std4pathNtB6_4Path15__with_extension
-    .text*._RNvMs3_NtCs*_5alloc7raw_vecINtB5_6RawVecINtNtB7_3vec3VechEE8grow_oneCs*_3std
-    .text*._RNvMs3_NtCs*_5alloc7raw_vecINtB5_6RawVecINtNtNtCs*_5gimli4read4unit14AttributeValueINtNtBR_12endian_slice11EndianSliceNtNtBT_9endianity12LittleEndianEjEE8grow_oneCs*_3std
-    .text*._RNvMs8_NtCs*_3std4pathNtB5_10Components7as_path
-    .text*._RNvMsF_NtCs*_3std2fsNtB5_10DirBuilder7__create
-    .text*._RNvMs_NtNtCs*_3std6thread6threadNtB4_6Thread3new
-    .text*._RNvMs_NtNtCs*_3std6thread9spawnhookNtB4_15ChildSpawnHooks3run
-    .text*._RNvMs_NtNtCs*_5alloc3ffi5c_strNtB4_7CString19__from_vec_unchecked
-    .text*._RNvMsa_NtCs*_4core3fmtNtB5_9Formatter12pad_integral
-    .text*._RNvMsa_NtCs*_4core3fmtNtB5_9Formatter3pad
-    .text*._RNvMsr_NtCs*_3std4pathNtB5_7PathBuf14__set_extension
-    .text*._RNvMsu_NtNtCs*_4core3str7patternNtB5_11StrSearcher3new
-    .text*._RNvNtCs*_3std3env4__var
-    .text*._RNvNtCs*_3std3env7__var_os
-    .text*._RNvNtNtCs*_10std_detect6detect5cache21detect_and_initialize
-    .text*._RNvNtNtCs*_3std3sys2fs11remove_file
-    .text*._RNvNtNtCs*_3std6thread7current12init_current
-    .text*._RNvNtNtCs*_3std6thread9spawnhook15run_spawn_hooks
-    .text*._RNvNtNtNtCs*_3std3sys2fs4unix12canonicalize
-    .text*._RNvNtNtNtCs*_3std3sys6random5linux19hashmap_random_keys
-    .text*._RNvNtNtNtCs*_4core9core_arch3x865xsave7__xgetbv
-    .text*._RNvNtNtNtCs*_4core9core_arch3x865xsave7__xgetbv.6928
-    .text*._RNvNtNtNtNtCs*_3std3sys12thread_local11destructors10linux_like8register
-    .text*._RNvNtNtNtNtCs*_3std3sys12thread_local5guard3key6enable
-    .text*._RNvNtNtNtNtNtCs*_3std3sys3pal4unix14stack_overflow11thread_info16set_current_info
-    .text*._RNvNtNtNtNtNtCs*_3std3sys3pal4unix14stack_overflow3imp12make_handler
-    .text*._RNvNvMsa_NtCs*_4core3fmtNtB7_9Formatter12pad_integral12write_prefix
-    .text*._RNvNvNtCs*_3std2fs14read_to_string5inner
-    .text*._RNvNvNtCs*_3std2fs4read5inner
-    .text*._RNvNvNtCs*_5alloc3fmt6format12format_inner
-    .text*._RNvNvNtNtNtNtCs*_3std3sys4args4unix3imp15ARGV_INIT_ARRAY12init_wrapper
-    .text*._RNvXNtNtCs*_3std6thread9spawnhookNtB2_10SpawnHooksNtNtNtCs*_4core3ops4drop4Drop4drop
-    .text*._RNvXNtNtNtCs*_4core3fmt3num3imphNtB6_7Display3fmt
-    .text*._RNvXs0_NtNtCs*_3std2io5stdioNtB5_9StderrRawNtB7_5Write9write_all
-    .text*._RNvXs1i_NtCs*_4core3fmtRNtNtNtB8_3net7ip_addr8Ipv4AddrNtB6_7Display3fmtB8_
-    .text*._RNvXs2_NtNtCs*_3std4hash6randomNtB5_13DefaultHasherNtNtCs*_4core4hash6Hasher5write.4733
-    .text*._RNvXs2_NtNtCs*_3std4hash6randomNtB5_13DefaultHasherNtNtCs*_4core4hash6Hasher5write.8137
-    .text*._RNvXs3_NtNtNtCs*_4core3fmt3num3imptNtB9_7Display3fmt
-    .text*._RNvXs6_NtNtCs*_4core3net11socket_addrNtB5_12SocketAddrV4NtNtB9_3fmt7Display3fmt
-    .text*._RNvXs6_NtNtCs*_4core3net7ip_addrNtB5_8Ipv4AddrNtNtB9_3fmt7Display3fmt
-    .text*._RNvXs7_NtCs*_4core3fmtNtB5_9ArgumentsNtB5_5Debug3fmt
-    .text*._RNvXs9_NtNtNtCs*_4core3fmt3num3implNtB9_7Display3fmt
-    .text*._RNvXsC_NtNtCs*_4core3fmt3numyNtB7_8LowerHex3fmt
-    .text*._RNvXsZ_NtCs*_5alloc6stringNtB5_6StringNtNtCs*_4core3fmt5Write10write_char.43
-    .text*._RNvXsZ_NtCs*_5alloc6stringNtB5_6StringNtNtCs*_4core3fmt5Write9write_str.4142
-    .text*._RNvXsZ_NtCs*_5alloc6stringNtB5_6StringNtNtCs*_4core3fmt5Write9write_str.42
-    .text*._RNvXs_NvMs_NtNtCs*_5alloc3ffi5c_strNtB9_7CString3newRShNtB4_11SpecNewImpl13spec_new_impl
-    .text*._RNvXsd_NtNtNtCs*_4core3fmt3num3impyNtB9_7Display3fmt
-    .text*._RNvXse_NtNtNtCs*_4core3fmt3num3impxNtB9_7Display3fmt
-    .text*._RNvXso_NtNtCs*_3std2io5stdioNtB5_6StderrNtB7_5Write5flush
-    .text*._RNvXso_NtNtCs*_3std2io5stdioNtB5_6StderrNtB7_5Write9write_all
-    .text*._RNvXsq_NtCs*_5alloc6stringNtB5_6StringNtNtCs*_4core3fmt7Display3fmt
-    .text*._RNvXsq_NtCs*_5alloc6stringNtB5_6StringNtNtCs*_4core3fmt7Display3fmt.106
-    .text*._RNvXst_NtNtCs*_4core3str7patternReNtB5_7Pattern15is_contained_in
-    .text*._RNvXsu_NtNtCs*_4core3fmt3nummNtB7_8LowerHex3fmt
-    .text*._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$11collect_str17h86640e1821566bdbE*
-    .text*._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$11collect_str17ha6d2148c9987d62aE*
-    .text*._ZN100_$LT$a2a_sidecar..identity..credentials..ChainOnly$u20$as$u20$rustls..verify..ServerCertVerifier$GT$18verify_server_cert17h584091242651d246E*
-    .text*._ZN100_$LT$a2a_sidecar..identity..credentials..ChainOnly$u20$as$u20$rustls..verify..ServerCertVerifier$GT$22verify_tls13_signature17hfb97d9177fd65156E*
-    .text*._ZN100_$LT$a2a_sidecar..identity..credentials..ChainOnly$u20$as$u20$rustls..verify..ServerCertVerifier$GT$24supported_verify_schemes17he42c520539db4266E*
-    .text*._ZN100_$LT$prometheus_client..metrics..counter..Counter$LT$N$C$A$GT$$u20$as$u20$core..default..Default$GT$7default17h97413ba25f851f87E*
-    .text*._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h8b134e44667a1813E*
-    .text*._ZN103_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigningKey$u20$as$u20$rustls..crypto..signer..SigningKey$GT$10public_key17h3c4202f13a57ff53E*
-    .text*._ZN103_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigningKey$u20$as$u20$rustls..crypto..signer..SigningKey$GT$13choose_scheme17hfab1be83f15c259dE*
-    .text*._ZN103_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigningKey$u20$as$u20$rustls..crypto..signer..SigningKey$GT$9algorithm17hf792df777b156551E*
-    .text*._ZN103_$LT$tracing_subscriber..fmt..time..SystemTime$u20$as$u20$tracing_subscriber..fmt..time..FormatTime$GT$11format_time17h70d76390304d329eE*
-    .text*._ZN104_$LT$tracing_subscriber..registry..sharded..Registry$u20$as$u20$tracing_core..subscriber..Subscriber$GT$12current_span17h1fcfe59304eb143eE*
-    .text*._ZN105_$LT$regex_automata..meta..strategy..Pre$LT$P$GT$$u20$as$u20$regex_automata..meta..strategy..Strategy$GT$14is_accelerated17h837ec5d5c66adf74E*
-    .text*._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$16hybrid_component17h5b187cc0e66f1ed2E*
-    .text*._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$5group17hcac60f1d55c5f2b5E*
-    .text*._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$7pub_key17he3b55eda8e507513E*
-    .text*._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$8complete17h2c7bb922f074e583E*
-    .text*._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h0ca0611c05f67a3cE*
-    .text*._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h102f2fe6f3963f52E*
-    .text*._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h2e444a31f767bb59E*
-    .text*._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h340dfa6565f9bed5E*
-    .text*._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h593e15145c4b7e1bE*
-    .text*._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h72fa518a31c228ddE*
-    .text*._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17hbb8ca6a7b27d5cf7E*
-    .text*._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17he27580b519272fe7E*
-    .text*._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17he8352f55ad2fbfabE*
-    .text*._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17hea355d3a1d1ac96fE*
-    .text*._ZN107_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$u20$as$u20$rustls..crypto..tls13..HkdfExpander$GT$12expand_block17h55453ed0aac4bd3fE*
-    .text*._ZN107_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$u20$as$u20$rustls..crypto..tls13..HkdfExpander$GT$12expand_slice17h0099e27577ab2accE*
-    .text*._ZN107_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$u20$as$u20$rustls..crypto..tls13..HkdfExpander$GT$8hash_len17h03ce10c6c0644332E*
-    .text*._ZN108_$LT$alloc..collections..btree..map..Iter$LT$K$C$V$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h0744601abd07a3b3E*
-    .text*._ZN108_$LT$rustls..crypto..signer..SingleCertAndKey$u20$as$u20$rustls..client..client_conn..ResolvesClientCert$GT$7resolve17h06eeae80775f0fe9E*
-    .text*._ZN108_$LT$rustls..crypto..signer..SingleCertAndKey$u20$as$u20$rustls..server..server_conn..ResolvesServerCert$GT$7resolve17h5429da2981aff698E*
-    .text*._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$18verify_client_cert17h51f36ea4b9c93f4bE*
-    .text*._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$21client_auth_mandatory17hf1cbfb65dbaa2fefE*
-    .text*._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$22verify_tls13_signature17h181f2e9fc6883e56E*
-    .text*._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$24supported_verify_schemes17hc685323df8a70ddaE*
-    .text*._ZN108_$LT$time..offset_date_time..OffsetDateTime$u20$as$u20$core..ops..arith..Add$LT$core..time..Duration$GT$$GT$3add17h29f90c8b7ae002d6E*
-    .text*._ZN108_$LT$time..offset_date_time..OffsetDateTime$u20$as$u20$core..ops..arith..Sub$LT$core..time..Duration$GT$$GT$3sub17h23d1189c383d8897E*
-    .text*._ZN109_$LT$annotate_snippets..snippet..Message$u20$as$u20$annotate_snippets..renderer..graphics..MessageOrTitle$GT$15footnote_marker17ha303640d62f49e57E*
-    .text*._ZN109_$LT$serde_saphyr..anchor_store..with_document_scope..DocumentScopeGuard$u20$as$u20$core..ops..drop..Drop$GT$4drop17h5ec8d354a1c4d451E*
-    .text*._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$16signature_alg_id17h0fee0ee3e4e4ad87E*
-    .text*._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$16verify_signature17h8739c9988fd807b7E*
-    .text*._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$17public_key_alg_id17h1274dd33a0c763f6E*
-    .text*._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$4fips17h1fba9b9f51c54d82E*
-    .text*._ZN109_$LT$x509_parser..x509..X509Name$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17hb36b1a1d4c58b34dE*
-    .text*._ZN10antlr4rust12rule_context11RuleContext10set_parent17h40f733c5044bf1bdE*
-    .text*._ZN10der_parser3ber6parser23ber_skip_object_content17h6845965f28d23042E*
-    .text*._ZN10der_parser3ber8wrap_any22try_berobject_from_any17h5a50f9315b18995cE*
-    .text*._ZN10der_parser3ber8wrap_any28try_read_berobjectcontent_as17h7726b3a624428f2aE*
-    .text*._ZN10der_parser3der5multi19parse_der_container28_$u7b$$u7b$closure$u7d$$u7d$17h33875320b7f9492dE*
-    .text*._ZN10der_parser3der6parser18parse_der_with_tag17h6286ae08dea4110dE*
-    .text*._ZN10der_parser3der6parser27der_read_element_content_as17hf1770d0e604e0c96E*
-    .text*._ZN10jsonschema9validator8Validate13reports_units17h0c0ca6a4ad7e6cf1E*
-    .text*._ZN10num_bigint7biguint7convert22from_bitwise_digits_le17h2e0086978f74f8a9E*
-    .text*._ZN10num_bigint9big_digit9BigDigits9normalize17ha78c58c377fef51dE*
-    .text*._ZN10serde_core2de5impls82_$LT$impl$u20$serde_core..de..Deserialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$11deserialize17h56f70bad6fe7f51cE*
-    .text*._ZN10serde_core2de9MapAccess10next_value17h2df54de1b8924594E*
-    .text*._ZN10serde_core2de9MapAccess10next_value17h585f7ddbcc58faccE*
-    .text*._ZN10serde_core2de9MapAccess10next_value17h9ba67c0f3403da1dE*
-    .text*._ZN10serde_core2de9MapAccess10next_value17hac734966e5d996bfE*
-    .text*._ZN10serde_core3ser12SerializeMap15serialize_entry17h4fa5888eb835645cE*
-    .text*._ZN10serde_core3ser12SerializeMap15serialize_entry17h5e4877929ffbb826E*
-    .text*._ZN10serde_core3ser12SerializeMap15serialize_entry17hc61784139cb37ddbE*
-    .text*._ZN10serde_core3ser12SerializeMap15serialize_entry17hce59e75f9d1f3ad0E*
-    .text*._ZN10serde_core3ser12SerializeMap15serialize_entry17hf13d67f5ad86b694E*
-    .text*._ZN10serde_core3ser5impls81_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$9serialize17hb8dc341c4f8868b9E*
-    .text*._ZN10serde_core3ser5impls81_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$9serialize17hf6236e9f9bd05a67E*
-    .text*._ZN10serde_json2de10from_trait17h2557e949e738075eE*
-    .text*._ZN10serde_json2de21Deserializer$LT$R$GT$10peek_error17hf03ad695986c2c18E*
-    .text*._ZN10serde_json2de21Deserializer$LT$R$GT$12fix_position17h5c2f9d15e7b4684dE*
-    .text*._ZN10serde_json2de21Deserializer$LT$R$GT$13parse_integer17h0943ce632061e2b8E*
-    .text*._ZN10serde_json2de21Deserializer$LT$R$GT$7end_seq17h77d28df1c40840bcE*
-    .text*._ZN10serde_json3map5Entry9or_insert17h907dc58ee068b3deE*
-    .text*._ZN10serde_json3ser18format_escaped_str17h224c1d9e6efcfebfE*
-    .text*._ZN10serde_json3ser27format_escaped_str_contents17h7753c1227cbe836eE*
-    .text*._ZN10serde_json3ser6to_vec17haabc924b1de1bc78E*
-    .text*._ZN10serde_json4read9SliceRead19skip_to_escape_slow17hae19b2574b02a1bdE*
-    .text*._ZN10serde_json5error5Error6syntax17h68d641a2aea56a05E*
-    .text*._ZN10serde_json5value5Value11pointer_mut17h1c6e659672192ec3E*
-    .text*._ZN10serde_json7lexical5parse19parse_concise_float17h2badf3dd49df465bE*
-    .text*._ZN10tokio_util4sync18cancellation_token17CancellationToken25run_until_cancelled_owned28_$u7b$$u7b$closure$u7d$$u7d$17hd5ad80f7b9f490f3E*
-    .text*._ZN10tokio_util4sync18cancellation_token17CancellationToken6cancel17hcfe81c79eb0136f7E*
-    .text*._ZN110_$LT$rustls..crypto..aws_lc_rs..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto..cipher..Tls13AeadAlgorithm$GT$7key_len17hab534430fe8f9f3fE*
-    .text*._ZN110_$LT$rustls..crypto..aws_lc_rs..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto..cipher..Tls13AeadAlgorithm$GT$9decrypter17h35903c2f2a248cc6E*
-    .text*._ZN110_$LT$rustls..crypto..aws_lc_rs..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto..cipher..Tls13AeadAlgorithm$GT$9encrypter17hdb04c6b21234a381E*
-    .text*._ZN111_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$alloc..vec..spec_from_iter_nested..SpecFromIterNested$LT$T$C$I$GT$$GT$9from_iter17h59b0264d7188ccb8E*
-    .text*._ZN113_$LT$granit_parser..input..buffered..FallibleChars$LT$T$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17ha6b5d956db66bd82E*
-    .text*._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$11set_kx_hint17h913851d4048a6cfbE*
-    .text*._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$13tls12_session17ha0405bb4c3be983bE*
-    .text*._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$17take_tls13_ticket17h90f697319babce2cE*
-    .text*._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$20remove_tls12_session17hf3798f7858d8fbf0E*
-    .text*._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$7kx_hint17h1bf9f2ff6b96ffebE*
-    .text*._ZN113_$LT$rustls..msgs..message..PlainMessage$u20$as$u20$core..convert..From$LT$rustls..msgs..message..Message$GT$$GT$4from17h77c29fec3eb2f454E*
-    .text*._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$12current_span17hf8abd2a34d6599b1E*
-    .text*._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$13event_enabled17haf0bc01bc7b4b957E*
-    .text*._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$14max_level_hint17h4917b3b8c6564834E*
-    .text*._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$17register_callsite17h314dd4003aa63fb2E*
-    .text*._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$20on_register_dispatch17hfe6750ab302f5934E*
-    .text*._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$5event17hd04cf1c204133b6dE*
-    .text*._ZN115_$LT$asn1_rs..asn1_types..oid..SubIdentifierIterator$LT$N$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17hcc25f938e67e65d0E*
-    .text*._ZN116_$LT$aws_lc_rs..ec..signature..EcdsaVerificationAlgorithm$u20$as$u20$aws_lc_rs..signature..VerificationAlgorithm$GT$10verify_sig17hdb454f5f27206707E*
-    .text*._ZN116_$LT$core..iter..adapters..flatten..FlattenCompat$LT$I$C$U$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h440fc57bda9b1fabE*
-    .text*._ZN117_$LT$asn1_rs..asn1_types..utctime..UtcTime$u20$as$u20$core..convert..TryFrom$LT$asn1_rs..asn1_types..any..Any$GT$$GT$8try_from17h9d86120ef8141b2bE*
-    .text*._ZN118_$LT$rustls..client..client_conn..PostQuantumAndClassical$u20$as$u20$rustls..client..client_conn..KeyShareSelector$GT$17select_key_shares17h63c648a05fb613beE*
-    .text*._ZN11a2a_sidecar5admin5Admin5serve28_$u7b$$u7b$closure$u7d$$u7d$17h96674a5ff325a6f7E*
-    .text*._ZN11a2a_sidecar5admin5Admin5serve28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17haa43d6978b1a9f2aE*
-    .text*._ZN11a2a_sidecar5admin5Admin6answer28_$u7b$$u7b$closure$u7d$$u7d$17h705360e53ed66628E*
-    .text*._ZN11a2a_sidecar5admin5Admin9readiness17h6e8a93c421defb66E*
-    .text*._ZN11a2a_sidecar5store4open6Folder4lock17haaa643e55063ada3E*
-    .text*._ZN11a2a_sidecar5store5Store3run17h752839294c892493E*
-    .text*._ZN11a2a_sidecar5store5Store3run28_$u7b$$u7b$closure$u7d$$u7d$17hc13908add3010535E*
-    .text*._ZN11a2a_sidecar5store5Store4open17hccaa90884c209f19E*
-    .text*._ZN11a2a_sidecar5store5Store6totals17h0b63df111d01ee5dE*
-    .text*._ZN11a2a_sidecar5store6writer11total_bytes17h4ea1fcffc27dc7edE*
-    .text*._ZN11a2a_sidecar5store6writer5start28_$u7b$$u7b$closure$u7d$$u7d$17hf491efdc956fbeabE*
-    .text*._ZN11a2a_sidecar5store7reserve4Disk2of17ha8f0543ef7eb17b0E*
-    .text*._ZN11a2a_sidecar6config3app10check_path17h9913c89c546ac0b2E*
-    .text*._ZN11a2a_sidecar6config4load19drop_empty_sections17hce34c3dcb794251aE*
-    .text*._ZN11a2a_sidecar6config4load6Source4load17hd6cb73e12d597167E*
-    .text*._ZN11a2a_sidecar6config4load7compile17h2d13e6853c7189c8E*
-    .text*._ZN11a2a_sidecar6config4yaml4Node10into_value17hf3fe34541ab228d8E*
-    .text*._ZN11a2a_sidecar6config4yaml4Node10into_value28_$u7b$$u7b$closure$u7d$$u7d$17h715504e1312a8c38E*
-    .text*._ZN11a2a_sidecar6config4yaml4read17h737ce0956cde5a93E*
-    .text*._ZN11a2a_sidecar6config4yaml5merge17hb99074ebccdd532dE*
-    .text*._ZN11a2a_sidecar6config4yaml5parse17hcd3cc005b1d87450E*
-    .text*._ZN11a2a_sidecar6config4yaml6expand17h60aa07b2ce5e2147E*
-    .text*._ZN11a2a_sidecar6config4yaml7Origins2of17h3234f5ae9248a5b9E*
-    .text*._ZN11a2a_sidecar6config4yaml7Origins9folder_of17he7ad4ed6d7465f9bE*
-    .text*._ZN11a2a_sidecar6config5fault53_$LT$impl$u20$a2a_sidecar..config..routes..Routes$GT$6faults17h9532f73513c1dc77E*
-    .text*._ZN11a2a_sidecar6config6routes6Routes3get17h3d6d4968adbf8e79E*
-    .text*._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$7closing28_$u7b$$u7b$closure$u7d$$u7d$17h5d45ec58a82310c2E*
-    .text*._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$14serve_outbound17hc9755daa8972a6abE*
-    .text*._ZN11a2a_sidecar7context8affinity11stable_hash17h0f4259f25e117a8dE*
-    .text*._ZN11a2a_sidecar7inbound4gate5State6let_in17h5107722a527232f6E*
-    .text*._ZN11a2a_sidecar7inbound7Inbound9configure17hdb1f1d49b64ea1bcE*
-    .text*._ZN11a2a_sidecar7sidecar5serve28_$u7b$$u7b$closure$u7d$$u7d$17hdc86ba51444e4e3dE*
-    .text*._ZN11a2a_sidecar7sidecar7durable5apply17h734801fa8be616afE*
-    .text*._ZN11a2a_sidecar7sidecar8assemble17he665b7ead780391dE*
-    .text*._ZN11a2a_sidecar7sidecar9listeners4bind17h0f4e6d3d46d468f9E*
-    .text*._ZN11a2a_sidecar8delivery6upkeep49_$LT$impl$u20$a2a_sidecar..delivery..Delivery$GT$7keep_up28_$u7b$$u7b$closure$u7d$$u7d$17h91ac65cbb43d36e0E*
-    .text*._ZN11a2a_sidecar8envelope7address5Agent5typed17h38f31f5527167e36E*
-    .text*._ZN11a2a_sidecar8identity11certificate7Subject2of17h716c08e8e82d32b5E*
-    .text*._ZN11a2a_sidecar8identity11credentials11Credentials3new17h7d065e557d3d31fdE*
-    .text*._ZN11a2a_sidecar8identity11credentials11Credentials3new28_$u7b$$u7b$closure$u7d$$u7d$17h4d3848f1adf1de91E*
-    .text*._ZN11a2a_sidecar8identity11credentials12certificates17hbafbb1389eadb4d1E*
-    .text*._ZN11a2a_sidecar8identity11credentials5roots17h16f5738b5af0b2a7E*
-    .text*._ZN11a2a_sidecar8identity11credentials6client17h1d8968fe7b544df5E*
-    .text*._ZN11a2a_sidecar8identity11credentials9for_http217h131635ca4f7ba8d2E*
-    .text*._ZN11a2a_sidecar8identity4home4Home4open17h3eb8f8ff1ceb944bE*
-    .text*._ZN11a2a_sidecar8identity8Identity2of17hd631dbd7c65f51f7E*
-    .text*._ZN11a2a_sidecar8identity9authority6params17h14c827ab793e51cdE*
-    .text*._ZN11a2a_sidecar8identity9authority9Authority15issue_for_hosts17hba01389c50da2277E*
-    .text*._ZN11a2a_sidecar8identity9authority9Authority4init17h39029be37fb93e11E*
-    .text*._ZN11a2a_sidecar8identity9authority9Authority4open17hdaa7ebd079e52916E*
-    .text*._ZN11a2a_sidecar8identity9authority9Authority4open28_$u7b$$u7b$closure$u7d$$u7d$17h2df1bb98ddad46bdE*
-    .text*._ZN11a2a_sidecar8identity9authority9write_new17he93ab80ebe5e93ccE*
-    .text*._ZN11a2a_sidecar8identity9seal_keys7SealKey2of17hda7d1146da1fbabbE*
-    .text*._ZN11a2a_sidecar8identity9seal_keys7SealKey8generate17hd3d1760c881c03cdE*
-    .text*._ZN11a2a_sidecar8outbound5fault8announce17h7ad43bf3fed7eaa6E*
-    .text*._ZN11a2a_sidecar8outbound8instance8Instance4hear17he62244d646619847E*
-    .text*._ZN11a2a_sidecar8outbound8instance8Instance4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h65fd5d35249f11f3E*
-    .text*._ZN11a2a_sidecar8outbound9directory6budget17h9bb7a115fcfd156eE*
-    .text*._ZN11a2a_sidecar8workflow6upkeep50_$LT$impl$u20$a2a_sidecar..workflow..Workflows$GT$9keep_time28_$u7b$$u7b$closure$u7d$$u7d$17h906ea4e0686a7f12E*
-    .text*._ZN11a2a_sidecar9discovery5local9LocalMesh4open17h0bec415f7f16223fE*
-    .text*._ZN11a2a_sidecar9telemetry4logs5start17h8635c918b6ac9b8aE*
-    .text*._ZN11a2a_sidecar9telemetry5spans8variable17he1d34235ca07b64bE*
-    .text*._ZN11a2a_sidecar9telemetry7metrics5label17ha0df2d608c1ed51aE*
-    .text*._ZN11a2a_sidecar9telemetry7metrics6Series6counts17hb449a0f826adf6bdE*
-    .text*._ZN11a2a_sidecar9telemetry7metrics7Metrics10all_series17ha1b6a19a907f3114E*
-    .text*._ZN11a2a_sidecar9telemetry9Telemetry3new17hd1437343c18efb19E*
-    .text*._ZN11a2a_sidecar9transport12http1_client6Client3new17h62c4f3ef56e8a4deE*
-    .text*._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$17h61463c2f7b32246cE*
-    .text*._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17hee958d5a8af9dd01E*
-    .text*._ZN11a2a_sidecar9transport12http2_client4Pool5lease17h1527ed239e3fe03dE*
-    .text*._ZN11a2a_sidecar9transport14http2_received5Queue4fill17h84858f8dc67be0f2E*
-    .text*._ZN11a2a_sidecar9transport3tls12connect_with28_$u7b$$u7b$closure$u7d$$u7d$17h8b28176dcef1a974E*
-    .text*._ZN11a2a_sidecar9transport3tls7connect28_$u7b$$u7b$closure$u7d$$u7d$17h621028aedba34babE*
-    .text*._ZN11a2a_sidecar9transport3tls7subject17h679358aef16abbacE*
-    .text*._ZN11a2a_sidecar9transport4body4Body2of17hf681e0668fe8c66aE*
-    .text*._ZN11a2a_sidecar9transport4body4Body4data28_$u7b$$u7b$closure$u7d$$u7d$17ha104f7dbbc8db997E*
-    .text*._ZN11a2a_sidecar9transport4call8response17hffbae015cefbd5c9E*
-    .text*._ZN11a2a_sidecar9transport5http27answers28_$u7b$$u7b$closure$u7d$$u7d$17h74a3824e62e4adc8E*
-    .text*._ZN11a2a_sidecar9transport6server6Server12accept_plain17hd5531e212582ebafE*
-    .text*._ZN11a2a_sidecar9transport6server7handler28_$u7b$$u7b$closure$u7d$$u7d$17hb02104414bdaf12fE*
-    .text*._ZN11a2a_sidecar9transport8greeting9Greetings4next28_$u7b$$u7b$closure$u7d$$u7d$17he5286fcc2e6d0128E*
-    .text*._ZN11x509_parser10extensions24parse_extension_sequence17h3ec0e4ddf0e4c0b6E*
-    .text*._ZN11x509_parser10extensions6parser18parse_keyusage_ext17h5256d41dafb79649E*
-    .text*._ZN11x509_parser10extensions6parser23parse_keyidentifier_ext17h99aa8bdb598370c3E*
-    .text*._ZN11x509_parser10extensions6parser26parse_basicconstraints_ext17h7e28460870111700E*
-    .text*._ZN11x509_parser10extensions6parser26parse_extendedkeyusage_ext17hcef0f465f6b90786E*
-    .text*._ZN11x509_parser10extensions6parser32parse_authoritykeyidentifier_ext17hdac51cc8d5e97b47E*
-    .text*._ZN11x509_parser10extensions6parser32parse_subjectalternativename_ext17hb91b26264615e4b3E*
-    .text*._ZN11x509_parser4time20parse_choice_of_time17hd8201e5b9b810ee0E*
-    .text*._ZN11x509_parser4x5091_130_$LT$impl$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$u20$for$u20$x509_parser..x509..AlgorithmIdentifier$GT$8from_der17hd756caad5edb5751E*
-    .text*._ZN121_$LT$x509_parser..x509..SubjectPublicKeyInfo$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17hb260af07517e2e6eE*
-    .text*._ZN122_$LT$x509_parser..x509..AttributeTypeAndValue$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17h5d148c83f36e49acE*
-    .text*._ZN123_$LT$x509_parser..certificate..X509Certificate$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17h93d5182e068e3844E*
-    .text*._ZN124_$LT$arc_swap..strategy..hybrid..HybridStrategy$LT$Cfg$GT$$u20$as$u20$arc_swap..strategy..sealed..InnerStrategy$LT$T$GT$$GT$16wait_for_readers17hd2b6ff83bb6a8257E*
-    .text*._ZN124_$LT$tracing_subscriber..fmt..fmt_layer..Layer$LT$S$C$N$C$E$C$W$GT$$u20$as$u20$tracing_subscriber..layer..Layer$LT$S$GT$$GT$12downcast_raw17h45bf96d56ee61ec9E*
-    .text*._ZN124_$LT$tracing_subscriber..fmt..fmt_layer..Layer$LT$S$C$N$C$E$C$W$GT$$u20$as$u20$tracing_subscriber..layer..Layer$LT$S$GT$$GT$8on_event17h1e8229088b04ac70E*
-    .text*._ZN126_$LT$x509_parser..x509..RelativeDistinguishedName$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17h9166bfcee3c30b44E*
-    .text*._ZN129_$LT$clap_builder..builder..value_parser..PathBufValueParser$u20$as$u20$clap_builder..builder..value_parser..TypedValueParser$GT$5parse17h68ecdfce5e9a7b93E*
-    .text*._ZN129_$LT$x509_parser..extensions..generalname..GeneralName$u20$as$u20$core..convert..TryFrom$LT$asn1_rs..asn1_types..any..Any$GT$$GT$8try_from17h800491a1a0a86899E*
-    .text*._ZN12clap_builder4util8flat_map18Entry$LT$K$C$V$GT$9or_insert17h1a9f2bbff4338f9cE*
-    .text*._ZN12clap_builder4util8flat_map20FlatMap$LT$K$C$V$GT$12remove_entry17h72c275deeefe1935E*
-    .text*._ZN12clap_builder4util9any_value8AnyValue13downcast_into17h680300bb02d6a958E*
-    .text*._ZN12clap_builder6output5usage5Usage23get_required_usage_from17h1bc4b530a341b4b3E*
-    .text*._ZN12clap_builder6parser11arg_matcher10ArgMatcher10add_val_to17hd987be79957fe979E*
-    .text*._ZN12clap_builder6parser11arg_matcher10ArgMatcher10subcommand17h32ce2587bc8a55b9E*
-    .text*._ZN12clap_builder6parser11arg_matcher10ArgMatcher21fill_in_global_values17h2b04a6536a994c13E*
-    .text*._ZN12clap_builder6parser6parser6Parser12add_defaults17hf0c19df75aa98e05E*
-    .text*._ZN12clap_builder6parser6parser6Parser15parse_opt_value17h38dcce76b0d61861E*
-    .text*._ZN12clap_builder6parser6parser6Parser15push_arg_values17hd6ab0e62201b2ae5E*
-    .text*._ZN12clap_builder6parser6parser6Parser15resolve_pending17hb999148bec7c63beE*
-    .text*._ZN12clap_builder6parser6parser6Parser16get_matches_with17hf69025bc050fb533E*
-    .text*._ZN12clap_builder6parser6parser6Parser16start_custom_arg17h45d80ef0b81e439dE*
-    .text*._ZN12clap_builder6parser6parser6Parser19possible_subcommand17h5406b784d3f621c2E*
-    .text*._ZN12clap_builder6parser6parser6Parser5react17hbca7150357104b19E*
-    .text*._ZN12clap_builder6parser6parser6Parser7add_env17h33f49dd021a900a6E*
-    .text*._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17h0ad23fe79fb72918E*
-    .text*._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17hb17b21b466edbf29E*
-    .text*._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17hbdbd713841109bf4E*
-    .text*._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17hd60dd47186e5139dE*
-    .text*._ZN12clap_builder6parser7matches11arg_matches50unwrap_downcast_into$u7b$$u7b$reify.shim$u7d$$u7d$17hba1807308e68f77eE*
-    .text*._ZN12clap_builder6parser7matches11matched_arg10MatchedArg13new_val_group17h4f4ce6f7499510ffE*
-    .text*._ZN12clap_builder6parser7matches11matched_arg10MatchedArg17into_vals_flatten17h80632bca8d9e7ac1E*
-    .text*._ZN12clap_builder6parser9validator23gather_direct_conflicts17he49b6bb39179416dE*
-    .text*._ZN12clap_builder6parser9validator9Conflicts16gather_conflicts17hc634e1ffc7b427f2E*
-    .text*._ZN12clap_builder6parser9validator9Validator8validate17h1c3ed457573b3a8aE*
-    .text*._ZN12clap_builder7builder3arg3Arg12value_parser17hbcd4f51727b7a18cE*
-    .text*._ZN12clap_builder7builder7command7Command11_build_self17hae35d75fa558d839E*
-    .text*._ZN12clap_builder7builder7command7Command14required_graph17h8f345eefb75bafa7E*
-    .text*._ZN12clap_builder7builder7command7Command17_build_subcommand17h0e048e97b0824360E*
-    .text*._ZN12clap_builder7builder7command7Command21_propagate_subcommand17h0e1f1278521f9f7bE*
-    .text*._ZN12clap_builder7builder7command7Command9_do_parse17h66f646716b9b3a33E*
-    .text*._ZN12clap_builder7builder9arg_group8ArgGroup4args17h32b975036e21a689E*
-    .text*._ZN12clap_builder7builder9arg_group8ArgGroup4args17hee41edee7e7a11eeE*
-    .text*._ZN12serde_saphyr13parse_scalars14scalar_is_null17ha8b453af0cac3141E*
-    .text*._ZN12serde_saphyr13parse_scalars16radix_and_digits17h60bfc5c7b4b46a73E*
-    .text*._ZN12serde_saphyr13parse_scalars17parse_yaml12_bool17h398864178aac1b8eE*
-    .text*._ZN12serde_saphyr13parse_scalars18parse_int_unsigned17hcf786941fcaaeeacE*
-    .text*._ZN12serde_saphyr2de11live_events10LiveEvents17bump_depth_on_end17h10e4462010a6c65bE*
-    .text*._ZN12serde_saphyr2de11live_events10LiveEvents21deliver_budget_report17h8feefb4ab492d55bE*
-    .text*._ZN12serde_saphyr2de11live_events10LiveEvents24finalize_document_budget17h2e5456f6ac6848bdE*
-    .text*._ZN12serde_saphyr2de11live_events10LiveEvents6finish17ha3997a79507eea6aE*
-    .text*._ZN12serde_saphyr2de11live_events10LiveEvents6record17h0ac2d14f072fd062E*
-    .text*._ZN12serde_saphyr2de11live_events10LiveEvents9next_impl17h5aa256f3f2c738eaE*
-    .text*._ZN12serde_saphyr2de11live_events12GranitParser4next17h1d648c7f9fcc172cE*
-    .text*._ZN12serde_saphyr2de11live_events22validate_node_tag_kind17hf85cad233fc8d5adE*
-    .text*._ZN12serde_saphyr2de12deserializer10ScalarView13redaction_ctx17h973dfc594799c7f8E*
-    .text*._ZN12serde_saphyr2de12deserializer13ParsedInteger5visit17h1c8e0bf956334aaaE*
-    .text*._ZN12serde_saphyr2de12deserializer16YamlDeserializer16expect_map_start17h81367b102fad067cE*
-    .text*._ZN12serde_saphyr2de12deserializer16YamlDeserializer16expect_seq_start17h57e4caeee434ea57E*
-    .text*._ZN12serde_saphyr2de12deserializer16YamlDeserializer16take_scalar_view17h86fa97f8ad0c22e2E*
-    .text*._ZN12serde_saphyr2de12deserializer16YamlDeserializer21take_empty_collection17h8de3d13f47ed47e9E*
-    .text*._ZN12serde_saphyr2de12deserializer16YamlDeserializer22deserialize_any_scalar17hd845e1cc38a7d545E*
-    .text*._ZN12serde_saphyr2de12deserializer24drain_remaining_sequence17hadc946502e27e421E*
-    .text*._ZN12serde_saphyr2de4tags5SfTag17from_optional_cow17hb911fc4db664f10eE*
-    .text*._ZN12serde_saphyr2de6budget14BudgetEnforcer13record_anchor17h53ac482713ba7e8aE*
-    .text*._ZN12serde_saphyr2de6budget14BudgetEnforcer14observe_scalar17h300f7fd5d1103aafE*
-    .text*._ZN12serde_saphyr2de6budget14BudgetEnforcer15enter_container17h30ac2f71ef03d8a9E*
-    .text*._ZN12serde_saphyr2de6events2Ev23resolve_recursive_alias17h279daaf3573dc532E*
-    .text*._ZN12serde_saphyr2de6events6Events24alias_reference_location17hc9059630605104b8E*
-    .text*._ZN12serde_saphyr2de6events6Events35take_leading_comments_for_next_node17h004bb2994d46e0b9E*
-    .text*._ZN12serde_saphyr2de9key_nodes18capture_node_inner17hbca48cf0eaaaa5fdE*
-    .text*._ZN12serde_saphyr2de9key_nodes7KeyNode11fingerprint17haaf95cfe10ce4995E*
-    .text*._ZN12tracing_core8callsite15DefaultCallsite8register17h4f28bbbb67b2e610E*
-    .text*._ZN12tracing_core8callsite25rebuild_callsite_interest17ha731be21e4747438E*
-    .text*._ZN132_$LT$rustls..msgs..handshake..ServerNamePayload$u20$as$u20$core..convert..From$LT$$RF$rustls_pki_types..server_name..DnsName$GT$$GT$4from17h585cf75eba47cd39E*
-    .text*._ZN13granit_parser11char_traits18find_non_printable17hb8a507a1bf6789b0E*
-    .text*._ZN13granit_parser5input5Input21skip_ws_to_eol_blanks17h4098ba66d732043fE*
-    .text*._ZN13granit_parser5input8buffered22BufferedInput$LT$T$GT$14fill_lookahead17hdeb9050c3af58695E*
-    .text*._ZN13granit_parser5input8buffered22BufferedInput$LT$T$GT$21read_front_and_refill17h8daca725df9de765E*
-    .text*._ZN13granit_parser6parser15Parser$LT$T$GT$10parse_node17h923a04c812c9c095E*
-    .text*._ZN13granit_parser6parser15Parser$LT$T$GT$12with_options17ha84ee1b357def2ceE*
-    .text*._ZN13granit_parser6parser15Parser$LT$T$GT$14document_start17hee70ed7a9f5f2269E*
-    .text*._ZN13granit_parser6parser15Parser$LT$T$GT$15scan_next_token17hd3f91fab2e6cf51aE*
-    .text*._ZN13granit_parser6parser15Parser$LT$T$GT$16flow_mapping_key17h815ff65256d80c69E*
-    .text*._ZN13granit_parser6parser15Parser$LT$T$GT$18flow_mapping_value17h4aceb9890fdd0b17E*
-    .text*._ZN13granit_parser6parser15Parser$LT$T$GT$19clear_document_tags17h8345cc02d43cd7a5E*
-    .text*._ZN13granit_parser6parser15Parser$LT$T$GT$19flow_sequence_entry17ha988148bf4e201b8E*
-    .text*._ZN13granit_parser6parser15Parser$LT$T$GT$25parser_process_directives17hdbc72005b6653b16E*
-    .text*._ZN13granit_parser7scanner16Scanner$LT$T$GT$11fetch_value17h5416e38335acdc8cE*
-    .text*._ZN13granit_parser7scanner16Scanner$LT$T$GT$11roll_indent17h625a53c69ee4584dE*
-    .text*._ZN13granit_parser7scanner16Scanner$LT$T$GT$13unroll_indent17h69720b843b425ffdE*
-    .text*._ZN13granit_parser7scanner16Scanner$LT$T$GT$17fetch_flow_scalar17h8e76cd41b433126dE*
-    .text*._ZN13granit_parser7scanner16Scanner$LT$T$GT$18fetch_plain_scalar17heed775f60beee8a0E*
-    .text*._ZN13granit_parser7scanner16Scanner$LT$T$GT$18skip_to_next_token17h7788f40886dc2abfE*
-    .text*._ZN13granit_parser7scanner16Scanner$LT$T$GT$20end_implicit_mapping17h30d775f066de6062E*
-    .text*._ZN13granit_parser7scanner16Scanner$LT$T$GT$25fetch_flow_collection_end17h64de83675e0769a2E*
-    .text*._ZN13granit_parser7scanner16Scanner$LT$T$GT$27fetch_flow_collection_start17hc494e83463701c6cE*
-    .text*._ZN142_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend$LT$T$C$alloc..vec..into_iter..IntoIter$LT$T$C$A2$GT$$GT$$GT$11spec_extend17h3f4e57da4d4b44deE*
-    .text*._ZN142_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend$LT$T$C$alloc..vec..into_iter..IntoIter$LT$T$C$A2$GT$$GT$$GT$11spec_extend17h9a90859297184600E*
-    .text*._ZN142_$LT$rustls..client..hs..ExpectServerHello$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17hd5c6ef20a72f1d1aE*
-    .text*._ZN142_$LT$rustls..client..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17hfef8f58574bb22a3E*
-    .text*._ZN142_$LT$rustls..client..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h42d7c7f42ddfcd39E*
-    .text*._ZN142_$LT$rustls..server..hs..ExpectClientHello$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17hbae9b7b544bf7f4eE*
-    .text*._ZN142_$LT$rustls..server..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17hc5d25efda6f3b9cfE*
-    .text*._ZN142_$LT$rustls..server..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17h679d899774183790E*
-    .text*._ZN143_$LT$http..header..map..HeaderMap$LT$T$GT$$u20$as$u20$core..iter..traits..collect..Extend$LT$$LP$http..header..name..HeaderName$C$T$RP$$GT$$GT$6extend17h32c101ee30938f65E*
-    .text*._ZN143_$LT$http..header..map..HeaderMap$LT$T$GT$$u20$as$u20$core..iter..traits..collect..Extend$LT$$LP$http..header..name..HeaderName$C$T$RP$$GT$$GT$6extend17hd9630efda1ec0edbE*
-    .text*._ZN145_$LT$rustls..client..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h1e5f6069123472a7E*
-    .text*._ZN145_$LT$rustls..client..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h024c4995f0f6e2c0E*
-    .text*._ZN145_$LT$rustls..server..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17hb5338fb3c9317869E*
-    .text*._ZN145_$LT$rustls..server..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17h55b0477c02ca4cb3E*
-    .text*._ZN151_$LT$rustls..client..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h1f3a9ef687478a68E*
-    .text*._ZN151_$LT$rustls..client..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h551c2fcdb9398c0fE*
-    .text*._ZN151_$LT$rustls..server..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17ha1fa35b90684dd8bE*
-    .text*._ZN151_$LT$rustls..server..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17had9984b6382a4a20E*
-    .text*._ZN152_$LT$rustls..client..tls13..ExpectCertificateRequest$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h33bb6e0fa81c3d79E*
-    .text*._ZN153_$LT$rustls..client..tls13..ExpectEncryptedExtensions$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h7cf2c4a70a951cc9E*
-    .text*._ZN153_$LT$rustls..client..tls13..ExpectEncryptedExtensions$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h610ca1fd5aab43eaE*
-    .text*._ZN154_$LT$rustls..client..tls13..ExpectCertificateOrCertReq$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h15869e230f167174E*
-    .text*._ZN154_$LT$rustls..client..tls13..ExpectCertificateOrCertReq$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h58a4ee69e0e8ff4cE*
-    .text*._ZN161_$LT$rustls..client..hs..ExpectServerHelloOrHelloRetryRequest$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17hc04ca768ea1fd92aE*
-    .text*._ZN163_$LT$$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$..deserialize_map..MA$u20$as$u20$serde_core..de..MapAccess$GT$13next_key_seed17hcd48b25ac743007eE*
-    .text*._ZN16rustls_pki_types11TrustAnchor8to_owned17h2a049ffaf31e0b82E*
-    .text*._ZN16rustls_pki_types11server_name7DnsName8to_owned17hffdf1da3398ca287E*
-    .text*._ZN16rustls_pki_types11server_name8validate17hb297dbce90751dd8E*
-    .text*._ZN16rustls_pki_types13PrivateKeyDer9clone_key17hddf6e4dc432e61e0E*
-    .text*._ZN16rustls_pki_types3pem4read17h222db69bed812745E*
-    .text*._ZN171_$LT$$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$..collect_str..Adapter$LT$W$C$F$GT$$u20$as$u20$core..fmt..Write$GT$9write_str17hc194d11fa042f2afE*
-    .text*._ZN171_$LT$$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$..collect_str..Adapter$LT$W$C$F$GT$$u20$as$u20$core..fmt..Write$GT$9write_str17hcabd1c24e5080f4fE*
-    .text*._ZN17crossbeam_channel5waker9SyncWaker6notify17h3ece092f6f6bda44E*
-    .text*._ZN17crossbeam_channel5waker9SyncWaker8register17h5f1eb46dfb2355c2E*
-    .text*._ZN17crossbeam_channel7context7Context3new17h3e3eed2b1c97368eE*
-    .text*._ZN17crossbeam_channel7flavors5array16Channel$LT$T$GT$10start_recv17h6e5453fbac6bc7e0E*
-    .text*._ZN17crossbeam_channel7flavors5array16Channel$LT$T$GT$10start_send17h986361cbd2b1bf4cE*
-    .text*._ZN17prometheus_client7metrics6family23Family$LT$S$C$M$C$C$GT$13get_or_create17h643976439d90dc3aE*
-    .text*._ZN17prometheus_client8registry10Descriptor3new17hd60b6f5b3d38eb97E*
-    .text*._ZN17prometheus_client8registry8Registry13priv_register17h3b27ef8f3b9adcdbE*
-    .text*._ZN17prometheus_client8registry8Registry13priv_register17hff474d7646873296E*
-    .text*._ZN18tracing_subscriber5layer5Layer13event_enabled17h4ac04efdd9917d38E*
-    .text*._ZN18tracing_subscriber5layer5Layer14max_level_hint17h4439d5adfb4d40f8E*
-    .text*._ZN18tracing_subscriber5layer5Layer17register_callsite17h1c36ba513ddf1249E*
-    .text*._ZN18tracing_subscriber5layer5Layer8on_layer17h4bf6398cb526fbfcE*
-    .text*._ZN18tracing_subscriber6filter9directive74DirectiveSet$LT$tracing_subscriber..filter..directive..StaticDirective$GT$7enabled17h3e0fc3d96618e50cE*
-    .text*._ZN20signal_hook_registry7vec_map19VecMap$LT$K$C$V$GT$6insert17h39b17f7bf7901023E*
-    .text*._ZN2h25codec11framed_read12FrameDecoder3new17hfc4feccaeb36245bE*
-    .text*._ZN2h25codec12framed_write16Encoder$LT$B$GT$6buffer17h73c88cb92cd057afE*
-    .text*._ZN2h25codec12framed_write24FramedWrite$LT$T$C$B$GT$10poll_ready17h3ce6494d68a72a26E*
-    .text*._ZN2h25codec18Codec$LT$T$C$B$GT$24with_max_recv_frame_size17hab16f0701da86203E*
-    .text*._ZN2h25frame4head4Head6encode17hdd2f03e084469e7cE*
-    .text*._ZN2h25frame8settings8Settings6encode17h74aa90489361d4a1E*
-    .text*._ZN2h25hpack7decoder7Decoder17try_decode_string17h4f710ffb624ba66fE*
-    .text*._ZN2h25proto7streams10prioritize10Prioritize19try_assign_capacity17h2efa3cf3046a5b5cE*
-    .text*._ZN2h25proto7streams10prioritize10Prioritize25recv_stream_window_update17hf2d33586c7a8ab04E*
-    .text*._ZN2h25proto7streams4recv4Recv20apply_local_settings17h37cb7367e002430fE*
-    .text*._ZN2h25proto7streams4send4Send10poll_reset17h41b5015f448fc8e0E*
-    .text*._ZN2h25proto7streams4send4Send21apply_remote_settings17h84a7c4375126aefbE*
-    .text*._ZN2h25proto7streams4send4Send29recv_connection_window_update17h7cd4fe2790cb85f0E*
-    .text*._ZN2h25proto7streams5store14Queue$LT$N$GT$3pop17h0de3451ac3422705E*
-    .text*._ZN2h25proto7streams7streams5Inner3new17heafedb5508e5e53dE*
-    .text*._ZN2h25proto9ping_pong8PingPong9recv_ping17h12d51b16970c5d76E*
-    .text*._ZN2h25share8PingPong9poll_pong17h4928fda282e12b67E*
-    .text*._ZN2h26server7Builder9handshake17h46b9e68de65fef48E*
-    .text*._ZN36_$LT$R$u20$as$u20$rand_core..Rng$GT$8next_u6417h20eba901c7e13b0aE*
-    .text*._ZN36_$LT$T$u20$as$u20$core..any..Any$GT$7type_id17h4841a0cad9ad977cE*
-    .text*._ZN3cel6common5value3Val10as_divider17h1c657e682d9f164cE*
-    .text*._ZN3mio3sys4unix5waker5Waker4wake17hcc7a950aab471067E*
-    .text*._ZN3nom10combinator13all_consuming28_$u7b$$u7b$closure$u7d$$u7d$17h691a1c0328e666a8E*
-    .text*._ZN3pem13encode_config17h83b234a79357a9e3E*
-    .text*._ZN3pem3Pem17new_from_captures17h48bf2c9c995dfab2E*
-    .text*._ZN3pem6parser14parse_captures17h8a7ff9dfb4d5ad35E*
-    .text*._ZN3std2io4Read8read_buf17h6d60b4ed143bb413E*
-    .text*._ZN3std2io5Write9write_all17h2880ed480abf225fE*
-    .text*._ZN3std2io5Write9write_all17h93417e9fc8a7a915E*
-    .text*._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17h30126df3bc927771E*
-    .text*._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17h65fc3a6794586d27E*
-    .text*._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17h7d4d18755f02e230E*
-    .text*._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hcc8c98baf2fcb861E*
-    .text*._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hd92c5072e04659d6E*
-    .text*._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hf3cb97e1e1da6c11E*
-    .text*._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hfd71073b20ef515cE*
-    .text*._ZN3std3sys9backtrace28__rust_begin_short_backtrace17h3271e826c0dbaeb7E*
-    .text*._ZN3std4sync4mpmc15Sender$LT$T$GT$4send17h966dfac0ce7439c2E*
-    .text*._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h6cce7448fa18011cE*
-    .text*._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h7c65eee1c39abd6dE*
-    .text*._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h8010de1c574a6310E*
-    .text*._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h84d4e77230368defE*
-    .text*._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h8b35339e39c82cc0E*
-    .text*._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17haf6319973ad19ca7E*
-    .text*._ZN3std4sync4once4Once9call_once28_$u7b$$u7b$closure$u7d$$u7d$17h0492f9f84a28bf61E*
-    .text*._ZN3std4sync4once4Once9call_once28_$u7b$$u7b$closure$u7d$$u7d$17h49353aa324dbad6fE*
-    .text*._ZN3std4sync4once4Once9call_once28_$u7b$$u7b$closure$u7d$$u7d$17haaf549884190f615E*
-    .text*._ZN3std4sync9once_lock17OnceLock$LT$T$GT$10initialize17he3370b67cf1d1be8E*
-    .text*._ZN3std6thread5local17LocalKey$LT$T$GT$4with17ha2e9ac6ae8f7ac7aE*
-    .text*._ZN42_$LT$$RF$T$u20$as$u20$core..fmt..Debug$GT$3fmt17h44dd480c01f597b5E*
-    .text*._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h01860a8147e26e7cE*
-    .text*._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h048158fe1b879b85E*
-    .text*._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h06bb2c8c3e2db122E*
-    .text*._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h0f60471e87ef9495E*
-    .text*._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h2baf3ab62afc036fE*
-    .text*._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h4c6e8a447eb7b511E*
-    .text*._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h7b1386f64a88060dE*
-    .text*._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17heb90f77c1480d067E*
-    .text*._ZN45_$LT$bool$u20$as$u20$webpki..der..FromDer$GT$8from_der17h403e592777fdcfd4E*
-    .text*._ZN4core3fmt5Write9write_fmt17hf017153172808f73E*
-    .text*._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h3cdb747315eea961E*
-    .text*._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h42867e01a7c07a9fE*
-    .text*._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17hab536b527fe350ddE*
-    .text*._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17hbe0fe2a8b33339bfE*
-    .text*._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17hd2afb3649848c7d5E*
-    .text*._ZN4core3ops8function6FnOnce9call_once17h23ac17336e5ed5a1E*
-    .text*._ZN4core3ptr103drop_in_place$LT$a2a_sidecar..transport..body..Watched$LT$a2a_sidecar..inbound..upload..Waiting$GT$$GT$17hc6b9431a6d6f897bE*
-    .text*._ZN4core3ptr104drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$$GT$17hebca517f3e350494E*
-    .text*._ZN4core3ptr104drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..send..$u7b$$u7b$closure$u7d$$u7d$$GT$17h08a67e43d1f51cdeE*
-    .text*._ZN4core3ptr105drop_in_place$LT$a2a_sidecar..transport..body..Watched$LT$a2a_sidecar..listen..exchange..Exchange$GT$$GT$17hb39abbf10d2ffc95E*
-    .text*._ZN4core3ptr106drop_in_place$LT$a2a_sidecar..transport..body..Watched$LT$a2a_sidecar..outbound..attempt..Download$GT$$GT$17h0ed5e7328270db64E*
-    .text*._ZN4core3ptr106drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$usize$GT$$GT$17h159d7fe407062fdcE*
-    .text*._ZN4core3ptr106drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$usize$GT$$GT$17hd1ac106055f9e825E*
-    .text*._ZN4core3ptr106drop_in_place$LT$indexmap..map..iter..IntoIter$LT$alloc..string..String$C$serde_json..value..Value$GT$$GT$17h6413143212825a9fE*
-    .text*._ZN4core3ptr109drop_in_place$LT$alloc..collections..vec_deque..VecDeque$LT$serde_saphyr..de..key_nodes..PendingEntry$GT$$GT$17hfcc4b78a2f9503dbE*
-    .text*._ZN4core3ptr109drop_in_place$LT$alloc..vec..Vec$LT$http..header..map..Bucket$LT$http..header..value..HeaderValue$GT$$GT$$GT$17h0c687571741abe1eE*
-    .text*._ZN4core3ptr111drop_in_place$LT$a2a_sidecar..admin..Admin..serve..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h1588370cf9557925E*
-    .text*._ZN4core3ptr111drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$$LP$u16$C$a2a_sidecar..envelope..address..Agent$RP$$GT$$GT$17h3c114076f4d94b57E*
-    .text*._ZN4core3ptr112drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$$LP$u16$C$tokio..net..tcp..listener..TcpListener$RP$$GT$$GT$17h816010a174a0bb10E*
-    .text*._ZN4core3ptr116drop_in_place$LT$core..option..Option$LT$$LP$granit_parser..parser..Event$C$granit_parser..scanner..Span$RP$$GT$$GT$17h9153ee9f8070eb85E*
-    .text*._ZN4core3ptr117drop_in_place$LT$h2..server..Handshaking$LT$a2a_sidecar..transport..coalesce..Coalesced$C$bytes..bytes..Bytes$GT$$GT$17h888c7b4ac7096985E*
-    .text*._ZN4core3ptr120drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$u16$C$alloc..collections..btree..set_val..SetValZST$GT$$GT$17ha2a50d1e612b7e31E*
-    .text*._ZN4core3ptr127drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter$LT$clap_builder..util..any_value..AnyValue$GT$$GT$$GT$17h95158f9ffe0f3569E*
-    .text*._ZN4core3ptr130drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$alloc..borrow..Cow$LT$str$GT$$GT$$GT$17h848b6e7d669d5f09E*
-    .text*._ZN4core3ptr130drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$alloc..borrow..Cow$LT$str$GT$$GT$$GT$17h883dcd0fb944ddb9E*
-    .text*._ZN4core3ptr130drop_in_place$LT$tokio..time..timeout..Timeout$LT$h2..server..Handshake$LT$a2a_sidecar..transport..coalesce..Coalesced$GT$$GT$$GT$17h331477851d9bfc67E*
-    .text*._ZN4core3ptr132drop_in_place$LT$alloc..collections..vec_deque..VecDeque$LT$alloc..vec..Vec$LT$serde_saphyr..de..key_nodes..PendingEntry$GT$$GT$$GT$17h3cf662e2f96cf6c2E*
-    .text*._ZN4core3ptr138drop_in_place$LT$$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$..deserialize_map..MA$GT$17hd7d1e903edf4c82bE*
-    .text*._ZN4core3ptr141drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$$RF$$u5b$u8$u3b$$u20$32$u5d$$C$$RF$a2a_sidecar..envelope..address..Agent$GT$$GT$17hbac15ca7596b0541E*
-    .text*._ZN4core3ptr161drop_in_place$LT$encoding_rs_io..DecodeReaderBytes$LT$serde_saphyr..de..buffered_input..CheckedReader$LT$$RF$$u5b$u8$u5d$$GT$$C$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17h4598aafcf1691307E*
-    .text*._ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$alloc..vec..into_iter..IntoIter$LT$alloc..vec..Vec$LT$clap_builder..util..any_value..AnyValue$GT$$GT$$GT$$GT$17heb44fd6ce229fd5dE*
-    .text*._ZN4core3ptr178drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$alloc..vec..into_iter..IntoIter$LT$core..option..Option$LT$clap_builder..builder..styled_str..StyledStr$GT$$GT$$GT$$GT$17h00bed79d281c69deE*
-    .text*._ZN4core3ptr182drop_in_place$LT$granit_parser..input..buffered..FallibleBufferedInput$LT$serde_saphyr..de..buffered_input..ChunkedChars$LT$alloc..boxed..Box$LT$dyn$u20$std..io..Read$GT$$GT$$GT$$GT$17h4e40819c04c46250E*
-    .text*._ZN4core3ptr185drop_in_place$LT$a2a_sidecar..transport..http2_client..Pool..connect$LT$a2a_sidecar..outbound..instance..Instance..open..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h64f29ac8ed6926e3E*
-    .text*._ZN4core3ptr190drop_in_place$LT$hyper..client..dispatch..Sender$LT$http..request..Request$LT$a2a_sidecar..transport..body..Body$GT$$C$http..response..Response$LT$hyper..body..incoming..Incoming$GT$$GT$$GT$17hb32f20f78cabea6eE*
-    .text*._ZN4core3ptr191drop_in_place$LT$hyper..proto..h1..conn..Conn$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..socket..Listening$GT$$C$bytes..bytes..Bytes$C$hyper..proto..h1..role..Client$GT$$GT$17h511953ad833bbb79E*
-    .text*._ZN4core3ptr192drop_in_place$LT$hyper..client..dispatch..Receiver$LT$http..request..Request$LT$a2a_sidecar..transport..body..Body$GT$$C$http..response..Response$LT$hyper..body..incoming..Incoming$GT$$GT$$GT$17hfdcf97c8dd215030E*
-    .text*._ZN4core3ptr193drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$alloc..boxed..Box$LT$dyn$u20$core..ops..function..FnOnce$LT$$LP$$RP$$GT$$u2b$Output$u20$$u3d$$u20$$LP$$RP$$u2b$core..marker..Send$GT$$GT$$GT$17h9904248012e6d334E*
-    .text*._ZN4core3ptr193drop_in_place$LT$tokio_rustls..common..handshake..MidHandshake$LT$tokio_rustls..client..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$$GT$17h87c16c17dc221fa0E*
-    .text*._ZN4core3ptr193drop_in_place$LT$tokio_rustls..common..handshake..MidHandshake$LT$tokio_rustls..server..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$$GT$17h7c5b2998acd3cfb7E*
-    .text*._ZN4core3ptr204drop_in_place$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..socket..Listening$GT$$C$a2a_sidecar..transport..body..Body$GT$$GT$17hd1ca80bd96fe5c67E*
-    .text*._ZN4core3ptr216drop_in_place$LT$a2a_sidecar..store..Store..run$LT$$LP$$RP$$C$a2a_sidecar..delivery..upkeep..$LT$impl$u20$a2a_sidecar..delivery..Delivery$GT$..keep_up..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hfbf25939f3c91460E*
-    .text*._ZN4core3ptr247drop_in_place$LT$tokio..sync..mpsc..unbounded..UnboundedReceiver$LT$hyper..client..dispatch..Envelope$LT$http..request..Request$LT$a2a_sidecar..transport..body..Body$GT$$C$http..response..Response$LT$hyper..body..incoming..Incoming$GT$$GT$$GT$$GT$17h05791516d6f80552E*
-    .text*._ZN4core3ptr249drop_in_place$LT$a2a_sidecar..transport..greeting..respond$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$LT$i32$GT$$GT$17h5ee6dd2e8f5ca0fbE*
-    .text*._ZN4core3ptr251drop_in_place$LT$a2a_sidecar..store..Store..insist$LT$$LP$$RP$$C$a2a_sidecar..workflow..upkeep..$LT$impl$u20$a2a_sidecar..workflow..Workflows$GT$..keep_time..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h47df81bd94faabc0E*
-    .text*._ZN4core3ptr320drop_in_place$LT$tokio..runtime..task..core..Cell$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..socket..Listening$GT$$C$a2a_sidecar..transport..body..Body$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17hb6b40c5c5b65d33dE*
-    .text*._ZN4core3ptr32drop_in_place$LT$want..Taker$GT$17hea397c7b0549f35aE*
-    .text*._ZN4core3ptr35drop_in_place$LT$http..uri..Uri$GT$17h6711727ea647eb1aE*
-    .text*._ZN4core3ptr40drop_in_place$LT$rcgen..error..Error$GT$17heb15c1d7e451c980E*
-    .text*._ZN4core3ptr41drop_in_place$LT$rustls..error..Error$GT$17hd4efe79afdf5b14fE*
-    .text*._ZN4core3ptr41drop_in_place$LT$webpki..error..Error$GT$17h1a80446d4ec5dd59E*
-    .text*._ZN4core3ptr41drop_in_place$LT$webpki..error..Error$GT$17h4a9041be293775a5E*
-    .text*._ZN4core3ptr42drop_in_place$LT$http..response..Parts$GT$17h800ad5057fb5768cE*
-    .text*._ZN4core3ptr43drop_in_place$LT$rusqlite..error..Error$GT$17hd745e1fef49c4a33E*
-    .text*._ZN4core3ptr45drop_in_place$LT$rcgen..DistinguishedName$GT$17hc1418799c4a3e0a7E*
-    .text*._ZN4core3ptr45drop_in_place$LT$rcgen..key_pair..KeyPair$GT$17hb15db83537cd37a6E*
-    .text*._ZN4core3ptr45drop_in_place$LT$serde_json..value..Value$GT$17ha773457af5de5af5E*
-    .text*._ZN4core3ptr48drop_in_place$LT$x509_parser..x509..X509Name$GT$17hef52d939602a1760E*
-    .text*._ZN4core3ptr49drop_in_place$LT$granit_parser..parser..Event$GT$17hc6d860c10a62955aE*
-    .text*._ZN4core3ptr49drop_in_place$LT$serde_saphyr..de..events..Ev$GT$17h571430c09504c737E*
-    .text*._ZN4core3ptr49drop_in_place$LT$serde_saphyr..de..events..Ev$GT$17hd5812d1263f91b21E*
-    .text*._ZN4core3ptr51drop_in_place$LT$rusqlite..statement..Statement$GT$17h6e574f55b73ac09aE*
-    .text*._ZN4core3ptr51drop_in_place$LT$rusqlite..statement..Statement$GT$17hcbac1b224f07b63dE*
-    .text*._ZN4core3ptr51drop_in_place$LT$rustls..hash_hs..HandshakeHash$GT$17ha2dfde2bc075acc9E*
-    .text*._ZN4core3ptr52drop_in_place$LT$clap_builder..builder..arg..Arg$GT$17h3e9ebf4d9cf5e51cE*
-    .text*._ZN4core3ptr53drop_in_place$LT$rusqlite..cache..CachedStatement$GT$17h7d58f87211e09ae4E*
-    .text*._ZN4core3ptr53drop_in_place$LT$tokio..runtime..builder..Builder$GT$17hac0654568ca1f09aE*
-    .text*._ZN4core3ptr54drop_in_place$LT$a2a_sidecar..config..yaml..Origin$GT$17h3373e1d594899b91E*
-    .text*._ZN4core3ptr54drop_in_place$LT$granit_parser..scanner..TokenType$GT$17hcce7f7ec071e2046E*
-    .text*._ZN4core3ptr54drop_in_place$LT$webpki..verify_cert..VerifiedPath$GT$17h965a9f57bc5b8841E*
-    .text*._ZN4core3ptr55drop_in_place$LT$$u5b$serde_json..value..Value$u5d$$GT$17h78cb27902a26b088E*
-    .text*._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..transport..body..Body$GT$17h06c2b349181a4b21E*
-    .text*._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..transport..call..Head$GT$17h576644f8a4e41252E*
-    .text*._ZN4core3ptr569drop_in_place$LT$core..iter..adapters..map..Map$LT$core..iter..adapters..GenericShunt$LT$core..iter..adapters..map..Map$LT$core..iter..adapters..enumerate..Enumerate$LT$alloc..vec..into_iter..IntoIter$LT$serde_saphyr..spanned..Spanned$LT$a2a_sidecar..config..yaml..Node$GT$$GT$$GT$$C$a2a_sidecar..config..yaml..Node..into_value..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$core..result..Result$LT$core..convert..Infallible$C$a2a_sidecar..config..yaml..Invalid$GT$$GT$$C$$LT$serde_json..value..Value$u20$as$u20$core..convert..Into$LT$serde_json..value..Value$GT$$GT$..into$GT$$GT$17h2946d60d01448538E*
-    .text*._ZN4core3ptr57drop_in_place$LT$a2a_sidecar..transport..body..Source$GT$17h9fe6220e656a7981E*
-    .text*._ZN4core3ptr57drop_in_place$LT$serde_saphyr..de..key_nodes..KeyNode$GT$17habc024683c563d30E*
-    .text*._ZN4core3ptr58drop_in_place$LT$alloc..vec..Vec$LT$rcgen..SanType$GT$$GT$17ha0cd83b63091def6E*
-    .text*._ZN4core3ptr58drop_in_place$LT$rcgen..certificate..CertificateParams$GT$17h6aec3410a6de4dd2E*
-    .text*._ZN4core3ptr58drop_in_place$LT$rustls..msgs..message..MessagePayload$GT$17h2303cefa8b45db47E*
-    .text*._ZN4core3ptr59drop_in_place$LT$der_parser..ber..ber..BerObjectContent$GT$17hedc6c34f9946b563E*
-    .text*._ZN4core3ptr60drop_in_place$LT$a2a_sidecar..listen..exchange..Exchange$GT$17h4844384177f9a8b4E*
-    .text*._ZN4core3ptr60drop_in_place$LT$clap_builder..builder..command..Command$GT$17h81571b1bb583579fE*
-    .text*._ZN4core3ptr60drop_in_place$LT$serde_saphyr..anchor_store..AnchorStore$GT$17he990a0e434dcc2deE*
-    .text*._ZN4core3ptr61drop_in_place$LT$a2a_sidecar..outbound..attempt..Download$GT$17h858839141b549d16E*
-    .text*._ZN4core3ptr61drop_in_place$LT$rustls..crypto..aws_lc_rs..hash..Context$GT$17h53d62f0dc0d0f126E*
-    .text*._ZN4core3ptr62drop_in_place$LT$clap_builder..parser..parser..ParseResult$GT$17h76d626ede1f0854eE*
-    .text*._ZN4core3ptr62drop_in_place$LT$rustls..msgs..handshake..ClientExtensions$GT$17h1115b18f920bd295E*
-    .text*._ZN4core3ptr62drop_in_place$LT$rustls..msgs..handshake..HandshakePayload$GT$17he7b077c8dff8125dE*
-    .text*._ZN4core3ptr62drop_in_place$LT$rustls..msgs..handshake..ServerExtensions$GT$17h9088f59e8ecf7fccE*
-    .text*._ZN4core3ptr62drop_in_place$LT$serde_saphyr..de..live_events..LiveEvents$GT$17h2eb86977382308b4E*
-    .text*._ZN4core3ptr62drop_in_place$LT$x509_parser..certificate..X509Certificate$GT$17hae5935dc14ba5882E*
-    .text*._ZN4core3ptr63drop_in_place$LT$rustls..client..common..ClientHelloDetails$GT$17hadeaa39fce6b511fE*
-    .text*._ZN4core3ptr63drop_in_place$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$GT$17h22b4ec75a70835f1E*
-    .text*._ZN4core3ptr64drop_in_place$LT$serde_saphyr..de..key_nodes..KeyFingerprint$GT$17hc61986286f937a80E*
-    .text*._ZN4core3ptr64drop_in_place$LT$serde_saphyr..de..live_events..GranitParser$GT$17h4ea857ae505fec25E*
-    .text*._ZN4core3ptr65drop_in_place$LT$rusqlite..util..param_cache..ParamIndexCache$GT$17h7c98e1d5e2abd677E*
-    .text*._ZN4core3ptr65drop_in_place$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigner$GT$17h7a241f110b8ce411E*
-    .text*._ZN4core3ptr69drop_in_place$LT$serde_saphyr..de..deserializer..YamlDeserializer$GT$17hcfc94e0f9ad7554fE*
-    .text*._ZN4core3ptr70drop_in_place$LT$x509_parser..extensions..generalname..GeneralName$GT$17h13bb3eb9e36deed5E*
-    .text*._ZN4core3ptr72drop_in_place$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$GT$17hc6bcfe50df4c2109E*
-    .text*._ZN4core3ptr74drop_in_place$LT$rustls..crypto..aws_lc_rs..tls12..GcmMessageEncrypter$GT$17h6ec56ca02e9fcf48E*
-    .text*._ZN4core3ptr74drop_in_place$LT$rustls..msgs..handshake..CertificateRequestExtensions$GT$17h68cd49ee72d42f53E*
-    .text*._ZN4core3ptr75drop_in_place$LT$alloc..vec..Vec$LT$der_parser..ber..ber..BerObject$GT$$GT$17hd39b086e74005592E*
-    .text*._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..arg_matches..ArgMatches$GT$17h9a844aabab46be51E*
-    .text*._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..matched_arg..MatchedArg$GT$17hac6b2feb5f366583E*
-    .text*._ZN4core3ptr75drop_in_place$LT$rustls..client..handy..cache..ClientSessionMemoryCache$GT$17h58c53ae0cd59b30cE*
-    .text*._ZN4core3ptr75drop_in_place$LT$rustls..server..handy..cache..ServerSessionMemoryCache$GT$17h0122e9e9ca3a48f9E*
-    .text*._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$a2a_sidecar..envelope..address..Topic$GT$$GT$17h302ec7be674dc222E*
-    .text*._ZN4core3ptr83drop_in_place$LT$a2a_sidecar..admin..Admin..answer..$u7b$$u7b$closure$u7d$$u7d$$GT$17h4b994615c603228dE*
-    .text*._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..command..Command$GT$$GT$17h9a2f2683839ad6b7E*
-    .text*._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..command..Command$GT$$GT$17he6ffb783292508a5E*
-    .text*._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..util..any_value..AnyValue$GT$$GT$17h80cea23eb935182aE*
-    .text*._ZN4core3ptr84drop_in_place$LT$alloc..vec..Vec$LT$$LP$i32$C$signal_hook_registry..Slot$RP$$GT$$GT$17h6ab4b9dc9ed0df97E*
-    .text*._ZN4core3ptr84drop_in_place$LT$alloc..vec..drain..Drain$LT$crossbeam_channel..waker..Entry$GT$$GT$17h71d33639fae309fdE*
-    .text*._ZN4core3ptr84drop_in_place$LT$crossbeam_channel..channel..Sender$LT$tracing_appender..Msg$GT$$GT$17h929143ab513553fdE*
-    .text*._ZN4core3ptr85drop_in_place$LT$a2a_sidecar..transport..tls..accept..$u7b$$u7b$closure$u7d$$u7d$$GT$17h2c6ee5989ecf5dd6E*
-    .text*._ZN4core3ptr86drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..arg_group..ArgGroup$GT$$GT$17h933ecdead2968b42E*
-    .text*._ZN4core3ptr90drop_in_place$LT$a2a_sidecar..sidecar..route_center..join..$u7b$$u7b$closure$u7d$$u7d$$GT$17h0e9c9fb51997979cE*
-    .text*._ZN4core3ptr91drop_in_place$LT$a2a_sidecar..transport..tls..connect_with..$u7b$$u7b$closure$u7d$$u7d$$GT$17hdabf996381e91ebbE*
-    .text*._ZN4core3ptr91drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$rustls..client..tls13..KeyShare$GT$$GT$17h97e67d64ed0e5904E*
-    .text*._ZN4core3ptr92drop_in_place$LT$a2a_sidecar..inbound..upload..Upload..mind..$u7b$$u7b$closure$u7d$$u7d$$GT$17h38e1f6891990e5a3E*
-    .text*._ZN4core3ptr93drop_in_place$LT$alloc..collections..vec_deque..VecDeque$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17habf006e51ccdf1f0E*
-    .text*._ZN4core3ptr97drop_in_place$LT$a2a_sidecar..outbound..instance..Instance..open..$u7b$$u7b$closure$u7d$$u7d$$GT$17h2f2430cd7eac2dc1E*
-    .text*._ZN4core3ptr98drop_in_place$LT$alloc..collections..btree..set..BTreeSet$LT$alloc..borrow..Cow$LT$str$GT$$GT$$GT$17h840ef3df6073ef40E*
-    .text*._ZN4core3ptr99drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$a2a_sidecar..delivery..pending..Pending$GT$$GT$17h1091a5c71cd76aa6E*
-    .text*._ZN4core3str21_$LT$impl$u20$str$GT$10split_once17ha07594c1784b232fE*
-    .text*._ZN4core3str21_$LT$impl$u20$str$GT$12trim_matches17h2c1747cc6ee91ef4E*
-    .text*._ZN4core4hash11BuildHasher8hash_one17h1b145e132e3c3e8fE*
-    .text*._ZN4core4hash11BuildHasher8hash_one17h26a60df98fe31826E*
-    .text*._ZN4core4hash11BuildHasher8hash_one17h29cdef67cab07fbcE*
-    .text*._ZN4core4hash11BuildHasher8hash_one17h4631a97417a852a5E*
-    .text*._ZN4core4hash11BuildHasher8hash_one17h6f7d462fc9b3b7f7E*
-    .text*._ZN4core4hash11BuildHasher8hash_one17h895fd8716d158088E*
-    .text*._ZN4core4hash11BuildHasher8hash_one17h977c88d52bca3c29E*
-    .text*._ZN4core4hash11BuildHasher8hash_one17ha7e6d7e8f677ab8cE*
-    .text*._ZN4core4hash11BuildHasher8hash_one17hc79d7cfc1be8be6fE*
-    .text*._ZN4core4hash11BuildHasher8hash_one17hde3f8b0de5e8d83cE*
-    .text*._ZN4core4iter6traits12double_ended19DoubleEndedIterator5rfind5check28_$u7b$$u7b$closure$u7d$$u7d$17h61e8744c88fd332cE*
-    .text*._ZN4core4iter8adapters10filter_map19filter_map_try_fold28_$u7b$$u7b$closure$u7d$$u7d$17h04692d7639387bf4E*
-    .text*._ZN4http3uri4path12PathAndQuery11from_shared17h9aa631f05b88be6aE*
-    .text*._ZN4http6header3map18HeaderMap$LT$T$GT$11try_append217h047a3683eb0ff5b9E*
-    .text*._ZN4http6header3map18HeaderMap$LT$T$GT$11try_insert217h7ee04594eada477aE*
-    .text*._ZN4http6header3map18HeaderMap$LT$T$GT$11try_reserve17h13584d7576f49572E*
-    .text*._ZN4http6header3map18HeaderMap$LT$T$GT$4find17h967269e264ff8554E*
-    .text*._ZN4http6header3map18HeaderMap$LT$T$GT$6insert17h08bd66929f4a75b6E*
-    .text*._ZN4http6header3map18HeaderMap$LT$T$GT$6remove17h019047696a19f72dE*
-    .text*._ZN4http6header3map18HeaderMap$LT$T$GT$8try_grow17h990b5904df6af309E*
-    .text*._ZN4http6header3map18HeaderMap$LT$T$GT$8try_grow17hc164debbf3984f17E*
-    .text*._ZN4http6header4name10HeaderName14from_lowercase17h9741cbf81ffa4871E*
-    .text*._ZN4http6header4name9parse_hdr17h45f322478888cb42E*
-    .text*._ZN4rand4rngs6thread3rng17h7e831fca6bde8002E*
-    .text*._ZN4sha26sha25611compress25617hda039f1bdf889d5cE*
-    .text*._ZN4sha26sha25611shani_cpuid8init_get10init_inner17h0a9f5c5a528a0043E*
-    .text*._ZN4time16offset_date_time14OffsetDateTime17checked_to_offset17h51ebc9c05b2aa500E*
-    .text*._ZN50_$LT$$RF$mut$u20$W$u20$as$u20$core..fmt..Write$GT$9write_fmt17h44b71148f14e8b1fE*
-    .text*._ZN50_$LT$$RF$mut$u20$W$u20$as$u20$core..fmt..Write$GT$9write_str17h248483ee494ad9e5E*
-    .text*._ZN52_$LT$$RF$str$u20$as$u20$serde_core..de..Expected$GT$3fmt17h246828bd09e608c1E*
-    .text*._ZN55_$LT$T$u20$as$u20$asn1_rs..traits..FromDer$LT$E$GT$$GT$8from_der17he029ec201431cb02E*
-    .text*._ZN59_$LT$webpki..error..Error$u20$as$u20$core..clone..Clone$GT$5clone17hb0cc00d178772383E*
-    .text*._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$6insert17ha9e7ef19c2660bdeE*
-    .text*._ZN5alloc11collections5btree3map25IntoIter$LT$K$C$V$C$A$GT$10dying_next17hc9e55ebe3661ac44E*
-    .text*._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$10insert_mut17hdde68e987d3dfb06E*
-    .text*._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h0d24371f749a9231E*
-    .text*._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h1c4f4970c23d7a60E*
-    .text*._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h81bc0c36204f8a59E*
-    .text*._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17hc647e1bf2a7fef90E*
-    .text*._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$9wrap_copy17h43b220d925c958e0E*
-    .text*._ZN5alloc2rc15Rc$LT$T$C$A$GT$9drop_slow17h144ea198b2cf86e2E*
-    .text*._ZN5alloc3str21_$LT$impl$u20$str$GT$7replace17hf7949bdc62860f83E*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h15f422f0fd4a6823E*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h4592bbf2f8cf2438E*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h51177b808c6046a5E*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h5b1ed511b353965cE*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h98d626442071bf9eE*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17ha11f72f9bb40928eE*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hdb47d1f062f1a688E*
-    .text*._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hdd46db3cc138033dE*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h00d8e17dd543b6fdE*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h01ee3f9767ba06f6E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h028accbdb485a738E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h098fececdbf75186E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h10eef996d59f9c56E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h12ceac4de23e9993E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h135ba6cf183e67e7E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h14644403d8cd5700E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h15b63c963b1b67dfE*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h176d210c86233ce3E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h1800f8107953f331E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h252c9293dac852f1E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h25bbc4b56979fc8fE*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h27ae2547b2b5fba0E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h2c017777e9771135E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h3179773f819c3137E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h453ab073f1c4da36E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h4f3232cbedf8f5e9E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h516f92e6091099e7E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h53edca0caf268e17E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h55119659901bab57E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h563343c1752257e7E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h7a30c66580322400E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h82ebca0e6c1c1cd9E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h8decf96e525d1a51E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h97b3fc6889d493bbE*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17ha481ff2dae7690efE*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17ha88004aeb8889fe0E*
-    .text*._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17hcb7949a7f897607bE*
-    .text*._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h098fa6f49cf60075E*
-    .text*._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17hf8c316860e5e5452E*
-    .text*._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$7reserve21do_reserve_and_handle17h014753cb2cb724f1E*
-    .text*._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$7reserve21do_reserve_and_handle17h86e4a45ab6ee67e2E*
-    .text*._ZN5rcgen11certificate11Certificate3pem17hf1d01b5c1e721e02E*
-    .text*._ZN5rcgen11certificate17CertificateParams15write_key_usage17hfa6d097bc228cbc5E*
-    .text*._ZN5rcgen11certificate17CertificateParams16write_extensions17hd1fb00f26de23141E*
-    .text*._ZN5rcgen11certificate17CertificateParams19write_ca_extensions17h0f92e5c6ecf15a1eE*
-    .text*._ZN5rcgen11certificate17CertificateParams23write_subject_alt_names17h82ec4006d0aed882E*
-    .text*._ZN5rcgen11certificate17CertificateParams24write_extended_key_usage17h56668e7df7220932E*
-    .text*._ZN5rcgen11certificate17CertificateParams3new17h38ecd15f0bba6f4dE*
-    .text*._ZN5rcgen15KeyUsagePurpose8from_u1617hbe9eda0e13619552E*
-    .text*._ZN5rcgen17DistinguishedName9from_name17hed01cb41705ebb07E*
-    .text*._ZN5rcgen24write_distinguished_name17h7fb0a02dbce4dadbE*
-    .text*._ZN5rcgen27write_dt_utc_or_generalized17hb1bc8c3c2fc896c8E*
-    .text*._ZN5rcgen35write_x509_authority_key_identifier17h0d13d218b11ddf70E*
-    .text*._ZN5rcgen8key_pair7KeyPair12generate_for17h11cadeab5ef83019E*
-    .text*._ZN5rcgen8key_pair7KeyPair13serialize_pem17h54c01416b796ed7aE*
-    .text*._ZN5rcgen9ring_like16ecdsa_from_pkcs817he62f58831ee4756fE*
-    .text*._ZN5rcgen9ring_like26ecdsa_from_private_key_der17hb48e4adfd10b50baE*
-    .text*._ZN5rcgen9sign_algo18SignatureAlgorithm15write_alg_ident17h02b2a2c30e8d9c03E*
-    .text*._ZN5rcgen9sign_algo18SignatureAlgorithm19write_oids_sign_alg17h5d4e544109067dd4E*
-    .text*._ZN5tokio2io12poll_evented20PollEvented$LT$E$GT$17new_with_interest17h52c5223b95ea013aE*
-    .text*._ZN5tokio3net3tcp6stream9TcpStream9peer_addr17hadbfad38e8d0e8d5E*
-    .text*._ZN5tokio3net3tcp8listener11TcpListener10local_addr17ha79418c623d74f59E*
-    .text*._ZN5tokio4sync4mpsc4chan15Rx$LT$T$C$S$GT$4recv17hefd0a8ca6d946d3bE*
-    .text*._ZN5tokio4sync4mpsc4list11Rx$LT$T$GT$3pop17hc6a5250b67711b47E*
-    .text*._ZN5tokio4sync4mpsc4list11Rx$LT$T$GT$3pop17hfbbc94bbb943f443E*
-    .text*._ZN5tokio4sync4task12atomic_waker11AtomicWaker15register_by_ref17h2ed8ca64ec74f688E*
-    .text*._ZN5tokio4sync5mutex14Mutex$LT$T$GT$4lock28_$u7b$$u7b$closure$u7d$$u7d$17he3a3cded86cde606E*
-    .text*._ZN5tokio4sync5watch10big_notify9BigNotify14notify_waiters17h991dc7aef109db25E*
-    .text*._ZN5tokio4sync5watch12changed_impl28_$u7b$$u7b$closure$u7d$$u7d$17hbc1e060d7808cb59E*
-    .text*._ZN5tokio4sync5watch17Receiver$LT$T$GT$7changed28_$u7b$$u7b$closure$u7d$$u7d$17hf0ab73a124546708E*
-    .text*._ZN5tokio4sync6notify11NotifyGuard14notify_waiters17he899eca16c2812edE*
-    .text*._ZN5tokio4sync6notify6Notify14notify_waiters17h73fb7b31370e864aE*
-    .text*._ZN5tokio4sync7oneshot15Sender$LT$T$GT$4send17h1172233b579aead8E*
-    .text*._ZN5tokio4time5clock5Clock3now17h5673b05bc455ee55E*
-    .text*._ZN5tokio4util4rand2rt16RngSeedGenerator9next_seed17h64403c7f5965d407E*
-    .text*._ZN5tokio4util4rand7RngSeed3new17h6c13cd2580801c8aE*
-    .text*._ZN5tokio6macros7support12thread_rng_n17h128233c592c86fadE*
-    .text*._ZN5tokio6signal4unix18signal_with_handle17h6416d4bef49261a1E*
-    .text*._ZN5tokio6signal4unix6signal17haac4e72169703525E*
-    .text*._ZN5tokio6signal8registry7globals17hc72c59ef87c6cadaE*
-    .text*._ZN5tokio7runtime4task3raw15try_read_output17h70861b4be5e880e5E*
-    .text*._ZN5tokio7runtime4task3raw4poll17h037b4284588e7b04E*
-    .text*._ZN5tokio7runtime4task3raw4poll17h47374e5bf9e9c2e3E*
-    .text*._ZN5tokio7runtime4task3raw4poll17h47ad041efa01ef21E*
-    .text*._ZN5tokio7runtime4task3raw4poll17h717675d6a36dee6eE*
-    .text*._ZN5tokio7runtime4task3raw4poll17ha4be03e553886d55E*
-    .text*._ZN5tokio7runtime4task3raw4poll17hae79d7c776eb6bb1E*
-    .text*._ZN5tokio7runtime4task3raw4poll17hfa008761e95a5a9fE*
-    .text*._ZN5tokio7runtime4task3raw4poll17hfc83cbe1edb5c944E*
-    .text*._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h27d797b4d39bec9fE*
-    .text*._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17hd2f1779d0eaea66eE*
-    .text*._ZN5tokio7runtime6driver6Driver3new17hafee23a2aece7b82E*
-    .text*._ZN5tokio7runtime6handle6Handle5enter17h618ed32370ab7eb6E*
-    .text*._ZN5tokio7runtime6handle6Handle7current17h238f9ff790d3cafaE*
-    .text*._ZN5tokio7runtime7builder7Builder3new17h08dd615ede3741ceE*
-    .text*._ZN5tokio7runtime7builder7Builder5build17hb80120a819dab1ebE*
-    .text*._ZN5tokio7runtime7context5defer17hd7c7e242aac357c0E*
-    .text*._ZN5tokio7runtime7metrics5batch12MetricsBatch30end_processing_scheduled_tasks17hc9b355a0a58ac5c3E*
-    .text*._ZN5tokio7runtime7metrics5batch12MetricsBatch32start_processing_scheduled_tasks17h909d034d1ba81353E*
-    .text*._ZN5tokio7runtime7metrics6worker13WorkerMetrics13set_thread_id17h839b7c07cb23db0dE*
-    .text*._ZN5tokio7runtime8blocking20create_blocking_pool17h32504274a9cc33b9E*
-    .text*._ZN5tokio7runtime9scheduler14current_thread10drop_waker17h16bcbfc21ab7c05dE*
-    .text*._ZN5tokio7runtime9scheduler14current_thread11clone_waker17h2dfd5cec1fd698ecE*
-    .text*._ZN5tokio7runtime9scheduler14current_thread11wake_by_val17h3a3c0486adbb49e6E*
-    .text*._ZN5tokio7runtime9scheduler14current_thread134_$LT$impl$u20$tokio..runtime..task..Schedule$u20$for$u20$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$8schedule28_$u7b$$u7b$closure$u7d$$u7d$17hb1d5e6f4300d0e2aE*
-    .text*._ZN5tokio7runtime9scheduler14current_thread6Handle11wake_by_ref17he4d038d6b78efecdE*
-    .text*._ZN5tokio7runtime9scheduler14current_thread7Context13park_internal17hdcd3b25647e9e239E*
-    .text*._ZN5tokio7runtime9scheduler5defer5Defer5defer17h80fd9cc46bbd9d8eE*
-    .text*._ZN5yasna6writer9DERWriter11with_length17h2767c1ac42fe215dE*
-    .text*._ZN5yasna6writer9DERWriter11write_bytes17ha0f3086ba9522262E*
-    .text*._ZN5yasna6writer9DERWriter12write_length17hf113219bc4e8628eE*
-    .text*._ZN5yasna6writer9DERWriter14write_sequence17h7456beb7e12215cfE*
-    .text*._ZN5yasna6writer9DERWriter16write_ia5_string17h548cad7897c3d4d8E*
-    .text*._ZN5yasna6writer9DERWriter16write_identifier17h686ad9e1571de2fcE*
-    .text*._ZN5yasna6writer9DERWriter17write_utf8_string17he19a51407627ef99E*
-    .text*._ZN5yasna6writer9DERWriter18write_bigint_bytes17hf3d38fb3fae7c34dE*
-    .text*._ZN5yasna6writer9DERWriter18write_bitvec_bytes17h78cc8c81d2d0485bE*
-    .text*._ZN5yasna6writer9DERWriter9write_oid17h78f4690362a53496E*
-    .text*._ZN60_$LT$serde_core..format..Buf$u20$as$u20$core..fmt..Write$GT$9write_str17ha9ea0def2ea98e6cE*
-    .text*._ZN61_$LT$$u5b$V$u5d$$u20$as$u20$alloc..slice..Concat$LT$T$GT$$GT$6concat17h5a094a5c3f7ac11dE*
-    .text*._ZN63_$LT$h2..share..RecvStream$u20$as$u20$core..ops..drop..Drop$GT$4drop17hc7f7a39682ed0d0aE*
-    .text*._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h0328a7c86a85813fE*
-    .text*._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h57fcaca3f89d3e6aE*
-    .text*._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h88afd6f7b2013e3fE*
-    .text*._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h8b1784d03f632a36E*
-    .text*._ZN67_$LT$core..fmt..Arguments$u20$as$u20$tracing_core..field..Value$GT$6record17h32600cf2933cca22E*
-    .text*._ZN68_$LT$asn1_rs..header..Header$u20$as$u20$asn1_rs..traits..FromBer$GT$8from_ber17hf4061d9addf9a20eE*
-    .text*._ZN68_$LT$asn1_rs..header..Header$u20$as$u20$asn1_rs..traits..FromDer$GT$8from_der17hb6c739a3c4139262E*
-    .text*._ZN69_$LT$$RF$str$u20$as$u20$http..header..map..as_header_name..Sealed$GT$4find17h7d94b3e3b0bcbd21E*
-    .text*._ZN69_$LT$aws_lc_rs..agreement..KeyInner$u20$as$u20$core..clone..Clone$GT$5clone17h0ae701df40b78bb7E*
-    .text*._ZN69_$LT$rustls..key_log..NoKeyLog$u20$as$u20$rustls..key_log..KeyLog$GT$8will_log17h446d1591eca51eb7E*
-    .text*._ZN6base646engine6Engine6encode5inner17h4ccf094844c2a340E*
-    .text*._ZN6memchr4arch6x86_644avx26memchr3One9rfind_raw17hbe7cf02206c7a018E*
-    .text*._ZN6memchr4arch6x86_646memchr11memrchr_raw6detect17ha1aa96a0bb5c25f2E*
-    .text*._ZN6memchr4arch6x86_646memchr11memrchr_raw9find_avx217h5398df4999c6c3d9E*
-    .text*._ZN6memchr4arch6x86_646memchr9count_raw6detect17hcc57f2ac97167fe3E*
-    .text*._ZN6memchr4arch6x86_646memchr9count_raw9find_avx217h5dce74684d9c6febE*
-    .text*._ZN6rustls12common_state11CommonState17queue_tls_message17hd9135d7ea91b2206E*
-    .text*._ZN6rustls12common_state11CommonState20send_single_fragment17h769fb6ab337d2cb8E*
-    .text*._ZN6rustls12common_state11CommonState22start_outgoing_traffic17hc9176265bd6cce6fE*
-    .text*._ZN6rustls12common_state11CommonState8send_msg17hacd4282625eeb978E*
-    .text*._ZN6rustls12common_state24HandshakeFlight$LT$_$GT$3add17h5b297ec4ba6755d2E*
-    .text*._ZN6rustls4msgs4base89_$LT$impl$u20$rustls..msgs..codec..Codec$u20$for$u20$rustls_pki_types..CertificateDer$GT$6encode17h813c19a106a75777E*
-    .text*._ZN6rustls4msgs5codec10ListLength4read17h3ea808165abbda03E*
-    .text*._ZN6rustls4msgs5codec20LengthPrefixedBuffer3new17hd313dac73902b330E*
-    .text*._ZN6rustls4msgs7message14MessagePayload6encode17h41e02b06f1ac5f0eE*
-    .text*._ZN6rustls4msgs7message8outbound14OutboundChunks11copy_to_vec17h6fc426630d4ebc25E*
-    .text*._ZN6rustls4msgs7message8outbound15PrefixedPayload13with_capacity17h9f5d22bd5baa6223E*
-    .text*._ZN6rustls4msgs8deframer7buffers17DeframerVecBuffer4read17h03ab38e8a7d63964E*
-    .text*._ZN6rustls4msgs8deframer9handshake17HandshakeDeframer13input_message17hf539e051f5c0d829E*
-    .text*._ZN6rustls4msgs8deframer9handshake17HandshakeDeframer8coalesce17hc4fcdddc17b2eacfE*
-    .text*._ZN6rustls4msgs9handshake16CertificateChain10into_owned17hcd8bca4803224fd2E*
-    .text*._ZN6rustls4msgs9handshake16ClientExtensions12collect_used17h5e885cc1ad1861cfE*
-    .text*._ZN6rustls4msgs9handshake16ClientExtensions33used_extensions_in_encoding_order17h5a9107e2d07abef4E*
-    .text*._ZN6rustls4msgs9handshake16ServerExtensions12contains_any17h8dfa2d86b710444aE*
-    .text*._ZN6rustls4msgs9handshake18ClientHelloPayload14payload_encode17h29942ff39d51ae2fE*
-    .text*._ZN6rustls4msgs9handshake23CertificatePayloadTls133new17hd38afec4c8121e7cE*
-    .text*._ZN6rustls4msgs9handshake23HandshakeMessagePayload14payload_encode17hf94cbcd565f1eddfE*
-    .text*._ZN6rustls4x5099asn1_wrap17h9b28613bf7b6380fE*
-    .text*._ZN6rustls5enums87_$LT$impl$u20$core..convert..From$LT$rustls..enums..CipherSuite$GT$$u20$for$u20$u16$GT$4from17h3910bfd4a2d3332fE*
-    .text*._ZN6rustls5tls1312key_schedule11KeySchedule20derive_logged_secret17h339d7359d61ef539E*
-    .text*._ZN6rustls5tls1312key_schedule11KeySchedule21derive_for_empty_hash17h4c1e36103444b5ffE*
-    .text*._ZN6rustls5tls1312key_schedule16KeyScheduleSuite13set_encrypter17ha65bb532fb157f95E*
-    .text*._ZN6rustls5tls1312key_schedule16KeyScheduleSuite16derive_decrypter17h9bf72abf46f04f63E*
-    .text*._ZN6rustls5tls1312key_schedule16KeyScheduleSuite16sign_verify_data17h2e24eb3d45684bbcE*
-    .text*._ZN6rustls5tls1312key_schedule23KeySchedulePreHandshake14into_handshake17h89eb1499ffd64b23E*
-    .text*._ZN6rustls5tls1312key_schedule25KeyScheduleBeforeFinished12into_traffic17hdc37384fb67513f7E*
-    .text*._ZN6rustls5tls1312key_schedule25KeyScheduleBeforeFinished3new17hae3349d312598942E*
-    .text*._ZN6rustls5tls1312key_schedule25KeyScheduleHandshakeStart14into_handshake17h9df0bc57e9f8922bE*
-    .text*._ZN6rustls5tls1312key_schedule26hkdf_expand_label_aead_key17he32c855da7ac4d42E*
-    .text*._ZN6rustls6client11client_conn103_$LT$impl$u20$rustls..conn..ConnectionCore$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10for_client17h2b39b893459257dbE*
-    .text*._ZN6rustls6client2hs21process_alpn_protocol17h9463aad689a6c423E*
-    .text*._ZN6rustls6client2hs27emit_client_hello_for_retry17hfed6aaaf9d775a1dE*
-    .text*._ZN6rustls6client5tls1322emit_certificate_tls1317h896c304ad0a7b5fdE*
-    .text*._ZN6rustls6client6common17ClientAuthDetails7resolve17hc26260efe1683eb6E*
-    .text*._ZN6rustls6client6common18ClientHelloDetails34server_sent_unsolicited_extensions17h71c6f4b21e715aefE*
-    .text*._ZN6rustls6client7builder140_$LT$impl$u20$rustls..builder..ConfigBuilder$LT$rustls..client..client_conn..ClientConfig$C$rustls..client..builder..WantsClientCert$GT$$GT$21with_client_auth_cert17h4e6ac2edff51fce1E*
-    .text*._ZN6rustls6client7builder140_$LT$impl$u20$rustls..builder..ConfigBuilder$LT$rustls..client..client_conn..ClientConfig$C$rustls..client..builder..WantsClientCert$GT$$GT$25with_client_cert_resolver17h98f52a75ca8a62beE*
-    .text*._ZN6rustls6crypto14CryptoProvider4fips17h07c29a48147fae42E*
-    .text*._ZN6rustls6crypto16SupportedKxGroup18start_and_complete17hf700594f60f8f432E*
-    .text*._ZN6rustls6crypto16SupportedKxGroup18usable_for_version17h3af2402931a639feE*
-    .text*._ZN6rustls6crypto17ActiveKeyExchange16hybrid_component17h2218ad964417b0f2E*
-    .text*._ZN6rustls6crypto6signer12CertifiedKey8from_der17h5a86e4f7c1c54d19E*
-    .text*._ZN6rustls6crypto9aws_lc_rs4sign15EcdsaSigningKey3new17hd13ed7f43d5aadc0E*
-    .text*._ZN6rustls6crypto9aws_lc_rs5tls1313AeadAlgorithm9decrypter17h80f979d5cb705553E*
-    .text*._ZN6rustls6crypto9aws_lc_rs5tls1313AeadAlgorithm9encrypter17hd51c6339ce1d7f3eE*
-    .text*._ZN6rustls6server11server_conn10connection16ServerConnection3new17h53d0eca7f2d41422E*
-    .text*._ZN6rustls6server2hs19ExtensionProcessing14process_common17h0f7f2fbbabb5c4d6E*
-    .text*._ZN6rustls6server2hs19ExtensionProcessing3new17h268937de0971cd04E*
-    .text*._ZN6rustls6server5tls1312client_hello27CompleteClientHelloHandling19handle_client_hello17h898890f35519f9e6E*
-    .text*._ZN6rustls6server7builder140_$LT$impl$u20$rustls..builder..ConfigBuilder$LT$rustls..server..server_conn..ServerConfig$C$rustls..server..builder..WantsServerCert$GT$$GT$16with_single_cert17hf4c1874147ab959bE*
-    .text*._ZN6rustls6vecbuf14ChunkVecBuffer7is_full17h8c3082cdd9694e0dE*
-    .text*._ZN6rustls6webpki15client_verifier25ClientCertVerifierBuilder5build17ha4ab9bfa1b292cb1E*
-    .text*._ZN6rustls6webpki6verify22verify_tls13_signature17hd368200b556baec0E*
-    .text*._ZN6rustls6webpki7anchors13RootCertStore3add17h82882cc553c38bc6E*
-    .text*._ZN6rustls7builder55ConfigBuilder$LT$S$C$rustls..builder..WantsVersions$GT$22with_protocol_versions17h8f912e91651d7145E*
-    .text*._ZN6rustls7hash_hs13HandshakeHash7add_raw17h8f2130a4530c238eE*
-    .text*._ZN6rustls7hash_hs19HandshakeHashBuffer11add_message17hd271d2e1ebb3e804E*
-    .text*._ZN6subtle9black_box17h01bcd58e94bcc2a8E*
-    .text*._ZN6webpki10end_entity13EndEntityCert16verify_for_usage17h705f271ef8815532E*
-    .text*._ZN6webpki11signed_data10SignedData8from_der17h900f076da2b8639bE*
-    .text*._ZN6webpki11signed_data16verify_signature17h620b6c0e47fdfcbeE*
-    .text*._ZN6webpki11signed_data18verify_signed_data17hb5ed604b5f7a84dcE*
-    .text*._ZN6webpki11verify_cert21ChainOptions$LT$V$GT$17build_chain_inner17h3f72277e3e0be08fE*
-    .text*._ZN6webpki12trust_anchor24anchor_from_trusted_cert17h8815a5d9ec6fab54E*
-    .text*._ZN6webpki3der10expect_tag17h955ab66cdb3ef207E*
-    .text*._ZN6webpki3der30bit_string_with_no_unused_bits17ha7f4f3b35945f177E*
-    .text*._ZN6webpki4cert4Cert10from_input17h85d4338bc689176fE*
-    .text*._ZN6webpki4time77_$LT$impl$u20$webpki..der..FromDer$u20$for$u20$rustls_pki_types..UnixTime$GT$8from_der17h1ce668e397b69cb7E*
-    .text*._ZN70_$LT$a2a_sidecar..transport..body..Body$u20$as$u20$http_body..Body$GT$9size_hint17hfc0a22ad2ea0e725E*
-    .text*._ZN70_$LT$serde_json..read..SliceRead$u20$as$u20$serde_json..read..Read$GT$9parse_str17hda79141b35e9f012E*
-    .text*._ZN71_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h9560d73d5cef4089E*
-    .text*._ZN71_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hb75a11b0d4b02d9eE*
-    .text*._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17h05335a37a7e0108cE*
-    .text*._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17h8a4f36e684f5a426E*
-    .text*._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17he335c52448560f31E*
-    .text*._ZN72_$LT$rcgen..key_pair..KeyPair$u20$as$u20$rcgen..key_pair..SigningKey$GT$4sign17h48ee7a7bb31d8bf5E*
-    .text*._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$10parse_ref_17hfaca0a42a4fab034E*
-    .text*._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$7type_id17h74ac0a2e602ddfeaE*
-    .text*._ZN73_$LT$a2a_sidecar..cli..run..Run$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h25e4d02ecba89103E*
-    .text*._ZN74_$LT$a2a_sidecar..cli..Arguments$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17he8720af107f14ccfE*
-    .text*._ZN74_$LT$encoding_rs_io..util..BomPeeker$LT$R$GT$$u20$as$u20$std..io..Read$GT$4read17hf8a516ba0b23a07eE*
-    .text*._ZN76_$LT$tracing_subscriber..fmt..format..Writer$u20$as$u20$core..fmt..Write$GT$9write_str17hea213bf85b4e34f4E*
-    .text*._ZN77_$LT$h2..proto..streams..store..Ptr$u20$as$u20$core..ops..deref..DerefMut$GT$9deref_mut17h5e3dc7993449d1cdE*
-    .text*._ZN77_$LT$rustls..enums..CipherSuite$u20$as$u20$core..convert..From$LT$u16$GT$$GT$4from17h956e7e87b0cefb34E*
-    .text*._ZN77_$LT$rustls..enums..ProtocolVersion$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hf8c46d68ea57c327E*
-    .text*._ZN77_$LT$rustls..enums..SignatureScheme$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h329fa3a389a3007cE*
-    .text*._ZN77_$LT$rustls..enums..SignatureScheme$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h3b1d4aa6ee50e6b5E*
-    .text*._ZN78_$LT$a2a_sidecar..cli..Command$u20$as$u20$clap_builder..derive..Subcommand$GT$19augment_subcommands17h33673a6afca6915eE*
-    .text*._ZN78_$LT$a2a_sidecar..cli..client..Which$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17habb168e9da9de4e3E*
-    .text*._ZN78_$LT$a2a_sidecar..cli..send..Message$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17he079673394960f49E*
-    .text*._ZN78_$LT$a2a_sidecar..cli..workflow..Run$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h8155f1f1ffbabb40E*
-    .text*._ZN78_$LT$a2a_sidecar..config..routes..Routes$u20$as$u20$core..default..Default$GT$7default17h9c7a70f144e3c020E*
-    .text*._ZN78_$LT$rustls..msgs..enums..NamedGroup$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hbde6e109e9e40068E*
-    .text*._ZN78_$LT$rustls..msgs..enums..NamedGroup$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hbcc07613de78e0bcE*
-    .text*._ZN78_$LT$tracing_appender..non_blocking..NonBlocking$u20$as$u20$std..io..Write$GT$5write17h40e968eccb8a445fE*
-    .text*._ZN79_$LT$a2a_sidecar..config..app..AppUrl$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h5227fbe153dc9579E*
-    .text*._ZN79_$LT$a2a_sidecar..config..outbound..Route$u20$as$u20$core..default..Default$GT$7default17h5276dfba82d59e05E*
-    .text*._ZN79_$LT$a2a_sidecar..config..yaml..Node$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17h2fd94c4c2138165cE*
-    .text*._ZN79_$LT$http_body_util..stream..StreamBody$LT$S$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h97046325945c6b5eE*
-    .text*._ZN79_$LT$indexmap..map..IndexMap$LT$K$C$V$C$S$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h74b8c2982b5210c2E*
-    .text*._ZN79_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$core..fmt..Debug$GT$3fmt17h1488e964247d08dbE*
-    .text*._ZN79_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$core..fmt..Debug$GT$3fmt17h7b9e13806c2cfdfcE*
-    .text*._ZN79_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$core..fmt..Debug$GT$3fmt17ha6caa537f145e93dE*
-    .text*._ZN7asn1_rs10asn1_types3any13parse_ber_any17hf87c767519db51c4E*
-    .text*._ZN7asn1_rs10asn1_types3any13parse_der_any17h48f6f065947522e6E*
-    .text*._ZN7asn1_rs3ber6parser16parse_identifier17h8fc754cf43c49edaE*
-    .text*._ZN7asn1_rs3ber6parser23ber_skip_object_content17h6d4accca1d97da61E*
-    .text*._ZN7asn1_rs5debug13trace_generic17h812f0099623a9d14E*
-    .text*._ZN7asn1_rs5debug13trace_generic17hba6a24b4aba845e3E*
-    .text*._ZN7asn1_rs5debug13trace_generic17hc9d3650fdc0a2376E*
-    .text*._ZN7asn1_rs8datetime12ASN1DateTime11to_datetime17h0a69e36b5fa5736dE*
-    .text*._ZN7tracing4span4Span7current17h29e8b547dc489cd9E*
-    .text*._ZN80_$LT$a2a_sidecar..cli..registry..Place$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h4cea95cc4d98442dE*
-    .text*._ZN80_$LT$a2a_sidecar..config..actions..Actions$u20$as$u20$core..default..Default$GT$7default17h293445f633aed4c8E*
-    .text*._ZN80_$LT$a2a_sidecar..config..app..AppUrl$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17hb15233edabbfd1d2E*
-    .text*._ZN80_$LT$a2a_sidecar..config..values..Bind$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h5cea5b3cb6a10790E*
-    .text*._ZN80_$LT$encoding_rs_io..DecodeReaderBytes$LT$R$C$B$GT$$u20$as$u20$std..io..Read$GT$4read17h6395d2d447a2ec5eE*
-    .text*._ZN80_$LT$rcgen..certificate..CertificateParams$u20$as$u20$core..default..Default$GT$7default17hc36e36e411c8dfa7E*
-    .text*._ZN80_$LT$serde_json..de..MapAccess$LT$R$GT$$u20$as$u20$serde_core..de..MapAccess$GT$13next_key_seed12has_next_key17h4feb06f835bafdb4E*
-    .text*._ZN80_$LT$serde_json..de..SeqAccess$LT$R$GT$$u20$as$u20$serde_core..de..SeqAccess$GT$17next_element_seed16has_next_element17h05bea413cfe8a619E*
-    .text*._ZN80_$LT$serde_saphyr..de..key_nodes..KeyFingerprint$u20$as$u20$core..hash..Hash$GT$4hash17hb5f9761c5023a2f1E*
-    .text*._ZN81_$LT$a2a_sidecar..cli..cert..Cert$u20$as$u20$clap_builder..derive..Subcommand$GT$19augment_subcommands17h5fdb103ccaf59e2aE*
-    .text*._ZN81_$LT$a2a_sidecar..cli..registry..Target$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h326b4ac1950010a7E*
-    .text*._ZN81_$LT$a2a_sidecar..config..values..Bind$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17h6be8f4ca85625396E*
-    .text*._ZN81_$LT$rustls..msgs..handshake..SessionId$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h328a93da9e618c13E*
-    .text*._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h064c9445a5d5d27bE*
-    .text*._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h13de5625231dd0f3E*
-    .text*._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h466ee6e289c35cfdE*
-    .text*._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$13is_end_stream17h05366ff6cdbd9c61E*
-    .text*._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$13is_end_stream17hdfd6e8dc9130cac6E*
-    .text*._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$9size_hint17h19695ab558b99f48E*
-    .text*._ZN82_$LT$rustls..crypto..aws_lc_rs..AwsLcRs$u20$as$u20$rustls..crypto..KeyProvider$GT$16load_private_key17h37dedab4507c4ea9E*
-    .text*._ZN83_$LT$a2a_sidecar..context..affinity..Affinity$u20$as$u20$core..default..Default$GT$7default17haa0deec0c2773be5E*
-    .text*._ZN83_$LT$rustls..crypto..aws_lc_rs..AwsLcRs$u20$as$u20$rustls..crypto..SecureRandom$GT$4fill17h8c2239382f9306d8E*
-    .text*._ZN83_$LT$rustls..msgs..codec..LengthPrefixedBuffer$u20$as$u20$core..ops..drop..Drop$GT$4drop17h13425b666a8a742fE*
-    .text*._ZN83_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$core..ops..drop..Drop$GT$4drop17h0f0bc61b209644f7E*
-    .text*._ZN84_$LT$rustls..crypto..aws_lc_rs..hash..Hash$u20$as$u20$rustls..crypto..hash..Hash$GT$5start17h9d7255c668663bf0E*
-    .text*._ZN84_$LT$rustls..crypto..aws_lc_rs..hash..Hash$u20$as$u20$rustls..crypto..hash..Hash$GT$9algorithm17he3872dd2b4157343E*
-    .text*._ZN85_$LT$a2a_sidecar..cli..dead_letters..Chosen$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17hff2de23650d2f962E*
-    .text*._ZN85_$LT$a2a_sidecar..cli..workflow..Verb$u20$as$u20$clap_builder..derive..Subcommand$GT$19augment_subcommands17h2ffd33d97e7fa3e9E*
-    .text*._ZN85_$LT$a2a_sidecar..envelope..address..Agent$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17h6fd3223ff61c882aE*
-    .text*._ZN85_$LT$a2a_sidecar..telemetry..figures..Durations$u20$as$u20$core..default..Default$GT$7default17h3badf80bfc1b3499E*
-    .text*._ZN85_$LT$rustls..msgs..base..PayloadU8$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h62bc81860801b42fE*
-    .text*._ZN85_$LT$rustls..msgs..base..PayloadU8$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h1cac893ff2021c02E*
-    .text*._ZN85_$LT$rustls..msgs..enums..ExtensionType$u20$as$u20$core..convert..From$LT$u16$GT$$GT$4from17hc3db602c4fa3fb98E*
-    .text*._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h536bd1901ca861bbE*
-    .text*._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h76d1d30af7eaafb5E*
-    .text*._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hcac8d0d5ea91565fE*
-    .text*._ZN86_$LT$rustls..msgs..base..PayloadU16$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h4311f1a904f98987E*
-    .text*._ZN86_$LT$rustls..msgs..base..PayloadU16$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h5b7d708197a7c556E*
-    .text*._ZN86_$LT$rustls..msgs..base..PayloadU16$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h87ef4f82a8e28a14E*
-    .text*._ZN86_$LT$tokio..sync..batch_semaphore..Acquire$u20$as$u20$core..future..future..Future$GT$4poll17hf8710f4a34d3c882E*
-    .text*._ZN86_$LT$tracing_serde..SerdeMapVisitor$LT$S$GT$$u20$as$u20$tracing_core..field..Visit$GT$12record_debug17ha94fc0898ea63037E*
-    .text*._ZN87_$LT$T$u20$as$u20$alloc..slice..$LT$impl$u20$$u5b$T$u5d$$GT$..to_vec_in..ConvertVec$GT$6to_vec17h1b7d525865d6bac1E*
-    .text*._ZN87_$LT$T$u20$as$u20$alloc..slice..$LT$impl$u20$$u5b$T$u5d$$GT$..to_vec_in..ConvertVec$GT$6to_vec17h52c45c8534b53f12E*
-    .text*._ZN87_$LT$tokio..time..timeout..Timeout$LT$T$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h04919b5dbd87c796E*
-    .text*._ZN87_$LT$tokio..time..timeout..Timeout$LT$T$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h35128d41309c7c2fE*
-    .text*._ZN88_$LT$rustls..msgs..handshake..ClientExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hf1194a19ee67ae9dE*
-    .text*._ZN88_$LT$rustls..msgs..handshake..ServerExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hde8090f7705012bcE*
-    .text*._ZN88_$LT$rustls..msgs..handshake..ServerExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h07f280f399e18995E*
-    .text*._ZN88_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeMap$GT$13serialize_key17ha9fdcbf2cf4e44f0E*
-    .text*._ZN88_$LT$tokio..sync..oneshot..Receiver$LT$T$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h0d1036cac0e21571E*
-    .text*._ZN88_$LT$tracing_subscriber..fmt..time..datetime..DateTime$u20$as$u20$core..fmt..Display$GT$3fmt17h7b112af6de60574eE*
-    .text*._ZN89_$LT$serde_path_to_error..de..MapAccess$LT$X$GT$$u20$as$u20$serde_core..de..MapAccess$GT$15next_value_seed17h8936890b35d70920E*
-    .text*._ZN89_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$tracing_core..field..Value$GT$6record17h7afc60857d67a4f0E*
-    .text*._ZN89_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$tracing_core..field..Value$GT$6record17h87d56092344ca21dE*
-    .text*._ZN89_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$tracing_core..field..Value$GT$6record17hbc72c036a4e3cf25E*
-    .text*._ZN8arc_swap4debt4Debt7pay_all28_$u7b$$u7b$closure$u7d$$u7d$17h2a24606467eb023bE*
-    .text*._ZN8arc_swap4debt4list4Node3get17h3cef8628b9e7c595E*
-    .text*._ZN8chacha2010avx2_cpuid8init_get10init_inner17he19049d205a9bda2E*
-    .text*._ZN8fastrand10global_rng11random_seed17had79f027aab520d1E*
-    .text*._ZN8foldhash4seed6global10GlobalSeed9init_slow17hc5f54edbbb175dc0E*
-    .text*._ZN8foldhash4seed6global20generate_global_seed17h8d7ff89b4695c310E*
-    .text*._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$11insert_full17h7886efc0c3224ad5E*
-    .text*._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$11insert_full17he3f15a1515f3828fE*
-    .text*._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$12get_index_of17h858de5cd053de28aE*
-    .text*._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$12get_index_of17heee896e259681d87E*
-    .text*._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$5entry17hc498d02f932c9361E*
-    .text*._ZN8indexmap5inner17Core$LT$K$C$V$GT$10push_entry17he948d0ffab5e1c1aE*
-    .text*._ZN8rusqlite10Connection13execute_batch17hde7393b443932986E*
-    .text*._ZN8rusqlite10Connection15open_with_flags17hee09a1cea6ef36daE*
-    .text*._ZN8rusqlite10Connection18prepare_with_flags17hcc1d00ede2e36608E*
-    .text*._ZN8rusqlite16inner_connection15InnerConnection7prepare17he95509bc405da61fE*
-    .text*._ZN8rusqlite3row3Row3get17h2e9e1bd6bbd389c9E*
-    .text*._ZN8rusqlite5cache14StatementCache10cache_stmt17h7e808bf739c45426E*
-    .text*._ZN8rusqlite5cache14StatementCache3get17h75b169201c62962aE*
-    .text*._ZN8rusqlite5error17decode_result_raw17h8f0dcfdb7221671eE*
-    .text*._ZN8rusqlite5types6assign6Assign10assign_int17h7e455b6711b69c4cE*
-    .text*._ZN8rusqlite5types6assign6Assign11assign_text17h8f4141b31b968f74E*
-    .text*._ZN8rusqlite6pragma38_$LT$impl$u20$rusqlite..Connection$GT$13pragma_update17hc08d443f82424473E*
-    .text*._ZN8rusqlite6pragma38_$LT$impl$u20$rusqlite..Connection$GT$18pragma_query_value17hcd2c7d6925de53aeE*
-    .text*._ZN8rusqlite6pragma3Sql11push_pragma17hf825a32ee5f1d50bE*
-    .text*._ZN8rusqlite9statement9Statement29execute_with_bound_parameters17hc1398bc8402a58bbE*
-    .text*._ZN8rusqlite9statement9Statement9value_ref17he0565dbf3dba08d6E*
-    .text*._ZN90_$LT$base64..engine..general_purpose..GeneralPurpose$u20$as$u20$base64..engine..Engine$GT$15internal_decode17h5ce45194b2c76e63E*
-    .text*._ZN90_$LT$base64..engine..general_purpose..GeneralPurpose$u20$as$u20$base64..engine..Engine$GT$15internal_encode17haa1f300f48039793E*
-    .text*._ZN90_$LT$core..str..iter..Split$LT$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h05201f0d6c15e3d3E*
-    .text*._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$11fork_finish17h9a9718fee1097e3eE*
-    .text*._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$4fork17hae2ed0ee24247517E*
-    .text*._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$6finish17h370921a2ca29f8e1E*
-    .text*._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$6update17h3ead1fb062602d32E*
-    .text*._ZN90_$LT$rustls..msgs..handshake..ClientHelloPayload$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h9af5d01d66c3f66eE*
-    .text*._ZN91_$LT$http..header..name..HeaderName$u20$as$u20$core..convert..AsRef$LT$$u5b$u8$u5d$$GT$$GT$6as_ref17haeabac3f2e786a7dE*
-    .text*._ZN91_$LT$rustls..crypto..aws_lc_rs..kx..KxGroup$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$4name17h8967962b9e604681E*
-    .text*._ZN91_$LT$rustls..crypto..aws_lc_rs..kx..KxGroup$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$5start17h858d29f3bd9bf75dE*
-    .text*._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$16expander_for_okm17h9f22d22cef3597fbE*
-    .text*._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$19extract_from_secret17hf98205fad0cd2c9bE*
-    .text*._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$21extract_from_zero_ikm17hedefcd921a8e7bf6E*
-    .text*._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$9hmac_sign17hbf37b6afe959cdb3E*
-    .text*._ZN91_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeStruct$GT$15serialize_field17h2537382071ee83c7E*
-    .text*._ZN91_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeStruct$GT$15serialize_field17h6ee2d6dccf9c45f4E*
-    .text*._ZN91_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeStruct$GT$15serialize_field17h95126060df148311E*
-    .text*._ZN91_$LT$serde_saphyr..de..events..ReplayEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$18reference_location17hec44d0a0854062bcE*
-    .text*._ZN91_$LT$serde_saphyr..de..events..ReplayEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$4next17hd86acf38968cc6c2E*
-    .text*._ZN92_$LT$bytes..bytes..Bytes$u20$as$u20$core..convert..From$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$4from17h3ac5e57296677f8aE*
-    .text*._ZN92_$LT$tracing_core..callsite..DefaultCallsite$u20$as$u20$tracing_core..callsite..Callsite$GT$12set_interest17h5215c7fbb136175bE*
-    .text*._ZN92_$LT$tracing_core..callsite..DefaultCallsite$u20$as$u20$tracing_core..callsite..Callsite$GT$8metadata17h6d86b46ce5c7b62dE*
-    .text*._ZN94_$LT$rusqlite..row..Rows$u20$as$u20$fallible_streaming_iterator..FallibleStreamingIterator$GT$7advance17h70d294f7db4e7ba7E*
-    .text*._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$11node_origin17h446815e7ae3dae4dE*
-    .text*._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$17take_empty_stream17hf9cc4fa4910d8241E*
-    .text*._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$18reference_location17h7b56aad29f2c21e7E*
-    .text*._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$23defer_recursive_aliases17ha602014caac00ca5E*
-    .text*._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$4next17h1995d5716432967fE*
-    .text*._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$4peek17h30fb94ad686cae87E*
-    .text*._ZN95_$LT$a2a_sidecar..inbound..upload..Waiting$u20$as$u20$a2a_sidecar..transport..body..Watcher$GT$5ended17hc9f6a27c901cbc79E*
-    .text*._ZN95_$LT$alloc..string..String$u20$as$u20$core..iter..traits..collect..FromIterator$LT$char$GT$$GT$9from_iter17hdf06a2d7b39c41f5E*
-    .text*._ZN95_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigner$u20$as$u20$rustls..crypto..signer..Signer$GT$4sign17h64871806ea0c03f9E*
-    .text*._ZN95_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigner$u20$as$u20$rustls..crypto..signer..Signer$GT$6scheme17h27e83690fe9ba2c2E*
-    .text*._ZN95_$LT$rustls..msgs..handshake..CertificatePayloadTls13$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hb5ad8ea6fe5aec58E*
-    .text*._ZN95_$LT$rustls..msgs..handshake..CertificatePayloadTls13$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hb07cf41f9c9e128bE*
-    .text*._ZN95_$LT$serde_path_to_error..de..Deserializer$LT$D$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17hc3ed410362fadc60E*
-    .text*._ZN96_$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$5group17h410839903f3af236E*
-    .text*._ZN96_$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$7pub_key17h0daae90d25aa6f82E*
-    .text*._ZN96_$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$8complete17h113559853d8dcbc5E*
-    .text*._ZN96_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..MlKem$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$18start_and_complete17h63d2671855e33d26E*
-    .text*._ZN96_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..MlKem$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$18usable_for_version17h3213765826dc5f69E*
-    .text*._ZN96_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..MlKem$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$5start17h6af4fc4143f59895E*
-    .text*._ZN96_$LT$webpki..verify_cert..KeyUsage$u20$as$u20$webpki..verify_cert..ExtendedKeyUsageValidator$GT$8validate17h7d13dc6bb2372088E*
-    .text*._ZN97_$LT$rustls..webpki..client_verifier..ClientCertVerifierBuilder$u20$as$u20$core..clone..Clone$GT$5clone17h66d9ab78d4163749E*
-    .text*._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h14f8c5acb386d798E*
-    .text*._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h423f2a5799682441E*
-    .text*._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h7173501420c3bd4aE*
-    .text*._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hb39b403eb88a92cbE*
-    .text*._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hd3fee159b359fabbE*
-    .text*._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hf124b0cb9e0a5119E*
-    .text*._ZN97_$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_map17h75c8e85a680d6886E*
-    .text*._ZN97_$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_map2MA24deserialize_recorded_key17he1213721dc2b394dE*
-    .text*._ZN97_$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_map2MA6finish17h9f04623961b42efcE*
-    .text*._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17h05a487f4d720ced7E*
-    .text*._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17hd46615003f9c3b85E*
-    .text*._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$18deserialize_string17hc7b526e3110baab5E*
-    .text*._ZN98_$LT$a2a_sidecar..transport..coalesce..Coalesced$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$19poll_write_vectored17h73f7b89ee7ea01fbE*
-    .text*._ZN98_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$alloc..vec..spec_from_iter..SpecFromIter$LT$T$C$I$GT$$GT$9from_iter17hb673a6b029c2cae3E*
-    .text*._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..Hybrid$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$18start_and_complete17he070ccf6984063dbE*
-    .text*._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..Hybrid$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$4name17h79e65be6b87ef4cdE*
-    .text*._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..Hybrid$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$5start17h194b9b5bf1189bd1E*
-    .text*._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..Active$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$7pub_key17h860f719c286392deE*
-    .text*._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..Active$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$8complete17h91fba8ce6cd95dceE*
-    .text*._ZN98_$LT$rustls..time_provider..DefaultTimeProvider$u20$as$u20$rustls..time_provider..TimeProvider$GT$12current_time17hfcede12093271fb0E*
-    .text*._ZN9aws_lc_rs2ec8encoding19parse_ec_public_key17h49760f6dd54f3db5E*
-    .text*._ZN9aws_lc_rs2ec8encoding4sec123parse_sec1_public_point17hcb8cf39c2178b842E*
-    .text*._ZN9aws_lc_rs2ec8key_pair12EcdsaKeyPair10from_pkcs817h9af142ee20aab072E*
-    .text*._ZN9aws_lc_rs2ec8key_pair12EcdsaKeyPair20from_private_key_der17h1adf54d0278eba50E*
-    .text*._ZN9aws_lc_rs2ec8key_pair12EcdsaKeyPair3new17h4e338dca890c75e0E*
-    .text*._ZN9aws_lc_rs3cbb5LcCBB8into_vec17h9eb0675ef540116aE*
-    .text*._ZN9aws_lc_rs3kem26EncapsulationKey$LT$Id$GT$9key_bytes17h91e0b6e7f5622b4aE*
-    .text*._ZN9aws_lc_rs4aead3tls19TlsRecordSealingKey3new17h3f62a7ad3db61465E*
-    .text*._ZN9aws_lc_rs4hkdf12Okm$LT$L$GT$4fill17heb6692af81ad659aE*
-    .text*._ZN9aws_lc_rs4hmac3Key7try_new17h1fa7894d83e82f31E*
-    .text*._ZN9aws_lc_rs6digest17match_digest_type17h2b5c8ad4f21b010eE*
-    .text*._ZN9aws_lc_rs6digest3sha13sha256_digest17h2f6b6648fb21d0edE*
-    .text*._ZN9aws_lc_rs7ed2551914Ed25519KeyPair11parse_pkcs817heb659964f333c7b8E*
-    .text*._ZN9aws_lc_rs8evp_pkey109_$LT$impl$u20$aws_lc_rs..ptr..ManagedPointer$LT$$BP$mut$u20$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$4sign17h0a5dd46ba4df317dE*
-    .text*._ZN9aws_lc_rs8evp_pkey109_$LT$impl$u20$aws_lc_rs..ptr..ManagedPointer$LT$$BP$mut$u20$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$4sign17h384f0e9bcc32befbE*
-    .text*._ZN9aws_lc_rs8evp_pkey109_$LT$impl$u20$aws_lc_rs..ptr..ManagedPointer$LT$$BP$mut$u20$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$5agree17h9c317495d615c531E*
-    .text*._ZN9aws_lc_rs8evp_pkey95_$LT$impl$u20$aws_lc_rs..ptr..ConstPointer$LT$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$27marshal_rfc5208_private_key17h6f4c9ce99eb7dbdbE*
-    .text*._ZN9aws_lc_rs9agreement10PrivateKey18compute_public_key17h6ce0da628e763fdcE*
-    .text*._ZN9aws_lc_rs9agreement10PrivateKey8generate17he646ad21dbfb20b1E*
-    .text*._ZN9aws_lc_rs9agreement15generate_x2551917h77184410a02f50d3E*
-    .text*._ZN9getrandom8backends27linux_android_with_fallback4init17h13271da163a939bcE*
-    .text*._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$12contains_key17hb0ac28f62a965f14E*
-    .text*._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert17h00436c0a655c63f5E*
-    .text*._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert17h209c5c17835b6c40E*
-    .text*._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert17heb7dbf2a37643669E*
-    .text*._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h07511dfd73628bf2E*
-    .text*._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h0fda1d36da8c6e58E*
-    .text*._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h5af645fd5ecbd32bE*
-    .text*._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h5cff4fdea124a23cE*
-    .text*._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h76319930cbf1055cE*
-    .text*._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h8697f24ac87d7a69E*
-    .text*._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h9ca234c5d87f2df6E*
-    .text*._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17ha41c39900ce41c25E*
-    .text*._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hae8d746234137d31E*
-    .text*._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hb4525c6c17537901E*
-    .text*._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hb5bc63068087ee94E*
-    .text*._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hb8121fb56a41a690E*
-    .text*._ZN9rand_core5block17BlockRng$LT$G$GT$9next_word17hfda293d98d988caeE*
-    .text*.__ecp_nistz256_add_toq
-    .text*.__ecp_nistz256_mul_by_2q
-    .text*.__ecp_nistz256_mul_montq
-    .text*.__ecp_nistz256_sqr_montq
-    .text*.__ecp_nistz256_sub_fromq
-    .text*.__ecp_nistz256_subq
-    .text*._mi_abandoned_page_unown
-    .text*._mi_arena_reserve
-    .text*._mi_arenas_page_abandon
-    .text*._mi_arenas_page_try_find_abandoned
-    .text*._mi_arenas_page_unabandon
-    .text*._mi_arenas_try_alloc
-    .text*._mi_atomic_once_enter
-    .text*._mi_atomic_once_release
-    .text*._mi_auto_process_init
-    .text*._mi_heap_ensure_arena_pages
-    .text*._mi_heap_init
-    .text*._mi_memid_create_static
-    .text*._mi_options_post_init
-    .text*._mi_os_alloc_aligned
-    .text*._mi_os_alloc_with_guards
-    .text*._mi_os_get_aligned_hint
-    .text*._mi_os_good_alloc_size
-    .text*._mi_os_init
-    .text*._mi_os_numa_node_count
-    .text*._mi_page_abandon.part.0
-    .text*._mi_page_extend_free
-    .text*._mi_page_fresh_alloc
-    .text*._mi_page_map_init
-    .text*._mi_page_map_register
-    .text*._mi_page_to_full
-    .text*._mi_pprof_profiler_init
-    .text*._mi_prim_getenv_by_visit
-    .text*._mi_prim_mem_init
-    .text*._mi_prim_random_buf
-    .text*._mi_process_metadata_init
-    .text*._mi_process_seal
-    .text*._mi_process_set_callback
-    .text*._mi_random_init
-    .text*._mi_random_next
-    .text*._mi_snprintf.constprop.3
-    .text*._mi_stats_init
-    .text*._mi_subproc
-    .text*._mi_subproc_heap_main
-    .text*._mi_subproc_main_init
-    .text*._mi_theap_alloc
-    .text*._mi_theap_default_set
-    .text*._mi_theap_free_batch_collect.part.0
-    .text*._mi_theap_init
-    .text*._mi_theap_main
-    .text*._mi_theap_malloc_with_profile_info
-    .text*._mi_theap_page_reclaim
-    .text*._mi_thread_init_with_heap
-    .text*._mi_verbose_message
-    .text*._mi_vsnprintf.part.0
-    .text*.aead_aes_gcm_cleanup
-    .text*.aead_aes_gcm_tls13_init
-    .text*.allocateBtreePage
-    .text*.allocateCursor
-    .text*.allocateTempSpace
-    .text*.appendOnePathElement
-    .text*.applyAffinity
-    .text*.autoIncBegin
-    .text*.aws_lc_*_AWSLC_non_fips_pkey_evp_asn1_methods
-    .text*.aws_lc_*_AWSLC_non_fips_pkey_evp_methods
-    .text*.aws_lc_*_BN_bin2bn
-    .text*.aws_lc_*_BN_bn2bin_padded
-    .text*.aws_lc_*_BN_bn2cbb_padded
-    .text*.aws_lc_*_BN_free
-    .text*.aws_lc_*_BN_is_negative
-    .text*.aws_lc_*_BN_is_zero
-    .text*.aws_lc_*_BN_marshal_asn1
-    .text*.aws_lc_*_BN_new
-    .text*.aws_lc_*_BN_num_bits
-    .text*.aws_lc_*_BN_num_bits_word
-    .text*.aws_lc_*_BN_num_bytes
-    .text*.aws_lc_*_BN_parse_asn1_unsigned
-    .text*.aws_lc_*_CBB_add_asn1
-    .text*.aws_lc_*_CBB_add_asn1_uint64
-    .text*.aws_lc_*_CBB_add_asn1_uint64_with_tag
-    .text*.aws_lc_*_CBB_add_bytes
-    .text*.aws_lc_*_CBB_add_space
-    .text*.aws_lc_*_CBB_add_u8
-    .text*.aws_lc_*_CBB_cleanup
-    .text*.aws_lc_*_CBB_finish
-    .text*.aws_lc_*_CBB_flush
-    .text*.aws_lc_*_CBB_init
-    .text*.aws_lc_*_CBB_init_fixed
-    .text*.aws_lc_*_CBB_zero
-    .text*.aws_lc_*_CBS_data
-    .text*.aws_lc_*_CBS_get_any_asn1_element
-    .text*.aws_lc_*_CBS_get_asn1
-    .text*.aws_lc_*_CBS_get_asn1_uint64
-    .text*.aws_lc_*_CBS_get_bytes
-    .text*.aws_lc_*_CBS_get_u8
-    .text*.aws_lc_*_CBS_init
-    .text*.aws_lc_*_CBS_is_unsigned_asn1_integer
-    .text*.aws_lc_*_CBS_is_valid_asn1_integer
-    .text*.aws_lc_*_CBS_len
-    .text*.aws_lc_*_CBS_mem_equal
-    .text*.aws_lc_*_CBS_peek_asn1_tag
-    .text*.aws_lc_*_CBS_skip
-    .text*.aws_lc_*_CRYPTO_MUTEX_init
-    .text*.aws_lc_*_CRYPTO_MUTEX_lock_read
-    .text*.aws_lc_*_CRYPTO_MUTEX_unlock_read
-    .text*.aws_lc_*_CRYPTO_STATIC_MUTEX_lock_read
-    .text*.aws_lc_*_CRYPTO_STATIC_MUTEX_lock_write
-    .text*.aws_lc_*_CRYPTO_STATIC_MUTEX_unlock_read
-    .text*.aws_lc_*_CRYPTO_STATIC_MUTEX_unlock_write
-    .text*.aws_lc_*_CRYPTO_free_ex_data
-    .text*.aws_lc_*_CRYPTO_gcm128_init_key
-    .text*.aws_lc_*_CRYPTO_get_fork_ube_generation
-    .text*.aws_lc_*_CRYPTO_get_sysgenid_path
-    .text*.aws_lc_*_CRYPTO_get_thread_local
-    .text*.aws_lc_*_CRYPTO_get_ube_generation_number
-    .text*.aws_lc_*_CRYPTO_get_vm_ube_generation
-    .text*.aws_lc_*_CRYPTO_ghash_init
-    .text*.aws_lc_*_CRYPTO_library_init
-    .text*.aws_lc_*_CRYPTO_new_ex_data
-    .text*.aws_lc_*_CRYPTO_once
-    .text*.aws_lc_*_CRYPTO_rdrand_multiple8
-    .text*.aws_lc_*_CRYPTO_refcount_dec_and_test_zero
-    .text*.aws_lc_*_CRYPTO_refcount_inc
-    .text*.aws_lc_*_CRYPTO_set_thread_local
-    .text*.aws_lc_*_CRYPTO_sysrand
-    .text*.aws_lc_*_CTR_DRBG_generate
-    .text*.aws_lc_*_CTR_DRBG_init
-    .text*.aws_lc_*_ECDSA_SIG_free
-    .text*.aws_lc_*_ECDSA_SIG_from_bytes
-    .text*.aws_lc_*_ECDSA_SIG_marshal
-    .text*.aws_lc_*_ECDSA_SIG_max_len
-    .text*.aws_lc_*_ECDSA_SIG_new
-    .text*.aws_lc_*_ECDSA_SIG_parse
-    .text*.aws_lc_*_ECDSA_SIG_to_bytes
-    .text*.aws_lc_*_ECDSA_do_sign
-    .text*.aws_lc_*_ECDSA_do_sign.part.0
-    .text*.aws_lc_*_ECDSA_do_verify
-    .text*.aws_lc_*_ECDSA_sign
-    .text*.aws_lc_*_ECDSA_size
-    .text*.aws_lc_*_ECDSA_verify
-    .text*.aws_lc_*_EC_GFp_nistp224_method
-    .text*.aws_lc_*_EC_GFp_nistp224_method_init
-    .text*.aws_lc_*_EC_GFp_nistp384_method
-    .text*.aws_lc_*_EC_GFp_nistp384_method_init
-    .text*.aws_lc_*_EC_GFp_nistz256_method
-    .text*.aws_lc_*_EC_GFp_nistz256_method_init
-    .text*.aws_lc_*_EC_GROUP_cmp
-    .text*.aws_lc_*_EC_GROUP_dup
-    .text*.aws_lc_*_EC_GROUP_free
-    .text*.aws_lc_*_EC_GROUP_get0_order
-    .text*.aws_lc_*_EC_GROUP_get_curve_name
-    .text*.aws_lc_*_EC_GROUP_new_by_curve_name
-    .text*.aws_lc_*_EC_GROUP_order_bits
-    .text*.aws_lc_*_EC_KEY_OpenSSL
-    .text*.aws_lc_*_EC_KEY_OpenSSL_init
-    .text*.aws_lc_*_EC_KEY_check_key
-    .text*.aws_lc_*_EC_KEY_free
-    .text*.aws_lc_*_EC_KEY_generate_key
-    .text*.aws_lc_*_EC_KEY_get0_group
-    .text*.aws_lc_*_EC_KEY_get0_private_key
-    .text*.aws_lc_*_EC_KEY_get0_public_key
-    .text*.aws_lc_*_EC_KEY_get_default_method
-    .text*.aws_lc_*_EC_KEY_get_enc_flags
-    .text*.aws_lc_*_EC_KEY_marshal_curve_name
-    .text*.aws_lc_*_EC_KEY_marshal_private_key
-    .text*.aws_lc_*_EC_KEY_new
-    .text*.aws_lc_*_EC_KEY_new_method
-    .text*.aws_lc_*_EC_KEY_parse_curve_name
-    .text*.aws_lc_*_EC_KEY_parse_parameters_and_type
-    .text*.aws_lc_*_EC_KEY_parse_private_key
-    .text*.aws_lc_*_EC_KEY_set_group
-    .text*.aws_lc_*_EC_KEY_set_private_key
-    .text*.aws_lc_*_EC_KEY_set_public_key
-    .text*.aws_lc_*_EC_POINT_copy
-    .text*.aws_lc_*_EC_POINT_dup
-    .text*.aws_lc_*_EC_POINT_free
-    .text*.aws_lc_*_EC_POINT_is_at_infinity
-    .text*.aws_lc_*_EC_POINT_is_on_curve
-    .text*.aws_lc_*_EC_POINT_new
-    .text*.aws_lc_*_EC_POINT_oct2point
-    .text*.aws_lc_*_EC_POINT_point2cbb
-    .text*.aws_lc_*_EC_POINT_point2oct
-    .text*.aws_lc_*_EC_group_p224
-    .text*.aws_lc_*_EC_group_p224_init
-    .text*.aws_lc_*_EC_group_p256
-    .text*.aws_lc_*_EC_group_p256_init
-    .text*.aws_lc_*_EC_group_p384
-    .text*.aws_lc_*_EC_group_p384_init
-    .text*.aws_lc_*_ERR_put_error
-    .text*.aws_lc_*_EVP_AEAD_CTX_cleanup
-    .text*.aws_lc_*_EVP_AEAD_CTX_free
-    .text*.aws_lc_*_EVP_AEAD_CTX_init_with_direction
-    .text*.aws_lc_*_EVP_AEAD_CTX_zero
-    .text*.aws_lc_*_EVP_DigestFinal
-    .text*.aws_lc_*_EVP_DigestFinal_ex
-    .text*.aws_lc_*_EVP_DigestInit_ex
-    .text*.aws_lc_*_EVP_DigestSign
-    .text*.aws_lc_*_EVP_DigestSignFinal
-    .text*.aws_lc_*_EVP_DigestSignInit
-    .text*.aws_lc_*_EVP_DigestSignUpdate
-    .text*.aws_lc_*_EVP_DigestUpdate
-    .text*.aws_lc_*_EVP_DigestVerify
-    .text*.aws_lc_*_EVP_DigestVerifyFinal
-    .text*.aws_lc_*_EVP_DigestVerifyInit
-    .text*.aws_lc_*_EVP_DigestVerifyUpdate
-    .text*.aws_lc_*_EVP_MD_CTX_cleanup
-    .text*.aws_lc_*_EVP_MD_CTX_copy
-    .text*.aws_lc_*_EVP_MD_CTX_copy_ex
-    .text*.aws_lc_*_EVP_MD_CTX_init
-    .text*.aws_lc_*_EVP_MD_block_size
-    .text*.aws_lc_*_EVP_MD_flags
-    .text*.aws_lc_*_EVP_MD_size
-    .text*.aws_lc_*_EVP_MD_type
-    .text*.aws_lc_*_EVP_PKEY_CTX_ctrl
-    .text*.aws_lc_*_EVP_PKEY_CTX_dup
-    .text*.aws_lc_*_EVP_PKEY_CTX_free
-    .text*.aws_lc_*_EVP_PKEY_CTX_kem_set_params
-    .text*.aws_lc_*_EVP_PKEY_CTX_new
-    .text*.aws_lc_*_EVP_PKEY_CTX_new_id
-    .text*.aws_lc_*_EVP_PKEY_CTX_set_ec_paramgen_curve_nid
-    .text*.aws_lc_*_EVP_PKEY_CTX_set_signature_md
-    .text*.aws_lc_*_EVP_PKEY_assign_EC_KEY
-    .text*.aws_lc_*_EVP_PKEY_bits
-    .text*.aws_lc_*_EVP_PKEY_cmp_parameters
-    .text*.aws_lc_*_EVP_PKEY_decapsulate
-    .text*.aws_lc_*_EVP_PKEY_derive
-    .text*.aws_lc_*_EVP_PKEY_derive_init
-    .text*.aws_lc_*_EVP_PKEY_derive_set_peer
-    .text*.aws_lc_*_EVP_PKEY_ec_pkey_meth
-    .text*.aws_lc_*_EVP_PKEY_ec_pkey_meth_init
-    .text*.aws_lc_*_EVP_PKEY_ed25519_pkey_meth
-    .text*.aws_lc_*_EVP_PKEY_ed25519_pkey_meth_init
-    .text*.aws_lc_*_EVP_PKEY_ed25519ph_pkey_meth
-    .text*.aws_lc_*_EVP_PKEY_ed25519ph_pkey_meth_init
-    .text*.aws_lc_*_EVP_PKEY_encapsulate
-    .text*.aws_lc_*_EVP_PKEY_free
-    .text*.aws_lc_*_EVP_PKEY_get0_EC_KEY
-    .text*.aws_lc_*_EVP_PKEY_get_raw_public_key
-    .text*.aws_lc_*_EVP_PKEY_hkdf_pkey_meth
-    .text*.aws_lc_*_EVP_PKEY_hkdf_pkey_meth_init
-    .text*.aws_lc_*_EVP_PKEY_hmac_pkey_meth
-    .text*.aws_lc_*_EVP_PKEY_hmac_pkey_meth_init
-    .text*.aws_lc_*_EVP_PKEY_id
-    .text*.aws_lc_*_EVP_PKEY_kem_new_raw_public_key
-    .text*.aws_lc_*_EVP_PKEY_kem_pkey_meth
-    .text*.aws_lc_*_EVP_PKEY_kem_pkey_meth_init
-    .text*.aws_lc_*_EVP_PKEY_kem_set_params
-    .text*.aws_lc_*_EVP_PKEY_keygen
-    .text*.aws_lc_*_EVP_PKEY_keygen_init
-    .text*.aws_lc_*_EVP_PKEY_missing_parameters
-    .text*.aws_lc_*_EVP_PKEY_new
-    .text*.aws_lc_*_EVP_PKEY_new_raw_private_key
-    .text*.aws_lc_*_EVP_PKEY_new_raw_public_key
-    .text*.aws_lc_*_EVP_PKEY_pqdsa_pkey_meth
-    .text*.aws_lc_*_EVP_PKEY_pqdsa_pkey_meth_init
-    .text*.aws_lc_*_EVP_PKEY_rsa_pkey_meth
-    .text*.aws_lc_*_EVP_PKEY_rsa_pkey_meth_init
-    .text*.aws_lc_*_EVP_PKEY_rsa_pss_pkey_meth
-    .text*.aws_lc_*_EVP_PKEY_rsa_pss_pkey_meth_init
-    .text*.aws_lc_*_EVP_PKEY_set_type
-    .text*.aws_lc_*_EVP_PKEY_sign
-    .text*.aws_lc_*_EVP_PKEY_sign_init
-    .text*.aws_lc_*_EVP_PKEY_up_ref
-    .text*.aws_lc_*_EVP_PKEY_verify
-    .text*.aws_lc_*_EVP_PKEY_verify_init
-    .text*.aws_lc_*_EVP_aead_aes_256_gcm_tls13
-    .text*.aws_lc_*_EVP_aead_aes_256_gcm_tls13_init
-    .text*.aws_lc_*_EVP_marshal_private_key
-    .text*.aws_lc_*_EVP_md5
-    .text*.aws_lc_*_EVP_md5_init
-    .text*.aws_lc_*_EVP_parse_private_key
-    .text*.aws_lc_*_EVP_parse_public_key
-    .text*.aws_lc_*_EVP_sha1
-    .text*.aws_lc_*_EVP_sha1_init
-    .text*.aws_lc_*_EVP_sha224
-    .text*.aws_lc_*_EVP_sha224_init
-    .text*.aws_lc_*_EVP_sha256
-    .text*.aws_lc_*_EVP_sha256_init
-    .text*.aws_lc_*_EVP_sha384
-    .text*.aws_lc_*_EVP_sha384_init
-    .text*.aws_lc_*_EVP_sha3_224
-    .text*.aws_lc_*_EVP_sha3_224_init
-    .text*.aws_lc_*_EVP_sha3_256
-    .text*.aws_lc_*_EVP_sha3_256_init
-    .text*.aws_lc_*_EVP_sha3_384
-    .text*.aws_lc_*_EVP_sha3_384_init
-    .text*.aws_lc_*_EVP_sha3_512
-    .text*.aws_lc_*_EVP_sha3_512_init
-    .text*.aws_lc_*_EVP_sha512
-    .text*.aws_lc_*_EVP_sha512_224
-    .text*.aws_lc_*_EVP_sha512_224_init
-    .text*.aws_lc_*_EVP_sha512_256
-    .text*.aws_lc_*_EVP_sha512_256_init
-    .text*.aws_lc_*_EVP_sha512_init
-    .text*.aws_lc_*_FIPS_mode
-    .text*.aws_lc_*_HKDF
-    .text*.aws_lc_*_HKDF_expand
-    .text*.aws_lc_*_HKDF_extract
-    .text*.aws_lc_*_HMAC
-    .text*.aws_lc_*_HMAC_CTX_cleanup
-    .text*.aws_lc_*_HMAC_CTX_copy_ex
-    .text*.aws_lc_*_HMAC_CTX_init
-    .text*.aws_lc_*_HMAC_Final
-    .text*.aws_lc_*_HMAC_Init_ex
-    .text*.aws_lc_*_HMAC_Update
-    .text*.aws_lc_*_KEM_KEY_free
-    .text*.aws_lc_*_KEM_KEY_get0_kem
-    .text*.aws_lc_*_KEM_KEY_init
-    .text*.aws_lc_*_KEM_KEY_new
-    .text*.aws_lc_*_KEM_KEY_set_raw_public_key
-    .text*.aws_lc_*_KEM_find_kem_by_nid
-    .text*.aws_lc_*_Keccak1600_Absorb
-    .text*.aws_lc_*_Keccak1600_Absorb_once_x4
-    .text*.aws_lc_*_Keccak1600_Absorb_once_x4.part.0
-    .text*.aws_lc_*_Keccak1600_Squeeze
-    .text*.aws_lc_*_Keccak1600_Squeezeblocks_x4
-    .text*.aws_lc_*_KeccakF1600
-    .text*.aws_lc_*_KeccakSponge_Absorb
-    .text*.aws_lc_*_KeccakSponge_AbsorbFinal
-    .text*.aws_lc_*_KeccakSponge_Reset
-    .text*.aws_lc_*_OPENSSL_calloc
-    .text*.aws_lc_*_OPENSSL_cleanse
-    .text*.aws_lc_*_OPENSSL_cpuid_setup
-    .text*.aws_lc_*_OPENSSL_free
-    .text*.aws_lc_*_OPENSSL_malloc
-    .text*.aws_lc_*_OPENSSL_memdup
-    .text*.aws_lc_*_OPENSSL_realloc
-    .text*.aws_lc_*_OPENSSL_zalloc
-    .text*.aws_lc_*_RAND_bytes
-    .text*.aws_lc_*_RAND_bytes_with_user_prediction_resistance
-    .text*.aws_lc_*_SHA256
-    .text*.aws_lc_*_SHA256_Final
-    .text*.aws_lc_*_SHA256_Init
-    .text*.aws_lc_*_SHA256_Update
-    .text*.aws_lc_*_SHA384_Final
-    .text*.aws_lc_*_SHA384_Init
-    .text*.aws_lc_*_SHA384_Update
-    .text*.aws_lc_*_SHA3_256
-    .text*.aws_lc_*_SHA3_512
-    .text*.aws_lc_*_SHA3_Final
-    .text*.aws_lc_*_SHA3_Init
-    .text*.aws_lc_*_SHA3_Update
-    .text*.aws_lc_*_SHA512_Final
-    .text*.aws_lc_*_SHA512_Init
-    .text*.aws_lc_*_SHA512_Update
-    .text*.aws_lc_*_SHAKE128_Absorb_once_x4
-    .text*.aws_lc_*_SHAKE128_Squeezeblocks_x4
-    .text*.aws_lc_*_SHAKE256
-    .text*.aws_lc_*_SHAKE256_Absorb_once_x4
-    .text*.aws_lc_*_SHAKE256_Squeezeblocks_x4
-    .text*.aws_lc_*_SHAKE256_x4
-    .text*.aws_lc_*_SHAKE_Absorb
-    .text*.aws_lc_*_SHAKE_Final
-    .text*.aws_lc_*_SHAKE_Init
-    .text*.aws_lc_*_SHAKE_Init_x4
-    .text*.aws_lc_*_SHAKE_Squeeze
-    .text*.aws_lc_*_X25519
-    .text*.aws_lc_*_X25519_keypair
-    .text*.aws_lc_*_X25519_public_from_private
-    .text*.aws_lc_*_aes_ctr_set_key
-    .text*.aws_lc_*_aes_hw_set_encrypt_key
-    .text*.aws_lc_*_beeu_mod_inverse_vartime
-    .text*.aws_lc_*_bignum_add_p384
-    .text*.aws_lc_*_bignum_deamont_p384_alt
-    .text*.aws_lc_*_bignum_montinv_p256
-    .text*.aws_lc_*_bignum_montinv_p384
-    .text*.aws_lc_*_bignum_montmul_p384_alt
-    .text*.aws_lc_*_bignum_montsqr_p384_alt
-    .text*.aws_lc_*_bignum_neg_p384
-    .text*.aws_lc_*_bignum_nonzero_6
-    .text*.aws_lc_*_bignum_sub_p384
-    .text*.aws_lc_*_bignum_tolebytes_6
-    .text*.aws_lc_*_bn_add_words
-    .text*.aws_lc_*_bn_big_endian_to_words
-    .text*.aws_lc_*_bn_copy_words
-    .text*.aws_lc_*_bn_fits_in_words
-    .text*.aws_lc_*_bn_from_montgomery_small
-    .text*.aws_lc_*_bn_in_range_words
-    .text*.aws_lc_*_bn_less_than_words
-    .text*.aws_lc_*_bn_minimal_width
-    .text*.aws_lc_*_bn_mod_add_words
-    .text*.aws_lc_*_bn_mod_mul_montgomery_small
-    .text*.aws_lc_*_bn_mod_sub_words
-    .text*.aws_lc_*_bn_mul_add_words
-    .text*.aws_lc_*_bn_mul_mont
-    .text*.aws_lc_*_bn_mul_mont_nohw
-    .text*.aws_lc_*_bn_rand_range_words
-    .text*.aws_lc_*_bn_reduce_once
-    .text*.aws_lc_*_bn_reduce_once_in_place
-    .text*.aws_lc_*_bn_select_words
-    .text*.aws_lc_*_bn_set_static_words
-    .text*.aws_lc_*_bn_set_words
-    .text*.aws_lc_*_bn_sub_words
-    .text*.aws_lc_*_bn_to_montgomery_small
-    .text*.aws_lc_*_bn_wexpand
-    .text*.aws_lc_*_bn_words_to_big_endian
-    .text*.aws_lc_*_cbs_get_any_asn1_element
-    .text*.aws_lc_*_crypto_gcm_clmul_enabled
-    .text*.aws_lc_*_curve25519_x25519_alt
-    .text*.aws_lc_*_curve25519_x25519base_alt
-    .text*.aws_lc_*_ec_GFp_mont_felem_from_bytes
-    .text*.aws_lc_*_ec_GFp_mont_felem_mul
-    .text*.aws_lc_*_ec_GFp_mont_felem_sqr
-    .text*.aws_lc_*_ec_GFp_mont_felem_to_bytes
-    .text*.aws_lc_*_ec_GFp_simple_felem_from_bytes
-    .text*.aws_lc_*_ec_GFp_simple_felem_to_bytes
-    .text*.aws_lc_*_ec_GFp_simple_is_at_infinity
-    .text*.aws_lc_*_ec_GFp_simple_is_on_curve
-    .text*.aws_lc_*_ec_GFp_simple_point_copy
-    .text*.aws_lc_*_ec_GFp_simple_point_init
-    .text*.aws_lc_*_ec_GFp_simple_points_equal
-    .text*.aws_lc_*_ec_affine_to_jacobian
-    .text*.aws_lc_*_ec_bignum_to_scalar
-    .text*.aws_lc_*_ec_cmp_x_coordinate
-    .text*.aws_lc_*_ec_felem_add
-    .text*.aws_lc_*_ec_felem_equal
-    .text*.aws_lc_*_ec_felem_from_bytes
-    .text*.aws_lc_*_ec_felem_neg
-    .text*.aws_lc_*_ec_felem_non_zero_mask
-    .text*.aws_lc_*_ec_felem_one
-    .text*.aws_lc_*_ec_felem_sub
-    .text*.aws_lc_*_ec_felem_to_bytes
-    .text*.aws_lc_*_ec_get_x_coordinate_as_bytes
-    .text*.aws_lc_*_ec_get_x_coordinate_as_scalar
-    .text*.aws_lc_*_ec_jacobian_to_affine
-    .text*.aws_lc_*_ec_nistp_coordinates_to_point
-    .text*.aws_lc_*_ec_nistp_point_add
-    .text*.aws_lc_*_ec_nistp_point_to_coordinates
-    .text*.aws_lc_*_ec_nistp_scalar_mul_base
-    .text*.aws_lc_*_ec_point_byte_len
-    .text*.aws_lc_*_ec_point_from_uncompressed
-    .text*.aws_lc_*_ec_point_mul_scalar_base
-    .text*.aws_lc_*_ec_point_mul_scalar_public
-    .text*.aws_lc_*_ec_point_set_affine_coordinates
-    .text*.aws_lc_*_ec_point_to_bytes
-    .text*.aws_lc_*_ec_random_nonzero_scalar
-    .text*.aws_lc_*_ec_scalar_add
-    .text*.aws_lc_*_ec_scalar_from_montgomery
-    .text*.aws_lc_*_ec_scalar_inv0_montgomery
-    .text*.aws_lc_*_ec_scalar_is_zero
-    .text*.aws_lc_*_ec_scalar_mul_montgomery
-    .text*.aws_lc_*_ec_scalar_to_montgomery
-    .text*.aws_lc_*_ec_scalar_to_montgomery_inv_vartime
-    .text*.aws_lc_*_ecdsa_do_verify_no_self_test
-    .text*.aws_lc_*_ecp_nistz256_avx2_select_w7
-    .text*.aws_lc_*_ecp_nistz256_mul_mont
-    .text*.aws_lc_*_ecp_nistz256_neg
-    .text*.aws_lc_*_ecp_nistz256_ord_mul_mont
-    .text*.aws_lc_*_ecp_nistz256_ord_sqr_mont
-    .text*.aws_lc_*_ecp_nistz256_point_add
-    .text*.aws_lc_*_ecp_nistz256_point_add_affine
-    .text*.aws_lc_*_ecp_nistz256_point_double
-    .text*.aws_lc_*_ecp_nistz256_select_w5
-    .text*.aws_lc_*_ecp_nistz256_select_w7
-    .text*.aws_lc_*_ecp_nistz256_sqr_mont
-    .text*.aws_lc_*_evp_pkey_set0
-    .text*.aws_lc_*_gcm_init_avx
-    .text*.aws_lc_*_get_entropy_source
-    .text*.aws_lc_*_is_fips_build
-    .text*.aws_lc_*_ml_kem_768_decapsulate
-    .text*.aws_lc_*_ml_kem_768_decapsulate_no_self_test
-    .text*.aws_lc_*_ml_kem_768_encapsulate
-    .text*.aws_lc_*_ml_kem_768_keypair_deterministic
-    .text*.aws_lc_*_ml_kem_768_keypair_deterministic_no_self_test
-    .text*.aws_lc_*_ml_kem_common_decapsulate
-    .text*.aws_lc_*_ml_kem_common_encapsulate
-    .text*.aws_lc_*_p384_methods
-    .text*.aws_lc_*_p384_methods_init
-    .text*.aws_lc_*_p384_montjdouble_alt
-    .text*.aws_lc_*_rdrand_multiple8
-    .text*.aws_lc_*_sha256_block_data_order_avx
-    .text*.aws_lc_*_sha3_keccak4_f1600_alt
-    .text*.aws_lc_*_sha3_keccak_f1600
-    .text*.aws_lc_*_sha512_block_data_order_avx
-    .text*.aws_lc_*_used_for_hmac
-    .text*.aws_lc_*_vm_ube_fallback_get_seed
-    .text*.aws_lc_*_x25519_public_from_private_s2n_bignum
-    .text*.aws_lc_*_x25519_scalar_mult_generic_s2n_bignum
-    .text*.balance
-    .text*.balance_nonroot
-    .text*.bignum_montmul_p384_selector
-    .text*.bignum_montsqr_p384_selector
-    .text*.bn_cmp_words_consttime
-    .text*.bn_from_montgomery_in_place
-    .text*.bn_range_to_mask
-    .text*.btreeBeginTrans
-    .text*.btreeComputeFreeSpace
-    .text*.btreeEndTransaction
-    .text*.btreeEnterAll
-    .text*.btreeGetUnusedPage
-    .text*.btreeInitPage
-    .text*.btreeLast
-    .text*.btreeNext.constprop.0
-    .text*.btreeParseCellPtr
-    .text*.btreeReleaseAllCursorPages.part.0
-    .text*.callFinaliser
-    .text*.cbb_buffer_reserve
-    .text*.cellSizePtrTableLeaf
-    .text*.chacha_block
-    .text*.checkConstraintExprNode
-    .text*.clearSelect
-    .text*.codeAllEqualityTerms
-    .text*.codeApplyAffinity.isra.0
-    .text*.codeCompare.part.0.isra.0
-    .text*.codeEqualityTerm
-    .text*.codeExprOrVector
-    .text*.codeINTerm
-    .text*.codeInteger
-    .text*.codeReturningTrigger
-    .text*.columnDefaultUncommonCase
-    .text*.columnIsGoodIndexCandidate.isra.0
-    .text*.columnTypeImpl
-    .text*.computeCellSize
-    .text*.computeIndexAffStr
-    .text*.computeLimitRegisters
-    .text*.constInsert
-    .text*.copyNodeContent.part.0
-    .text*.createCollation
-    .text*.ctr_drbg_update.part.0
-    .text*.dbMallocRawFinish
-    .text*.dbReallocFinish
-    .text*.defragmentPage
-    .text*.deleteTable
-    .text*.disableTerm
-    .text*.do_library_init
-    .text*.do_sysgenid_init
-    .text*.dropCell.part.0
-    .text*.dupedExprSize
-    .text*.ec_GFp_nistp384_mont_felem_to_bytes
-    .text*.ec_GFp_nistp384_point_get_affine_coordinates
-    .text*.ec_GFp_nistp384_point_mul_base
-    .text*.ec_GFp_simple_oct2point
-    .text*.ec_bits
-    .text*.ecdsa_sign_impl
-    .text*.eckey_priv_decode
-    .text*.eckey_priv_encode
-    .text*.ecp_nistz256_avx2_select_w5
-    .text*.ecp_nistz256_cmp_x_coordinate
-    .text*.ecp_nistz256_get_affine
-    .text*.ecp_nistz256_inv0_mod_ord
-    .text*.ecp_nistz256_point_mul_base
-    .text*.ecp_nistz256_points_mul_public
-    .text*.ecp_nistz256_scalar_to_montgomery_inv_vartime
-    .text*.enlargeAndAppend
-    .text*.ensure_entropy_state_is_initd_once
-    .text*.entropy_cpu_get_extra_entropy
-    .text*.evp_pkey_ctx_new
-    .text*.exprAnalyze
-    .text*.exprCompareVariable
-    .text*.exprDup
-    .text*.exprDup.constprop.0
-    .text*.exprINAffinity.isra.0
-    .text*.exprIdxCover
-    .text*.exprImpliesNotNull
-    .text*.exprListDeleteNN
-    .text*.exprNodeCanReturnSubtype
-    .text*.exprNodeIsConstant
-    .text*.exprSelectUsage
-    .text*.fillInUnixFile
-    .text*.fill_with_entropy.constprop.0
-    .text*.findConstInWhere
-    .text*.findElementWithHash
-    .text*.findElementWithHash.constprop.0
-    .text*.findReusableFd
-    .text*.fixSelectCb
-    .text*.freeP4
-    .text*.freeSpace
-    .text*.fts3Rehash
-    .text*.fts3StrCompare
-    .text*.fts3StrHash
-    .text*.fts5CreateAux
-    .text*.fts5CreateTokenizer
-    .text*.fts5CreateTokenizer_v2
-    .text*.getAndInitPage
-    .text*.getCellInfo
-    .text*.getPageError
-    .text*.getPageNormal
-    .text*.getSafetyLevel
-    .text*.growOp3
-    .text*.heightOfSelect
-    .text*.init_fork_detect
-    .text*.init_random_flavor_once
-    .text*.insertCell
-    .text*.int_ec_free
-    .text*.kem_free
-    .text*.kem_get_pub_raw
-    .text*.kem_ml_kem_768_method_init
-    .text*.keywordCode.constprop.0
-    .text*.memjrnlClose
-    .text*.memjrnlWrite
-    .text*.mi_abandoned_page_try_reclaim
-    .text*.mi_arena_alloc_claimed
-    .text*.mi_arena_try_alloc_at
-    .text*.mi_arena_try_alloc_visit
-    .text*.mi_arenas_page_alloc_fresh
-    .text*.mi_arenas_page_alloc_fresh_ex
-    .text*.mi_arenas_page_alloc_from_slices
-    .text*.mi_arenas_page_regular_alloc
-    .text*.mi_arenas_page_singleton_alloc
-    .text*.mi_arenas_try_find_free
-    .text*.mi_bbitmap_try_find_and_clear_generic
-    .text*.mi_bchunk_try_find_and_clear8
-    .text*.mi_bchunk_try_find_and_clearNX
-    .text*.mi_bchunk_try_find_and_clear_1
-    .text*.mi_bchunk_try_find_and_clear_8
-    .text*.mi_bchunk_xsetNC
-    .text*.mi_bchunks_unsafe_setN
-    .text*.mi_bitmap_is_xsetN
-    .text*.mi_bitmap_popcountN
-    .text*.mi_free_batch_miss
-    .text*.mi_free_block_mt_batch
-    .text*.mi_free_block_mt_batch_init
-    .text*.mi_free_block_mt_publish_n.constprop.0
-    .text*.mi_free_try_collect_mt
-    .text*.mi_heap_main_init_once
-    .text*.mi_lock_acquire
-    .text*.mi_lock_release
-    .text*.mi_manage_os_memory_ex2
-    .text*.mi_meta_alloc_ex
-    .text*.mi_option_env_warn
-    .text*.mi_option_getenv.constprop.0
-    .text*.mi_option_state
-    .text*.mi_options_init_from_environ
-    .text*.mi_os_prim_alloc_at.constprop.0
-    .text*.mi_out_num
-    .text*.mi_page_free_list_extend.constprop.0
-    .text*.mi_page_map_alloc_submap_at
-    .text*.mi_page_queue_enqueue_from_ex
-    .text*.mi_page_queue_find_free_ex
-    .text*.mi_page_queue_push
-    .text*.mi_page_queue_push_at_end
-    .text*.mi_page_queue_remove
-    .text*.mi_page_thread_collect_to_local.part.0
-    .text*.mi_process_attach
-    .text*.mi_process_init
-    .text*.mi_reserve_os_memory_ex2
-    .text*.mi_stat_adjust_mt.part.0
-    .text*.mi_stat_count_add_mt.part.0.constprop.1
-    .text*.mi_stat_counter_add_mt.part.0.constprop.1
-    .text*.mi_stat_update_mt.part.0
-    .text*.mi_stat_update_mt.part.0.constprop.1
-    .text*.mi_stats_add_clear
-    .text*.mi_strn_parse
-    .text*.mi_subproc_init.isra.0
-    .text*.mi_theap_collect_singleton_or_full_pages
-    .text*.mi_theap_malloc
-    .text*.mi_theap_malloc_zero_aligned_at_overalloc
-    .text*.mi_thread_init
-    .text*.mi_zalloc
-    .text*.ml_kem_768_decaps
-    .text*.ml_kem_768_encaps
-    .text*.ml_kem_768_keygen_deterministic
-    .text*.mlk_rej_uniform.constprop.0
-    .text*.mlkem768_check_pk
-    .text*.mlkem768_dec
-    .text*.mlkem768_enc
-    .text*.mlkem768_gen_matrix
-    .text*.mlkem768_indcpa_enc
-    .text*.mlkem768_indcpa_keypair_derand
-    .text*.mlkem768_poly_getnoise_eta1_4x
-    .text*.mlkem768_polyvec_basemul_acc_montgomery_cached
-    .text*.mlkem_poly_cbd2
-    .text*.mlkem_poly_compress_d4
-    .text*.mlkem_poly_frombytes
-    .text*.mlkem_poly_invntt_tomont
-    .text*.mlkem_poly_mulcache_compute
-    .text*.mlkem_poly_ntt
-    .text*.mlkem_poly_rej_uniform_x4
-    .text*.mlkem_poly_tobytes
-    .text*.moveToChild
-    .text*.moveToLeftmost
-    .text*.moveToRoot
-    .text*.newDatabase
-    .text*.nolockClose
-    .text*.openDatabase
-    .text*.openDirectory
-    .text*.opt_out_cpu_jitter_entropy_source_methods_init
-    .text*.opt_out_cpu_jitter_get_seed_wrap
-    .text*.opt_out_cpu_jitter_initialize
-    .text*.p384_felem_add_wrapper
-    .text*.p384_felem_neg_wrapper
-    .text*.p384_felem_nz
-    .text*.p384_felem_sub_wrapper
-    .text*.p384_point_add
-    .text*.p384_point_double
-    .text*.pageFindSlot
-    .text*.pageFreeArray
-    .text*.pageInsertArray
-    .text*.pagerOpenSavepoint
-    .text*.pagerOpenWal
-    .text*.pagerUnlockAndRollback
-    .text*.pagerWalFrames
-    .text*.pager_end_transaction
-    .text*.pager_unlock
-    .text*.pager_write
-    .text*.pager_write_pagelist
-    .text*.parse_key_type
-    .text*.pcache1Alloc
-    .text*.pcache1Cachesize
-    .text*.pcache1Create
-    .text*.pcache1Destroy
-    .text*.pcache1EnforceMaxPage
-    .text*.pcache1Fetch
-    .text*.pcache1FetchStage2
-    .text*.pcache1Free
-    .text*.pcache1Init
-    .text*.pcache1ResizeHash
-    .text*.pcache1Truncate
-    .text*.pcache1TruncateUnsafe
-    .text*.pcache1Unpin
-    .text*.pcacheFetchFinishWithInit
-    .text*.pcacheManageDirtyList
-    .text*.pcacheSortDirtyList
-    .text*.pkey_ec_cleanup
-    .text*.pkey_ec_copy
-    .text*.pkey_ec_ctrl
-    .text*.pkey_ec_init
-    .text*.pkey_ec_keygen
-    .text*.pkey_ec_sign
-    .text*.pkey_ec_verify
-    .text*.pkey_kem_cleanup
-    .text*.pkey_kem_decapsulate
-    .text*.pkey_kem_encapsulate
-    .text*.pkey_kem_init
-    .text*.pkey_kem_keygen
-    .text*.pkey_x25519_ctrl
-    .text*.pkey_x25519_derive
-    .text*.pkey_x25519_keygen
-    .text*.posixIoFinderImpl
-    .text*.posixOpen
-    .text*.propagateConstantExprRewrite
-    .text*.pthreadMutexAlloc
-    .text*.pthreadMutexEnter
-    .text*.pthreadMutexFree
-    .text*.pthreadMutexInit
-    .text*.pthreadMutexLeave
-    .text*.pthread_atfork
-    .text*.rand_bytes_impl.part.0
-    .text*.readDbPage
-    .text*.releaseAllSavepoints
-    .text*.releaseMemArray.part.0
-    .text*.resizeIndexObject
-    .text*.resizeResolveLabel
-    .text*.resolveExprStep
-    .text*.resolveOrderGroupBy
-    .text*.resolveP2Values
-    .text*.resolveSelectStep
-    .text*.returnSingleInt
-    .text*.returnSingleText.part.0
-    .text*.robust_open
-    .text*.round
-    .text*.saveCursorsOnList
-    .text*.scalar_rwnaf.constprop.0
-    .text*.selectAddSubqueryTypeInfo
-    .text*.selectExpander
-    .text*.selectInnerLoop
-    .text*.setAllPagerFlags.part.0
-    .text*.setPragmaResultColumnNames
-    .text*.setupLookaside
-    .text*.sha256_block_data_order
-    .text*.sha256_final
-    .text*.sha256_init
-    .text*.sha256_update
-    .text*.sha384_final
-    .text*.sha384_init
-    .text*.sha384_update
-    .text*.sqlite3AddColumn
-    .text*.sqlite3AddDefaultValue
-    .text*.sqlite3AddPrimaryKey
-    .text*.sqlite3AddReturning
-    .text*.sqlite3AnalysisLoad
-    .text*.sqlite3Atoi64
-    .text*.sqlite3BinaryCompare
-    .text*.sqlite3BitvecDestroy
-    .text*.sqlite3BitvecSet
-    .text*.sqlite3BtreeClose.isra.0
-    .text*.sqlite3BtreeCommitPhaseOne.part.0
-    .text*.sqlite3BtreeCommitPhaseTwo
-    .text*.sqlite3BtreeCreateTable
-    .text*.sqlite3BtreeCursor
-    .text*.sqlite3BtreeFirst
-    .text*.sqlite3BtreeIndexMoveto
-    .text*.sqlite3BtreeInsert
-    .text*.sqlite3BtreeNext.constprop.0
-    .text*.sqlite3BtreeOpen
-    .text*.sqlite3BtreeRollback.isra.0
-    .text*.sqlite3BtreeSavepoint.part.0
-    .text*.sqlite3BtreeSetCacheSize.isra.0
-    .text*.sqlite3BtreeSetVersion
-    .text*.sqlite3BtreeTableMoveto
-    .text*.sqlite3BtreeUpdateMeta
-    .text*.sqlite3CheckObjectName
-    .text*.sqlite3Checkpoint
-    .text*.sqlite3CodeRhsOfIN
-    .text*.sqlite3CodeRowTrigger
-    .text*.sqlite3ColumnIndex
-    .text*.sqlite3CompleteInsertion
-    .text*.sqlite3CreateFunc
-    .text*.sqlite3CreateIndex
-    .text*.sqlite3DbFreeNN
-    .text*.sqlite3DbIsNamed
-    .text*.sqlite3DbMallocRawNN
-    .text*.sqlite3DbMallocZero
-    .text*.sqlite3DbStrDup
-    .text*.sqlite3DbstatRegister
-    .text*.sqlite3DecOrHexToI64
-    .text*.sqlite3DeleteColumnNames
-    .text*.sqlite3DeleteReturning
-    .text*.sqlite3EndTable
-    .text*.sqlite3ExprAffinity
-    .text*.sqlite3ExprAlloc.constprop.0
-    .text*.sqlite3ExprAlloc.constprop.1
-    .text*.sqlite3ExprAnd
-    .text*.sqlite3ExprCanBeNull
-    .text*.sqlite3ExprCheckIN
-    .text*.sqlite3ExprCode.part.0
-    .text*.sqlite3ExprCodeExprList.isra.0
-    .text*.sqlite3ExprCodeFactorable
-    .text*.sqlite3ExprCodeGetColumnOfTable
-    .text*.sqlite3ExprCodeRunJustOnce
-    .text*.sqlite3ExprCodeTarget
-    .text*.sqlite3ExprCodeTemp
-    .text*.sqlite3ExprCollSeq
-    .text*.sqlite3ExprCompare
-    .text*.sqlite3ExprCompare.part.0
-    .text*.sqlite3ExprCompareCollSeq
-    .text*.sqlite3ExprDelete
-    .text*.sqlite3ExprDeleteNN
-    .text*.sqlite3ExprIfFalse
-    .text*.sqlite3ExprImpliesExpr
-    .text*.sqlite3ExprInt32
-    .text*.sqlite3ExprIsInteger
-    .text*.sqlite3ExprListAppend
-    .text*.sqlite3ExprListAppendGrow
-    .text*.sqlite3ExprListAppendNew
-    .text*.sqlite3ExprListCompare
-    .text*.sqlite3ExprListDup
-    .text*.sqlite3ExprListDup.constprop.0
-    .text*.sqlite3ExprListSetName.part.0
-    .text*.sqlite3ExprNeedsNoAffinityChange
-    .text*.sqlite3ExprSetHeightAndFlags.part.0
-    .text*.sqlite3ExprSimplifiedAndOr
-    .text*.sqlite3ExprWalkNoop
-    .text*.sqlite3FindCollSeq.part.0
-    .text*.sqlite3FindFunction
-    .text*.sqlite3FindInIndex.constprop.0
-    .text*.sqlite3FindTable
-    .text*.sqlite3FinishCoding
-    .text*.sqlite3FkCheck
-    .text*.sqlite3FreeIndex
-    .text*.sqlite3Fts3HashInsert
-    .text*.sqlite3Fts3Init
-    .text*.sqlite3Fts5Init
-    .text*.sqlite3GenerateColumnNames
-    .text*.sqlite3GenerateConstraintChecks
-    .text*.sqlite3GenerateIndexKey
-    .text*.sqlite3GenerateRowIndexDelete.isra.0
-    .text*.sqlite3GetInt32
-    .text*.sqlite3GetToken
-    .text*.sqlite3GetVarint32
-    .text*.sqlite3GetVdbe.part.0
-    .text*.sqlite3HashInsert
-    .text*.sqlite3Init
-    .text*.sqlite3InitCallback
-    .text*.sqlite3InitOne
-    .text*.sqlite3Initialize
-    .text*.sqlite3Insert
-    .text*.sqlite3InsertBuiltinFuncs.constprop.2
-    .text*.sqlite3IsReadOnly
-    .text*.sqlite3IsRowid
-    .text*.sqlite3KeyInfoFromExprList
-    .text*.sqlite3KeyInfoOfIndex
-    .text*.sqlite3LocateCollSeq
-    .text*.sqlite3LocateTable
-    .text*.sqlite3LockAndPrepare
-    .text*.sqlite3MPrintf
-    .text*.sqlite3Malloc
-    .text*.sqlite3Malloc.part.0
-    .text*.sqlite3MemCompare
-    .text*.sqlite3MemFree
-    .text*.sqlite3MemInit
-    .text*.sqlite3MemMalloc
-    .text*.sqlite3MemRealloc
-    .text*.sqlite3MemRoundup
-    .text*.sqlite3MemSize
-    .text*.sqlite3MutexInit
-    .text*.sqlite3NameFromToken
-    .text*.sqlite3NestedParse
-    .text*.sqlite3OpenTable
-    .text*.sqlite3OpenTableAndIndices
-    .text*.sqlite3OsSync.part.0
-    .text*.sqlite3PExpr
-    .text*.sqlite3PExprIs
-    .text*.sqlite3PagerClose.isra.0
-    .text*.sqlite3PagerCommitPhaseOne.part.0
-    .text*.sqlite3PagerOpenWal
-    .text*.sqlite3PagerRollback
-    .text*.sqlite3PagerSetJournalMode
-    .text*.sqlite3PagerSetPagesize
-    .text*.sqlite3PagerSharedLock
-    .text*.sqlite3ParseObjectReset
-    .text*.sqlite3ParseUri.constprop.0
-    .text*.sqlite3PcacheMakeClean
-    .text*.sqlite3PcacheRelease
-    .text*.sqlite3PcacheSetPageSize
-    .text*.sqlite3PcacheTruncate
-    .text*.sqlite3Pragma
-    .text*.sqlite3Prepare
-    .text*.sqlite3ReadSchema
-    .text*.sqlite3Realloc
-    .text*.sqlite3ResolveExprListNames
-    .text*.sqlite3ResolveExprNames
-    .text*.sqlite3ResolveOrderGroupBy
-    .text*.sqlite3ResolveSelfReference
-    .text*.sqlite3RtreeInit
-    .text*.sqlite3RunParser
-    .text*.sqlite3SchemaGet
-    .text*.sqlite3Select
-    .text*.sqlite3SelectDup.constprop.0
-    .text*.sqlite3SelectNew
-    .text*.sqlite3SelectPopWith
-    .text*.sqlite3SelectPrep
-    .text*.sqlite3SelectWalkNoop
-    .text*.sqlite3SetTextEncoding
-    .text*.sqlite3ShadowTableName
-    .text*.sqlite3SrcListAppend
-    .text*.sqlite3SrcListAppendFromTerm
-    .text*.sqlite3SrcListAssignCursors
-    .text*.sqlite3SrcListDelete
-    .text*.sqlite3SrcListDup
-    .text*.sqlite3SrcListIndexedBy
-    .text*.sqlite3SrcListLookup
-    .text*.sqlite3StartTable
-    .text*.sqlite3TableAffinity
-    .text*.sqlite3TestExtInit
-    .text*.sqlite3TriggerColmask
-    .text*.sqlite3TriggerList
-    .text*.sqlite3TwoPartName
-    .text*.sqlite3UniqueConstraint
-    .text*.sqlite3Update.constprop.0
-    .text*.sqlite3VMPrintf
-    .text*.sqlite3VdbeAddOp3
-    .text*.sqlite3VdbeAddOp3.constprop.0
-    .text*.sqlite3VdbeAddOpList.constprop.3
-    .text*.sqlite3VdbeAddParseSchemaOp
-    .text*.sqlite3VdbeChangeP4
-    .text*.sqlite3VdbeChangeToNoop.isra.0
-    .text*.sqlite3VdbeCloseStatement
-    .text*.sqlite3VdbeDelete
-    .text*.sqlite3VdbeExec
-    .text*.sqlite3VdbeExplain
-    .text*.sqlite3VdbeFreeCursorNN
-    .text*.sqlite3VdbeHalt
-    .text*.sqlite3VdbeIntValue
-    .text*.sqlite3VdbeLoadString
-    .text*.sqlite3VdbeMakeReady
-    .text*.sqlite3VdbeMemGrow
-    .text*.sqlite3VdbeMemMakeWriteable
-    .text*.sqlite3VdbeMemSetStr
-    .text*.sqlite3VdbeMemSetText
-    .text*.sqlite3VdbeMemStringify
-    .text*.sqlite3VdbeOtherWriter
-    .text*.sqlite3VdbeSetNumCols
-    .text*.sqlite3VdbeSorterReset
-    .text*.sqlite3VtabCreateModule
-    .text*.sqlite3VtabSavepoint
-    .text*.sqlite3WalCheckpoint
-    .text*.sqlite3WalClose
-    .text*.sqlite3WalDefaultHook
-    .text*.sqlite3WalkExprNN
-    .text*.sqlite3WalkSelect
-    .text*.sqlite3WalkWinDefnDummyCallback
-    .text*.sqlite3WhereAddLimit
-    .text*.sqlite3WhereBegin
-    .text*.sqlite3WhereClauseClear
-    .text*.sqlite3WhereCodeOneLoopStart
-    .text*.sqlite3WhereEnd
-    .text*.sqlite3WhereExprUsageFull
-    .text*.sqlite3WhereSplit
-    .text*.sqlite3WithDup
-    .text*.sqlite3_bind_int64
-    .text*.sqlite3_bind_parameter_count
-    .text*.sqlite3_busy_handler
-    .text*.sqlite3_busy_timeout
-    .text*.sqlite3_changes64
-    .text*.sqlite3_clear_bindings
-    .text*.sqlite3_column_count
-    .text*.sqlite3_column_int64
-    .text*.sqlite3_column_name
-    .text*.sqlite3_column_text
-    .text*.sqlite3_column_type
-    .text*.sqlite3_config
-    .text*.sqlite3_create_function
-    .text*.sqlite3_create_function_v2
-    .text*.sqlite3_create_module
-    .text*.sqlite3_create_module_v2
-    .text*.sqlite3_db_config
-    .text*.sqlite3_errcode
-    .text*.sqlite3_exec
-    .text*.sqlite3_file_control
-    .text*.sqlite3_finalize
-    .text*.sqlite3_free
-    .text*.sqlite3_free_filename
-    .text*.sqlite3_initialize
-    .text*.sqlite3_keyword_check
-    .text*.sqlite3_libversion_number
-    .text*.sqlite3_malloc
-    .text*.sqlite3_malloc64
-    .text*.sqlite3_mprintf
-    .text*.sqlite3_mutex_alloc
-    .text*.sqlite3_mutex_enter
-    .text*.sqlite3_mutex_free
-    .text*.sqlite3_mutex_leave
-    .text*.sqlite3_open_v2
-    .text*.sqlite3_os_init
-    .text*.sqlite3_overload_function
-    .text*.sqlite3_prepare_v2
-    .text*.sqlite3_prepare_v3
-    .text*.sqlite3_randomness
-    .text*.sqlite3_reset
-    .text*.sqlite3_snprintf
-    .text*.sqlite3_step
-    .text*.sqlite3_str_append
-    .text*.sqlite3_str_appendall
-    .text*.sqlite3_str_vappendf
-    .text*.sqlite3_stricmp
-    .text*.sqlite3_strnicmp
-    .text*.sqlite3_threadsafe
-    .text*.sqlite3_total_changes64
-    .text*.sqlite3_uri_boolean
-    .text*.sqlite3_uri_parameter
-    .text*.sqlite3_value_int64
-    .text*.sqlite3_value_text
-    .text*.sqlite3_value_type
-    .text*.sqlite3_vfs_find
-    .text*.sqlite3_vfs_register
-    .text*.sqlite3_vmprintf
-    .text*.sqlite3_wal_autocheckpoint
-    .text*.sqlite3_wal_hook
-    .text*.strAccumFinishRealloc
-    .text*.subjournalPageIfRequired
-    .text*.termCanDriveIndex
-    .text*.thread_local_init
-    .text*.tokenExpr
-    .text*.triggersReallyExist
-    .text*.ube_state_initialize
-    .text*.unixAccess
-    .text*.unixDelete
-    .text*.unixDeviceCharacteristics
-    .text*.unixFileControl
-    .text*.unixFileLock.isra.0
-    .text*.unixFileSize
-    .text*.unixFullPathname
-    .text*.unixLock
-    .text*.unixOpen
-    .text*.unixRandomness
-    .text*.unixRead
-    .text*.unixSync
-    .text*.unixTruncate
-    .text*.unixWrite
-    .text*.unix_mmap
-    .text*.unix_mmap_prim.constprop.0
-    .text*.unix_mmap_prim_aligned.constprop.0
-    .text*.updateRangeAffinityStr
-    .text*.valueFromExpr.constprop.0
-    .text*.valueNew
-    .text*.valueToText
-    .text*.vdbeChangeP4Full
-    .text*.vdbeMergeEngineFree
-    .text*.verifyDbFile
-    .text*.walCheckpoint
-    .text*.walChecksumBytes
-    .text*.walFindFrame.constprop.0
-    .text*.walIndexAppend
-    .text*.walIndexPageRealloc
-    .text*.walIndexReadHdr
-    .text*.walIndexTryHdr
-    .text*.walIndexWriteHdr
-    .text*.walLimitSize
-    .text*.walMerge
-    .text*.walTryBeginRead
-    .text*.walWriteOneFrame.isra.0
-    .text*.walWriteToLog
-    .text*.whereApplyPartialIndexConstraints
-    .text*.whereClauseInsert
-    .text*.whereInfoFree
-    .text*.whereInterstageHeuristic
-    .text*.whereIsCoveringIndex
-    .text*.whereLoopAddAll
-    .text*.whereLoopAddBtree
-    .text*.whereLoopAddBtreeIndex
-    .text*.whereLoopCheaperProperSubset
-    .text*.whereLoopFindLesser
-    .text*.whereLoopInsert
-    .text*.whereLoopOutputAdjust
-    .text*.wherePartIdxExpr
-    .text*.wherePathSatisfiesOrderBy
-    .text*.wherePathSolver.isra.0
-    .text*.whereScanInit
-    .text*.whereScanNext
-    .text*.whereUsablePartialIndex
-    .text*.writeJournalHdr.constprop.0
-    .text*.x25519_free
-    .text*.x25519_get_pub_raw
-    .text*.x25519_set_priv_raw
-    .text*.x25519_set_pub_raw
-    .text*.yy_reduce.constprop.0
-    .text*.zeroPage
-  ) }
-} INSERT BEFORE .text;
+/* Written by benches/hot_code.py. A name that is stale or missing costs only speed and memory. */
+SECTIONS { .text : {
+  /* calls */ *(
+    .text._RINvNtCsgEmfK2I1SDS_4core3ptr13drop_in_placeNtNtNtCsjrHSEGnQ3l9_3std2io5error5ErrorEBM_* .text.hot._RINvNtCsgEmfK2I1SDS_4core3ptr13drop_in_placeNtNtNtCsjrHSEGnQ3l9_3std2io5error5ErrorEBM_* .text.unlikely._RINvNtCsgEmfK2I1SDS_4core3ptr13drop_in_placeNtNtNtCsjrHSEGnQ3l9_3std2io5error5ErrorEBM_*
+    .text._RINvNvMs2_NtCslNYArtu3iFV_5alloc7raw_vecINtB8_11RawVecInnerpE7reserve21do_reserve_and_handleNtNtBa_5alloc6GlobalECsjrHSEGnQ3l9_3std* .text.hot._RINvNvMs2_NtCslNYArtu3iFV_5alloc7raw_vecINtB8_11RawVecInnerpE7reserve21do_reserve_and_handleNtNtBa_5alloc6GlobalECsjrHSEGnQ3l9_3std* .text.unlikely._RINvNvMs2_NtCslNYArtu3iFV_5alloc7raw_vecINtB8_11RawVecInnerpE7reserve21do_reserve_and_handleNtNtBa_5alloc6GlobalECsjrHSEGnQ3l9_3std*
+    .text._RNCINvMNtNtCsgEmfK2I1SDS_4core3net6parserNtB5_6Parser11read_numbertE0B9_* .text.hot._RNCINvMNtNtCsgEmfK2I1SDS_4core3net6parserNtB5_6Parser11read_numbertE0B9_* .text.unlikely._RNCINvMNtNtCsgEmfK2I1SDS_4core3net6parserNtB5_6Parser11read_numbertE0B9_*
+    .text._RNvCsfLfy6EI15iL_7___rustc12___rust_alloc* .text.hot._RNvCsfLfy6EI15iL_7___rustc12___rust_alloc* .text.unlikely._RNvCsfLfy6EI15iL_7___rustc12___rust_alloc*
+    .text._RNvCsfLfy6EI15iL_7___rustc14___rust_dealloc* .text.hot._RNvCsfLfy6EI15iL_7___rustc14___rust_dealloc* .text.unlikely._RNvCsfLfy6EI15iL_7___rustc14___rust_dealloc*
+    .text._RNvMNtNtCsgEmfK2I1SDS_4core3net6parserNtB2_6Parser14read_ipv4_addr* .text.hot._RNvMNtNtCsgEmfK2I1SDS_4core3net6parserNtB2_6Parser14read_ipv4_addr* .text.unlikely._RNvMNtNtCsgEmfK2I1SDS_4core3net6parserNtB2_6Parser14read_ipv4_addr*
+    .text._RNvMNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix4timeNtB2_8Timespec12sub_timespec* .text.hot._RNvMNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix4timeNtB2_8Timespec12sub_timespec* .text.unlikely._RNvMNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix4timeNtB2_8Timespec12sub_timespec*
+    .text._RNvMNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix4timeNtB2_8Timespec3now* .text.hot._RNvMNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix4timeNtB2_8Timespec3now* .text.unlikely._RNvMNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix4timeNtB2_8Timespec3now*
+    .text._RNvMs16_NtCsjrHSEGnQ3l9_3std4pathNtB6_4Path5__join* .text.hot._RNvMs16_NtCsjrHSEGnQ3l9_3std4pathNtB6_4Path5__join* .text.unlikely._RNvMs16_NtCsjrHSEGnQ3l9_3std4pathNtB6_4Path5__join*
+    .text._RNvMs3_NtCslNYArtu3iFV_5alloc7raw_vecINtB5_6RawVechE8grow_oneB7_* .text.hot._RNvMs3_NtCslNYArtu3iFV_5alloc7raw_vecINtB5_6RawVechE8grow_oneB7_* .text.unlikely._RNvMs3_NtCslNYArtu3iFV_5alloc7raw_vecINtB5_6RawVechE8grow_oneB7_*
+    .text._RNvMs4_NtCslNYArtu3iFV_5alloc7raw_vecNtB5_11RawVecInner11finish_growB7_* .text.hot._RNvMs4_NtCslNYArtu3iFV_5alloc7raw_vecNtB5_11RawVecInner11finish_growB7_* .text.unlikely._RNvMs4_NtCslNYArtu3iFV_5alloc7raw_vecNtB5_11RawVecInner11finish_growB7_*
+    .text._RNvMs4_NtCslNYArtu3iFV_5alloc7raw_vecNtB5_11RawVecInner11finish_growCsjrHSEGnQ3l9_3std* .text.hot._RNvMs4_NtCslNYArtu3iFV_5alloc7raw_vecNtB5_11RawVecInner11finish_growCsjrHSEGnQ3l9_3std* .text.unlikely._RNvMs4_NtCslNYArtu3iFV_5alloc7raw_vecNtB5_11RawVecInner11finish_growCsjrHSEGnQ3l9_3std*
+    .text._RNvMs5_NtNtCsjrHSEGnQ3l9_3std2io5errorNtB5_5Error4kind* .text.hot._RNvMs5_NtNtCsjrHSEGnQ3l9_3std2io5errorNtB5_5Error4kind* .text.unlikely._RNvMs5_NtNtCsjrHSEGnQ3l9_3std2io5errorNtB5_5Error4kind*
+    .text._RNvMs8_NtCsjrHSEGnQ3l9_3std4pathNtB5_10Components25parse_next_component_back* .text.hot._RNvMs8_NtCsjrHSEGnQ3l9_3std4pathNtB5_10Components25parse_next_component_back* .text.unlikely._RNvMs8_NtCsjrHSEGnQ3l9_3std4pathNtB5_10Components25parse_next_component_back*
+    .text._RNvMsi_NtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unixNtB5_4File6open_c* .text.hot._RNvMsi_NtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unixNtB5_4File6open_c* .text.unlikely._RNvMsi_NtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unixNtB5_4File6open_c*
+    .text._RNvMsl_NtCsjrHSEGnQ3l9_3std2fsNtB5_11OpenOptions5__open* .text.hot._RNvMsl_NtCsjrHSEGnQ3l9_3std2fsNtB5_11OpenOptions5__open* .text.unlikely._RNvMsl_NtCsjrHSEGnQ3l9_3std2fsNtB5_11OpenOptions5__open*
+    .text._RNvMsn_NtCslNYArtu3iFV_5alloc4syncINtB5_3ArcNtNtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unix12InnerReadDirE9drop_slowBO_* .text.hot._RNvMsn_NtCslNYArtu3iFV_5alloc4syncINtB5_3ArcNtNtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unix12InnerReadDirE9drop_slowBO_* .text.unlikely._RNvMsn_NtCslNYArtu3iFV_5alloc4syncINtB5_3ArcNtNtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unix12InnerReadDirE9drop_slowBO_*
+    .text._RNvNtCsgEmfK2I1SDS_4core3fmt5write* .text.hot._RNvNtCsgEmfK2I1SDS_4core3fmt5write* .text.unlikely._RNvNtCsgEmfK2I1SDS_4core3fmt5write*
+    .text._RNvNtNtCsgEmfK2I1SDS_4core3str8converts9from_utf8* .text.hot._RNvNtNtCsgEmfK2I1SDS_4core3str8converts9from_utf8* .text.unlikely._RNvNtNtCsgEmfK2I1SDS_4core3str8converts9from_utf8*
+    .text._RNvNtNtCsgEmfK2I1SDS_4core5slice6memchr7memrchr* .text.hot._RNvNtNtCsgEmfK2I1SDS_4core5slice6memchr7memrchr* .text.unlikely._RNvNtNtCsgEmfK2I1SDS_4core5slice6memchr7memrchr*
+    .text._RNvNtNtCsjrHSEGnQ3l9_3std3sys2fs8metadata* .text.hot._RNvNtNtCsjrHSEGnQ3l9_3std3sys2fs8metadata* .text.unlikely._RNvNtNtCsjrHSEGnQ3l9_3std3sys2fs8metadata*
+    .text._RNvNtNtCsjrHSEGnQ3l9_3std3sys2fs8read_dir* .text.hot._RNvNtNtCsjrHSEGnQ3l9_3std3sys2fs8read_dir* .text.unlikely._RNvNtNtCsjrHSEGnQ3l9_3std3sys2fs8read_dir*
+    .text._RNvNtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unix9try_statx* .text.hot._RNvNtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unix9try_statx* .text.unlikely._RNvNtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unix9try_statx*
+    .text._RNvNtNtNtNtCsjrHSEGnQ3l9_3std3sys2io5error4unix17decode_error_kind* .text.hot._RNvNtNtNtNtCsjrHSEGnQ3l9_3std3sys2io5error4unix17decode_error_kind* .text.unlikely._RNvNtNtNtNtCsjrHSEGnQ3l9_3std3sys2io5error4unix17decode_error_kind*
+    .text._RNvXsB_NtCsjrHSEGnQ3l9_3std2fsNtB5_7ReadDirNtNtNtNtCsgEmfK2I1SDS_4core4iter6traits8iterator8Iterator4next* .text.hot._RNvXsB_NtCsjrHSEGnQ3l9_3std2fsNtB5_7ReadDirNtNtNtNtCsgEmfK2I1SDS_4core4iter6traits8iterator8Iterator4next* .text.unlikely._RNvXsB_NtCsjrHSEGnQ3l9_3std2fsNtB5_7ReadDirNtNtNtNtCsgEmfK2I1SDS_4core4iter6traits8iterator8Iterator4next*
+    .text._RNvXsZ_NtCslNYArtu3iFV_5alloc6stringNtB5_6StringNtNtCsgEmfK2I1SDS_4core3fmt5Write9write_str* .text.hot._RNvXsZ_NtCslNYArtu3iFV_5alloc6stringNtB5_6StringNtNtCsgEmfK2I1SDS_4core3fmt5Write9write_str* .text.unlikely._RNvXsZ_NtCslNYArtu3iFV_5alloc6stringNtB5_6StringNtNtCsgEmfK2I1SDS_4core3fmt5Write9write_str*
+    .text._RNvXsa_NtNtCsgEmfK2I1SDS_4core3net6parserNtNtB7_11socket_addr10SocketAddrNtNtNtB9_3str6traits7FromStr8from_str* .text.hot._RNvXsa_NtNtCsgEmfK2I1SDS_4core3net6parserNtNtB7_11socket_addr10SocketAddrNtNtNtB9_3str6traits7FromStr8from_str* .text.unlikely._RNvXsa_NtNtCsgEmfK2I1SDS_4core3net6parserNtNtB7_11socket_addr10SocketAddrNtNtNtB9_3str6traits7FromStr8from_str*
+    .text._RNvXsc_NtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unixNtB5_9DirStreamNtNtNtCsgEmfK2I1SDS_4core3ops4drop4Drop4drop* .text.hot._RNvXsc_NtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unixNtB5_9DirStreamNtNtNtCsgEmfK2I1SDS_4core3ops4drop4Drop4drop* .text.unlikely._RNvXsc_NtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unixNtB5_9DirStreamNtNtNtCsgEmfK2I1SDS_4core3ops4drop4Drop4drop*
+    .text._RNvXsj_NtCsjrHSEGnQ3l9_3std4pathNtB5_10ComponentsNtNtNtNtCsgEmfK2I1SDS_4core4iter6traits12double_ended19DoubleEndedIterator9next_back* .text.hot._RNvXsj_NtCsjrHSEGnQ3l9_3std4pathNtB5_10ComponentsNtNtNtNtCsgEmfK2I1SDS_4core4iter6traits12double_ended19DoubleEndedIterator9next_back* .text.unlikely._RNvXsj_NtCsjrHSEGnQ3l9_3std4pathNtB5_10ComponentsNtNtNtNtCsgEmfK2I1SDS_4core4iter6traits12double_ended19DoubleEndedIterator9next_back*
+    .text._ZN100_$LT$a2a_sidecar..transport..http1_phase..Followed$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h93805b8ea5a2e091E* .text.hot._ZN100_$LT$a2a_sidecar..transport..http1_phase..Followed$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h93805b8ea5a2e091E* .text.unlikely._ZN100_$LT$a2a_sidecar..transport..http1_phase..Followed$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h93805b8ea5a2e091E*
+    .text._ZN100_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17hb595899d52469d29E* .text.hot._ZN100_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17hb595899d52469d29E* .text.unlikely._ZN100_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17hb595899d52469d29E*
+    .text._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_flush17h4ca433c3c534b423E* .text.hot._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_flush17h4ca433c3c534b423E* .text.unlikely._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_flush17h4ca433c3c534b423E*
+    .text._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_write17h3ffb162ddf28052bE* .text.hot._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_write17h3ffb162ddf28052bE* .text.unlikely._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_write17h3ffb162ddf28052bE*
+    .text._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17ha463e664d51b2b59E* .text.hot._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17ha463e664d51b2b59E* .text.unlikely._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17ha463e664d51b2b59E*
+    .text._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$17is_write_vectored17h54eec341e5aa7972E* .text.hot._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$17is_write_vectored17h54eec341e5aa7972E* .text.unlikely._ZN102_$LT$tokio..io..util..buf_reader..BufReader$LT$R$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$17is_write_vectored17h54eec341e5aa7972E*
+    .text._ZN103_$LT$tokio_util..task..task_tracker..TrackedFuture$LT$F$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h08f5a58f04178e0eE* .text.hot._ZN103_$LT$tokio_util..task..task_tracker..TrackedFuture$LT$F$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h08f5a58f04178e0eE* .text.unlikely._ZN103_$LT$tokio_util..task..task_tracker..TrackedFuture$LT$F$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h08f5a58f04178e0eE*
+    .text._ZN106_$LT$core..iter..adapters..chain..Chain$LT$A$C$B$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h29520ae10f9fdc0fE* .text.hot._ZN106_$LT$core..iter..adapters..chain..Chain$LT$A$C$B$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h29520ae10f9fdc0fE* .text.unlikely._ZN106_$LT$core..iter..adapters..chain..Chain$LT$A$C$B$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h29520ae10f9fdc0fE*
+    .text._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h6d8d6b8de667b5bcE* .text.hot._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h6d8d6b8de667b5bcE* .text.unlikely._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h6d8d6b8de667b5bcE*
+    .text._ZN10serde_json2de21Deserializer$LT$R$GT$16parse_whitespace17hf7a7d0d687ce3723E* .text.hot._ZN10serde_json2de21Deserializer$LT$R$GT$16parse_whitespace17hf7a7d0d687ce3723E* .text.unlikely._ZN10serde_json2de21Deserializer$LT$R$GT$16parse_whitespace17hf7a7d0d687ce3723E*
+    .text._ZN10serde_json2de21Deserializer$LT$R$GT$18parse_object_colon17hd11fb6f7ec4dc301E* .text.hot._ZN10serde_json2de21Deserializer$LT$R$GT$18parse_object_colon17hd11fb6f7ec4dc301E* .text.unlikely._ZN10serde_json2de21Deserializer$LT$R$GT$18parse_object_colon17hd11fb6f7ec4dc301E*
+    .text._ZN10serde_json2de21Deserializer$LT$R$GT$7end_map17hdf7e53f6eeb9be77E* .text.hot._ZN10serde_json2de21Deserializer$LT$R$GT$7end_map17hdf7e53f6eeb9be77E* .text.unlikely._ZN10serde_json2de21Deserializer$LT$R$GT$7end_map17hdf7e53f6eeb9be77E*
+    .text._ZN10tokio_util4sync18cancellation_token17CancellationToken11child_token17h48ddc3a1c113f9c6E* .text.hot._ZN10tokio_util4sync18cancellation_token17CancellationToken11child_token17h48ddc3a1c113f9c6E* .text.unlikely._ZN10tokio_util4sync18cancellation_token17CancellationToken11child_token17h48ddc3a1c113f9c6E*
+    .text._ZN10tokio_util4sync18cancellation_token17CancellationToken12is_cancelled17h12b8bc469b81638dE* .text.hot._ZN10tokio_util4sync18cancellation_token17CancellationToken12is_cancelled17h12b8bc469b81638dE* .text.unlikely._ZN10tokio_util4sync18cancellation_token17CancellationToken12is_cancelled17h12b8bc469b81638dE*
+    .text._ZN10tokio_util4sync18cancellation_token17CancellationToken25run_until_cancelled_owned28_$u7b$$u7b$closure$u7d$$u7d$17h6f8a16ccdf53ac1eE* .text.hot._ZN10tokio_util4sync18cancellation_token17CancellationToken25run_until_cancelled_owned28_$u7b$$u7b$closure$u7d$$u7d$17h6f8a16ccdf53ac1eE* .text.unlikely._ZN10tokio_util4sync18cancellation_token17CancellationToken25run_until_cancelled_owned28_$u7b$$u7b$closure$u7d$$u7d$17h6f8a16ccdf53ac1eE*
+    .text._ZN10tokio_util4sync18cancellation_token9tree_node24decrease_handle_refcount28_$u7b$$u7b$closure$u7d$$u7d$17h4ecb690d5c7d62d0E* .text.hot._ZN10tokio_util4sync18cancellation_token9tree_node24decrease_handle_refcount28_$u7b$$u7b$closure$u7d$$u7d$17h4ecb690d5c7d62d0E* .text.unlikely._ZN10tokio_util4sync18cancellation_token9tree_node24decrease_handle_refcount28_$u7b$$u7b$closure$u7d$$u7d$17h4ecb690d5c7d62d0E*
+    .text._ZN112_$LT$tokio_util..sync..cancellation_token..WaitForCancellationFuture$u20$as$u20$core..future..future..Future$GT$4poll17h1fad3a8b6f6dd926E* .text.hot._ZN112_$LT$tokio_util..sync..cancellation_token..WaitForCancellationFuture$u20$as$u20$core..future..future..Future$GT$4poll17h1fad3a8b6f6dd926E* .text.unlikely._ZN112_$LT$tokio_util..sync..cancellation_token..WaitForCancellationFuture$u20$as$u20$core..future..future..Future$GT$4poll17h1fad3a8b6f6dd926E*
+    .text._ZN113_$LT$tokio_util..codec..length_delimited..LengthDelimitedCodec$u20$as$u20$tokio_util..codec..decoder..Decoder$GT$6decode17h34e35af8cfec06d2E* .text.hot._ZN113_$LT$tokio_util..codec..length_delimited..LengthDelimitedCodec$u20$as$u20$tokio_util..codec..decoder..Decoder$GT$6decode17h34e35af8cfec06d2E* .text.unlikely._ZN113_$LT$tokio_util..codec..length_delimited..LengthDelimitedCodec$u20$as$u20$tokio_util..codec..decoder..Decoder$GT$6decode17h34e35af8cfec06d2E*
+    .text._ZN114_$LT$rustls..crypto..aws_lc_rs..tls13..GcmMessageDecrypter$u20$as$u20$rustls..crypto..cipher..MessageDecrypter$GT$7decrypt17h357cb208b77e1cccE* .text.hot._ZN114_$LT$rustls..crypto..aws_lc_rs..tls13..GcmMessageDecrypter$u20$as$u20$rustls..crypto..cipher..MessageDecrypter$GT$7decrypt17h357cb208b77e1cccE* .text.unlikely._ZN114_$LT$rustls..crypto..aws_lc_rs..tls13..GcmMessageDecrypter$u20$as$u20$rustls..crypto..cipher..MessageDecrypter$GT$7decrypt17h357cb208b77e1cccE*
+    .text._ZN114_$LT$rustls..crypto..aws_lc_rs..tls13..GcmMessageEncrypter$u20$as$u20$rustls..crypto..cipher..MessageEncrypter$GT$7encrypt17h6fb554947be340d8E* .text.hot._ZN114_$LT$rustls..crypto..aws_lc_rs..tls13..GcmMessageEncrypter$u20$as$u20$rustls..crypto..cipher..MessageEncrypter$GT$7encrypt17h6fb554947be340d8E* .text.unlikely._ZN114_$LT$rustls..crypto..aws_lc_rs..tls13..GcmMessageEncrypter$u20$as$u20$rustls..crypto..cipher..MessageEncrypter$GT$7encrypt17h6fb554947be340d8E*
+    .text._ZN116_$LT$core..iter..adapters..flatten..FlattenCompat$LT$I$C$U$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8try_fold7flatten28_$u7b$$u7b$closure$u7d$$u7d$17h236a629348510247E* .text.hot._ZN116_$LT$core..iter..adapters..flatten..FlattenCompat$LT$I$C$U$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8try_fold7flatten28_$u7b$$u7b$closure$u7d$$u7d$17h236a629348510247E* .text.unlikely._ZN116_$LT$core..iter..adapters..flatten..FlattenCompat$LT$I$C$U$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8try_fold7flatten28_$u7b$$u7b$closure$u7d$$u7d$17h236a629348510247E*
+    .text._ZN117_$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$u20$as$u20$core..future..future..Future$GT$4poll17he929da2c54c20288E* .text.hot._ZN117_$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$u20$as$u20$core..future..future..Future$GT$4poll17he929da2c54c20288E* .text.unlikely._ZN117_$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$u20$as$u20$core..future..future..Future$GT$4poll17he929da2c54c20288E*
+    .text._ZN11a2a_sidecar3cli4main17he151d8754eef403aE* .text.hot._ZN11a2a_sidecar3cli4main17he151d8754eef403aE* .text.unlikely._ZN11a2a_sidecar3cli4main17he151d8754eef403aE*
+    .text._ZN11a2a_sidecar4main17h558b39df1d91c4e4E* .text.hot._ZN11a2a_sidecar4main17h558b39df1d91c4e4E* .text.unlikely._ZN11a2a_sidecar4main17h558b39df1d91c4e4E*
+    .text._ZN11a2a_sidecar5admin5Admin5serve28_$u7b$$u7b$closure$u7d$$u7d$17h96674a5ff325a6f7E* .text.hot._ZN11a2a_sidecar5admin5Admin5serve28_$u7b$$u7b$closure$u7d$$u7d$17h96674a5ff325a6f7E* .text.unlikely._ZN11a2a_sidecar5admin5Admin5serve28_$u7b$$u7b$closure$u7d$$u7d$17h96674a5ff325a6f7E*
+    .text._ZN11a2a_sidecar5store5Store6totals17h0b63df111d01ee5dE* .text.hot._ZN11a2a_sidecar5store5Store6totals17h0b63df111d01ee5dE* .text.unlikely._ZN11a2a_sidecar5store5Store6totals17h0b63df111d01ee5dE*
+    .text._ZN11a2a_sidecar6config6Config5files17ha8c00ba54f1018b9E* .text.hot._ZN11a2a_sidecar6config6Config5files17ha8c00ba54f1018b9E* .text.unlikely._ZN11a2a_sidecar6config6Config5files17ha8c00ba54f1018b9E*
+    .text._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$10serve_peer28_$u7b$$u7b$closure$u7d$$u7d$17h7b0f334b1e5a8ec3E* .text.hot._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$10serve_peer28_$u7b$$u7b$closure$u7d$$u7d$17h7b0f334b1e5a8ec3E* .text.unlikely._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$10serve_peer28_$u7b$$u7b$closure$u7d$$u7d$17h7b0f334b1e5a8ec3E*
+    .text._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$11answer_peer28_$u7b$$u7b$closure$u7d$$u7d$17h67aa497570438bbaE* .text.hot._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$11answer_peer28_$u7b$$u7b$closure$u7d$$u7d$17h67aa497570438bbaE* .text.unlikely._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$11answer_peer28_$u7b$$u7b$closure$u7d$$u7d$17h67aa497570438bbaE*
+    .text._ZN11a2a_sidecar6listen8exchange5split17h1089374124627486E* .text.hot._ZN11a2a_sidecar6listen8exchange5split17h1089374124627486E* .text.unlikely._ZN11a2a_sidecar6listen8exchange5split17h1089374124627486E*
+    .text._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$10plain_call28_$u7b$$u7b$closure$u7d$$u7d$17h47d70bb69ed78508E* .text.hot._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$10plain_call28_$u7b$$u7b$closure$u7d$$u7d$17h47d70bb69ed78508E* .text.unlikely._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$10plain_call28_$u7b$$u7b$closure$u7d$$u7d$17h47d70bb69ed78508E*
+    .text._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$12answer_agent28_$u7b$$u7b$closure$u7d$$u7d$17h389911487cb4e5beE* .text.hot._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$12answer_agent28_$u7b$$u7b$closure$u7d$$u7d$17h389911487cb4e5beE* .text.unlikely._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$12answer_agent28_$u7b$$u7b$closure$u7d$$u7d$17h389911487cb4e5beE*
+    .text._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$8dispatch28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h2fa51ad2eb38f7a6E* .text.hot._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$8dispatch28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h2fa51ad2eb38f7a6E* .text.unlikely._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$8dispatch28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h2fa51ad2eb38f7a6E*
+    .text._ZN11a2a_sidecar7inbound3app22make_location_relative17hd861c864b4da0564E* .text.hot._ZN11a2a_sidecar7inbound3app22make_location_relative17hd861c864b4da0564E* .text.unlikely._ZN11a2a_sidecar7inbound3app22make_location_relative17hd861c864b4da0564E*
+    .text._ZN11a2a_sidecar7inbound4gate4Gate5enter28_$u7b$$u7b$closure$u7d$$u7d$17h000800872aefcd49E* .text.hot._ZN11a2a_sidecar7inbound4gate4Gate5enter28_$u7b$$u7b$closure$u7d$$u7d$17h000800872aefcd49E* .text.unlikely._ZN11a2a_sidecar7inbound4gate4Gate5enter28_$u7b$$u7b$closure$u7d$$u7d$17h000800872aefcd49E*
+    .text._ZN11a2a_sidecar7inbound6health47_$LT$impl$u20$a2a_sidecar..inbound..Inbound$GT$12watch_health28_$u7b$$u7b$closure$u7d$$u7d$17h3c4bde970679949dE* .text.hot._ZN11a2a_sidecar7inbound6health47_$LT$impl$u20$a2a_sidecar..inbound..Inbound$GT$12watch_health28_$u7b$$u7b$closure$u7d$$u7d$17h3c4bde970679949dE* .text.unlikely._ZN11a2a_sidecar7inbound6health47_$LT$impl$u20$a2a_sidecar..inbound..Inbound$GT$12watch_health28_$u7b$$u7b$closure$u7d$$u7d$17h3c4bde970679949dE*
+    .text._ZN11a2a_sidecar7inbound6health5check28_$u7b$$u7b$closure$u7d$$u7d$17hc5c68f1733ead20fE* .text.hot._ZN11a2a_sidecar7inbound6health5check28_$u7b$$u7b$closure$u7d$$u7d$17hc5c68f1733ead20fE* .text.unlikely._ZN11a2a_sidecar7inbound6health5check28_$u7b$$u7b$closure$u7d$$u7d$17hc5c68f1733ead20fE*
+    .text._ZN11a2a_sidecar7inbound7Inbound10set_health17h374b05f3767bba31E* .text.hot._ZN11a2a_sidecar7inbound7Inbound10set_health17h374b05f3767bba31E* .text.unlikely._ZN11a2a_sidecar7inbound7Inbound10set_health17h374b05f3767bba31E*
+    .text._ZN11a2a_sidecar7inbound7Inbound5admit28_$u7b$$u7b$closure$u7d$$u7d$17hc254f5022f668a04E* .text.hot._ZN11a2a_sidecar7inbound7Inbound5admit28_$u7b$$u7b$closure$u7d$$u7d$17hc254f5022f668a04E* .text.unlikely._ZN11a2a_sidecar7inbound7Inbound5admit28_$u7b$$u7b$closure$u7d$$u7d$17hc254f5022f668a04E*
+    .text._ZN11a2a_sidecar7inbound7Inbound7deliver28_$u7b$$u7b$closure$u7d$$u7d$17hb448879d50bc39a9E* .text.hot._ZN11a2a_sidecar7inbound7Inbound7deliver28_$u7b$$u7b$closure$u7d$$u7d$17hb448879d50bc39a9E* .text.unlikely._ZN11a2a_sidecar7inbound7Inbound7deliver28_$u7b$$u7b$closure$u7d$$u7d$17hb448879d50bc39a9E*
+    .text._ZN11a2a_sidecar7sidecar6reload8Reloader5watch28_$u7b$$u7b$closure$u7d$$u7d$17h87f7f648623323daE* .text.hot._ZN11a2a_sidecar7sidecar6reload8Reloader5watch28_$u7b$$u7b$closure$u7d$$u7d$17h87f7f648623323daE* .text.unlikely._ZN11a2a_sidecar7sidecar6reload8Reloader5watch28_$u7b$$u7b$closure$u7d$$u7d$17h87f7f648623323daE*
+    .text._ZN11a2a_sidecar7sidecar6reload8Reloader6stamps17h7ba08093b4ddc12aE* .text.hot._ZN11a2a_sidecar7sidecar6reload8Reloader6stamps17h7ba08093b4ddc12aE* .text.unlikely._ZN11a2a_sidecar7sidecar6reload8Reloader6stamps17h7ba08093b4ddc12aE*
+    .text._ZN11a2a_sidecar8delivery6upkeep49_$LT$impl$u20$a2a_sidecar..delivery..Delivery$GT$7keep_up28_$u7b$$u7b$closure$u7d$$u7d$17h91ac65cbb43d36e0E* .text.hot._ZN11a2a_sidecar8delivery6upkeep49_$LT$impl$u20$a2a_sidecar..delivery..Delivery$GT$7keep_up28_$u7b$$u7b$closure$u7d$$u7d$17h91ac65cbb43d36e0E* .text.unlikely._ZN11a2a_sidecar8delivery6upkeep49_$LT$impl$u20$a2a_sidecar..delivery..Delivery$GT$7keep_up28_$u7b$$u7b$closure$u7d$$u7d$17h91ac65cbb43d36e0E*
+    .text._ZN11a2a_sidecar8envelope5trace5Trace5parse17h88a0711b993b7990E* .text.hot._ZN11a2a_sidecar8envelope5trace5Trace5parse17h88a0711b993b7990E* .text.unlikely._ZN11a2a_sidecar8envelope5trace5Trace5parse17h88a0711b993b7990E*
+    .text._ZN11a2a_sidecar8envelope6new_id17h58e8b63826c1694dE* .text.hot._ZN11a2a_sidecar8envelope6new_id17h58e8b63826c1694dE* .text.unlikely._ZN11a2a_sidecar8envelope6new_id17h58e8b63826c1694dE*
+    .text._ZN11a2a_sidecar8envelope7address5Agent11unversioned17h2611c40b3c55dd28E* .text.hot._ZN11a2a_sidecar8envelope7address5Agent11unversioned17h2611c40b3c55dd28E* .text.unlikely._ZN11a2a_sidecar8envelope7address5Agent11unversioned17h2611c40b3c55dd28E*
+    .text._ZN11a2a_sidecar8envelope7address5Agent3new17h438c0d06719d3cdeE* .text.hot._ZN11a2a_sidecar8envelope7address5Agent3new17h438c0d06719d3cdeE* .text.unlikely._ZN11a2a_sidecar8envelope7address5Agent3new17h438c0d06719d3cdeE*
+    .text._ZN11a2a_sidecar8envelope8Envelope14write_for_peer17h7da85b976d2f4c68E* .text.hot._ZN11a2a_sidecar8envelope8Envelope14write_for_peer17h7da85b976d2f4c68E* .text.unlikely._ZN11a2a_sidecar8envelope8Envelope14write_for_peer17h7da85b976d2f4c68E*
+    .text._ZN11a2a_sidecar8envelope8Envelope15write_for_agent17hf9921e5ca1f0de55E* .text.hot._ZN11a2a_sidecar8envelope8Envelope15write_for_agent17hf9921e5ca1f0de55E* .text.unlikely._ZN11a2a_sidecar8envelope8Envelope15write_for_agent17hf9921e5ca1f0de55E*
+    .text._ZN11a2a_sidecar8envelope8Envelope4take17h9357ac6330d13b90E* .text.hot._ZN11a2a_sidecar8envelope8Envelope4take17h9357ac6330d13b90E* .text.unlikely._ZN11a2a_sidecar8envelope8Envelope4take17h9357ac6330d13b90E*
+    .text._ZN11a2a_sidecar8identity11certificate7Subject6is_due17h755e063b85508ba6E* .text.hot._ZN11a2a_sidecar8identity11certificate7Subject6is_due17h755e063b85508ba6E* .text.unlikely._ZN11a2a_sidecar8identity11certificate7Subject6is_due17h755e063b85508ba6E*
+    .text._ZN11a2a_sidecar8outbound6search6Search4next28_$u7b$$u7b$closure$u7d$$u7d$17he8aae0d5b409de36E* .text.hot._ZN11a2a_sidecar8outbound6search6Search4next28_$u7b$$u7b$closure$u7d$$u7d$17he8aae0d5b409de36E* .text.unlikely._ZN11a2a_sidecar8outbound6search6Search4next28_$u7b$$u7b$closure$u7d$$u7d$17he8aae0d5b409de36E*
+    .text._ZN11a2a_sidecar8outbound7Sending7send_to28_$u7b$$u7b$closure$u7d$$u7d$17hfba2265bf27174acE* .text.hot._ZN11a2a_sidecar8outbound7Sending7send_to28_$u7b$$u7b$closure$u7d$$u7d$17hfba2265bf27174acE* .text.unlikely._ZN11a2a_sidecar8outbound7Sending7send_to28_$u7b$$u7b$closure$u7d$$u7d$17hfba2265bf27174acE*
+    .text._ZN11a2a_sidecar8outbound8instance8Instance4link28_$u7b$$u7b$closure$u7d$$u7d$17hab5f5fa4609fb5b9E* .text.hot._ZN11a2a_sidecar8outbound8instance8Instance4link28_$u7b$$u7b$closure$u7d$$u7d$17hab5f5fa4609fb5b9E* .text.unlikely._ZN11a2a_sidecar8outbound8instance8Instance4link28_$u7b$$u7b$closure$u7d$$u7d$17hab5f5fa4609fb5b9E*
+    .text._ZN11a2a_sidecar8outbound9directory9Directory4view28_$u7b$$u7b$closure$u7d$$u7d$17h7d3c1e4bc5f221acE* .text.hot._ZN11a2a_sidecar8outbound9directory9Directory4view28_$u7b$$u7b$closure$u7d$$u7d$17h7d3c1e4bc5f221acE* .text.unlikely._ZN11a2a_sidecar8outbound9directory9Directory4view28_$u7b$$u7b$closure$u7d$$u7d$17h7d3c1e4bc5f221acE*
+    .text._ZN11a2a_sidecar8outbound9directory9Directory7look_up28_$u7b$$u7b$closure$u7d$$u7d$17h5aedcef37ecd5e75E* .text.hot._ZN11a2a_sidecar8outbound9directory9Directory7look_up28_$u7b$$u7b$closure$u7d$$u7d$17h5aedcef37ecd5e75E* .text.unlikely._ZN11a2a_sidecar8outbound9directory9Directory7look_up28_$u7b$$u7b$closure$u7d$$u7d$17h5aedcef37ecd5e75E*
+    .text._ZN11a2a_sidecar8outbound9directory9Directory7refresh28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h7d029dc063acf530E* .text.hot._ZN11a2a_sidecar8outbound9directory9Directory7refresh28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h7d029dc063acf530E* .text.unlikely._ZN11a2a_sidecar8outbound9directory9Directory7refresh28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h7d029dc063acf530E*
+    .text._ZN11a2a_sidecar8protocol4name28_$u7b$$u7b$closure$u7d$$u7d$17h4b7107fdd6839d7cE* .text.hot._ZN11a2a_sidecar8protocol4name28_$u7b$$u7b$closure$u7d$$u7d$17h4b7107fdd6839d7cE* .text.unlikely._ZN11a2a_sidecar8protocol4name28_$u7b$$u7b$closure$u7d$$u7d$17h4b7107fdd6839d7cE*
+    .text._ZN11a2a_sidecar8protocol7Dialect7meaning17h2294e896b81552a5E* .text.hot._ZN11a2a_sidecar8protocol7Dialect7meaning17h2294e896b81552a5E* .text.unlikely._ZN11a2a_sidecar8protocol7Dialect7meaning17h2294e896b81552a5E*
+    .text._ZN11a2a_sidecar9discovery5local9LocalMesh7entries17ha2ee4907bc9cd283E* .text.hot._ZN11a2a_sidecar9discovery5local9LocalMesh7entries17ha2ee4907bc9cd283E* .text.unlikely._ZN11a2a_sidecar9discovery5local9LocalMesh7entries17ha2ee4907bc9cd283E*
+    .text._ZN11a2a_sidecar9discovery6listed17h78d7e5632f2d7233E* .text.hot._ZN11a2a_sidecar9discovery6listed17h78d7e5632f2d7233E* .text.unlikely._ZN11a2a_sidecar9discovery6listed17h78d7e5632f2d7233E*
+    .text._ZN11a2a_sidecar9discovery9Discovery6notice28_$u7b$$u7b$closure$u7d$$u7d$17h7b15a268b7dd88fcE* .text.hot._ZN11a2a_sidecar9discovery9Discovery6notice28_$u7b$$u7b$closure$u7d$$u7d$17h7b15a268b7dd88fcE* .text.unlikely._ZN11a2a_sidecar9discovery9Discovery6notice28_$u7b$$u7b$closure$u7d$$u7d$17h7b15a268b7dd88fcE*
+    .text._ZN11a2a_sidecar9telemetry7metrics6Series6counts17hb449a0f826adf6bdE* .text.hot._ZN11a2a_sidecar9telemetry7metrics6Series6counts17hb449a0f826adf6bdE* .text.unlikely._ZN11a2a_sidecar9telemetry7metrics6Series6counts17hb449a0f826adf6bdE*
+    .text._ZN11a2a_sidecar9telemetry7metrics7Metrics10all_series17ha1b6a19a907f3114E* .text.hot._ZN11a2a_sidecar9telemetry7metrics7Metrics10all_series17ha1b6a19a907f3114E* .text.unlikely._ZN11a2a_sidecar9telemetry7metrics7Metrics10all_series17ha1b6a19a907f3114E*
+    .text._ZN11a2a_sidecar9transport12http1_client5sweep28_$u7b$$u7b$closure$u7d$$u7d$17hd5a532bb3b59167cE* .text.hot._ZN11a2a_sidecar9transport12http1_client5sweep28_$u7b$$u7b$closure$u7d$$u7d$17hd5a532bb3b59167cE* .text.unlikely._ZN11a2a_sidecar9transport12http1_client5sweep28_$u7b$$u7b$closure$u7d$$u7d$17hd5a532bb3b59167cE*
+    .text._ZN11a2a_sidecar9transport12http1_client6Client4send28_$u7b$$u7b$closure$u7d$$u7d$17hdb028bcb521c6d05E* .text.hot._ZN11a2a_sidecar9transport12http1_client6Client4send28_$u7b$$u7b$closure$u7d$$u7d$17hdb028bcb521c6d05E* .text.unlikely._ZN11a2a_sidecar9transport12http1_client6Client4send28_$u7b$$u7b$closure$u7d$$u7d$17hdb028bcb521c6d05E*
+    .text._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h4f2434b3edea7705E* .text.hot._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h4f2434b3edea7705E* .text.unlikely._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h4f2434b3edea7705E*
+    .text._ZN11a2a_sidecar9transport12http2_client10Connection4send28_$u7b$$u7b$closure$u7d$$u7d$17h82f1e4862071173cE* .text.hot._ZN11a2a_sidecar9transport12http2_client10Connection4send28_$u7b$$u7b$closure$u7d$$u7d$17h82f1e4862071173cE* .text.unlikely._ZN11a2a_sidecar9transport12http2_client10Connection4send28_$u7b$$u7b$closure$u7d$$u7d$17h82f1e4862071173cE*
+    .text._ZN11a2a_sidecar9transport12http2_server6answer28_$u7b$$u7b$closure$u7d$$u7d$17h8eafb12c5fe5b7bcE* .text.hot._ZN11a2a_sidecar9transport12http2_server6answer28_$u7b$$u7b$closure$u7d$$u7d$17h8eafb12c5fe5b7bcE* .text.unlikely._ZN11a2a_sidecar9transport12http2_server6answer28_$u7b$$u7b$closure$u7d$$u7d$17h8eafb12c5fe5b7bcE*
+    .text._ZN11a2a_sidecar9transport14http2_received8Received4body17hbc774482d43fab24E* .text.hot._ZN11a2a_sidecar9transport14http2_received8Received4body17hbc774482d43fab24E* .text.unlikely._ZN11a2a_sidecar9transport14http2_received8Received4body17hbc774482d43fab24E*
+    .text._ZN11a2a_sidecar9transport4body4Body4poll17ha25cfda243d34914E* .text.hot._ZN11a2a_sidecar9transport4body4Body4poll17ha25cfda243d34914E* .text.unlikely._ZN11a2a_sidecar9transport4body4Body4poll17ha25cfda243d34914E*
+    .text._ZN11a2a_sidecar9transport5http27answers28_$u7b$$u7b$closure$u7d$$u7d$17h74a3824e62e4adc8E* .text.hot._ZN11a2a_sidecar9transport5http27answers28_$u7b$$u7b$closure$u7d$$u7d$17h74a3824e62e4adc8E* .text.unlikely._ZN11a2a_sidecar9transport5http27answers28_$u7b$$u7b$closure$u7d$$u7d$17h74a3824e62e4adc8E*
+    .text._ZN11a2a_sidecar9transport5http29send_body28_$u7b$$u7b$closure$u7d$$u7d$17ha0b7e4165677a52fE* .text.hot._ZN11a2a_sidecar9transport5http29send_body28_$u7b$$u7b$closure$u7d$$u7d$17ha0b7e4165677a52fE* .text.unlikely._ZN11a2a_sidecar9transport5http29send_body28_$u7b$$u7b$closure$u7d$$u7d$17ha0b7e4165677a52fE*
+    .text._ZN11a2a_sidecar9transport6server7handler28_$u7b$$u7b$closure$u7d$$u7d$17h1c5dd0d065dad66bE* .text.hot._ZN11a2a_sidecar9transport6server7handler28_$u7b$$u7b$closure$u7d$$u7d$17h1c5dd0d065dad66bE* .text.unlikely._ZN11a2a_sidecar9transport6server7handler28_$u7b$$u7b$closure$u7d$$u7d$17h1c5dd0d065dad66bE*
+    .text._ZN11a2a_sidecar9transport6server7handler28_$u7b$$u7b$closure$u7d$$u7d$17h570e744f0122727aE* .text.hot._ZN11a2a_sidecar9transport6server7handler28_$u7b$$u7b$closure$u7d$$u7d$17h570e744f0122727aE* .text.unlikely._ZN11a2a_sidecar9transport6server7handler28_$u7b$$u7b$closure$u7d$$u7d$17h570e744f0122727aE*
+    .text._ZN11a2a_sidecar9transport6socket7connect28_$u7b$$u7b$closure$u7d$$u7d$17h5699389ed9728c24E* .text.hot._ZN11a2a_sidecar9transport6socket7connect28_$u7b$$u7b$closure$u7d$$u7d$17h5699389ed9728c24E* .text.unlikely._ZN11a2a_sidecar9transport6socket7connect28_$u7b$$u7b$closure$u7d$$u7d$17h5699389ed9728c24E*
+    .text._ZN11a2a_sidecar9transport7headers11strip_marks17h2b6ddfae234e9c6bE* .text.hot._ZN11a2a_sidecar9transport7headers11strip_marks17h2b6ddfae234e9c6bE* .text.unlikely._ZN11a2a_sidecar9transport7headers11strip_marks17h2b6ddfae234e9c6bE*
+    .text._ZN11a2a_sidecar9transport7headers16strip_hop_by_hop17h85b70b92ac879b9fE* .text.hot._ZN11a2a_sidecar9transport7headers16strip_hop_by_hop17h85b70b92ac879b9fE* .text.unlikely._ZN11a2a_sidecar9transport7headers16strip_hop_by_hop17h85b70b92ac879b9fE*
+    .text._ZN121_$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$I$C$B$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h7edf238972338f6cE* .text.hot._ZN121_$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$I$C$B$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h7edf238972338f6cE* .text.unlikely._ZN121_$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$I$C$B$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h7edf238972338f6cE*
+    .text._ZN124_$LT$arc_swap..strategy..hybrid..HybridStrategy$LT$Cfg$GT$$u20$as$u20$arc_swap..strategy..sealed..InnerStrategy$LT$T$GT$$GT$16wait_for_readers17h3a864f60389136f8E* .text.hot._ZN124_$LT$arc_swap..strategy..hybrid..HybridStrategy$LT$Cfg$GT$$u20$as$u20$arc_swap..strategy..sealed..InnerStrategy$LT$T$GT$$GT$16wait_for_readers17h3a864f60389136f8E* .text.unlikely._ZN124_$LT$arc_swap..strategy..hybrid..HybridStrategy$LT$Cfg$GT$$u20$as$u20$arc_swap..strategy..sealed..InnerStrategy$LT$T$GT$$GT$16wait_for_readers17h3a864f60389136f8E*
+    .text._ZN124_$LT$arc_swap..strategy..hybrid..HybridStrategy$LT$Cfg$GT$$u20$as$u20$arc_swap..strategy..sealed..InnerStrategy$LT$T$GT$$GT$4load28_$u7b$$u7b$closure$u7d$$u7d$17h0aa96ec8ba368095E* .text.hot._ZN124_$LT$arc_swap..strategy..hybrid..HybridStrategy$LT$Cfg$GT$$u20$as$u20$arc_swap..strategy..sealed..InnerStrategy$LT$T$GT$$GT$4load28_$u7b$$u7b$closure$u7d$$u7d$17h0aa96ec8ba368095E* .text.unlikely._ZN124_$LT$arc_swap..strategy..hybrid..HybridStrategy$LT$Cfg$GT$$u20$as$u20$arc_swap..strategy..sealed..InnerStrategy$LT$T$GT$$GT$4load28_$u7b$$u7b$closure$u7d$$u7d$17h0aa96ec8ba368095E*
+    .text._ZN12futures_task10noop_waker4noop17hb311a4bf556c1d86E* .text.hot._ZN12futures_task10noop_waker4noop17hb311a4bf556c1d86E* .text.unlikely._ZN12futures_task10noop_waker4noop17hb311a4bf556c1d86E*
+    .text._ZN132_$LT$rustls..msgs..message..Message$u20$as$u20$core..convert..TryFrom$LT$rustls..msgs..message..inbound..InboundPlainMessage$GT$$GT$8try_from17h9c8a33e2acfefba4E* .text.hot._ZN132_$LT$rustls..msgs..message..Message$u20$as$u20$core..convert..TryFrom$LT$rustls..msgs..message..inbound..InboundPlainMessage$GT$$GT$8try_from17h9c8a33e2acfefba4E* .text.unlikely._ZN132_$LT$rustls..msgs..message..Message$u20$as$u20$core..convert..TryFrom$LT$rustls..msgs..message..inbound..InboundPlainMessage$GT$$GT$8try_from17h9c8a33e2acfefba4E*
+    .text._ZN141_$LT$rustls..client..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h633bc956e3e37445E* .text.hot._ZN141_$LT$rustls..client..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h633bc956e3e37445E* .text.unlikely._ZN141_$LT$rustls..client..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h633bc956e3e37445E*
+    .text._ZN141_$LT$rustls..client..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h4651feb9180d72cfE* .text.hot._ZN141_$LT$rustls..client..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h4651feb9180d72cfE* .text.unlikely._ZN141_$LT$rustls..client..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h4651feb9180d72cfE*
+    .text._ZN141_$LT$rustls..server..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17had5dd9bf04656b6aE* .text.hot._ZN141_$LT$rustls..server..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17had5dd9bf04656b6aE* .text.unlikely._ZN141_$LT$rustls..server..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17had5dd9bf04656b6aE*
+    .text._ZN141_$LT$rustls..server..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17hfe21fa475edb113eE* .text.hot._ZN141_$LT$rustls..server..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17hfe21fa475edb113eE* .text.unlikely._ZN141_$LT$rustls..server..tls13..ExpectTraffic$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17hfe21fa475edb113eE*
+    .text._ZN200_$LT$a2a_sidecar..discovery..local.._..$LT$impl$u20$serde_core..de..Deserialize$u20$for$u20$a2a_sidecar..discovery..local..Entry$GT$..deserialize..__FieldVisitor$u20$as$u20$serde_core..de..Visitor$GT$9visit_str17h0e3c31093e644748E* .text.hot._ZN200_$LT$a2a_sidecar..discovery..local.._..$LT$impl$u20$serde_core..de..Deserialize$u20$for$u20$a2a_sidecar..discovery..local..Entry$GT$..deserialize..__FieldVisitor$u20$as$u20$serde_core..de..Visitor$GT$9visit_str17h0e3c31093e644748E* .text.unlikely._ZN200_$LT$a2a_sidecar..discovery..local.._..$LT$impl$u20$serde_core..de..Deserialize$u20$for$u20$a2a_sidecar..discovery..local..Entry$GT$..deserialize..__FieldVisitor$u20$as$u20$serde_core..de..Visitor$GT$9visit_str17h0e3c31093e644748E*
+    .text._ZN2h25codec11framed_read12FrameDecoder6decode17hd4e202055ecf4594E* .text.hot._ZN2h25codec11framed_read12FrameDecoder6decode17hd4e202055ecf4594E* .text.unlikely._ZN2h25codec11framed_read12FrameDecoder6decode17hd4e202055ecf4594E*
+    .text._ZN2h25codec12framed_write16Encoder$LT$B$GT$6buffer17h73c88cb92cd057afE* .text.hot._ZN2h25codec12framed_write16Encoder$LT$B$GT$6buffer17h73c88cb92cd057afE* .text.unlikely._ZN2h25codec12framed_write16Encoder$LT$B$GT$6buffer17h73c88cb92cd057afE*
+    .text._ZN2h25codec12framed_write24FramedWrite$LT$T$C$B$GT$10poll_ready17h3ce6494d68a72a26E* .text.hot._ZN2h25codec12framed_write24FramedWrite$LT$T$C$B$GT$10poll_ready17h3ce6494d68a72a26E* .text.unlikely._ZN2h25codec12framed_write24FramedWrite$LT$T$C$B$GT$10poll_ready17h3ce6494d68a72a26E*
+    .text._ZN2h25codec12framed_write24FramedWrite$LT$T$C$B$GT$5flush17h0b8e3eb35007bbefE* .text.hot._ZN2h25codec12framed_write24FramedWrite$LT$T$C$B$GT$5flush17h0b8e3eb35007bbefE* .text.unlikely._ZN2h25codec12framed_write24FramedWrite$LT$T$C$B$GT$5flush17h0b8e3eb35007bbefE*
+    .text._ZN2h25frame4head4Head6encode17hdd2f03e084469e7cE* .text.hot._ZN2h25frame4head4Head6encode17hdd2f03e084469e7cE* .text.unlikely._ZN2h25frame4head4Head6encode17hdd2f03e084469e7cE*
+    .text._ZN2h25frame7headers11HeaderBlock13into_encoding17h8a557aecdff2bfa8E* .text.hot._ZN2h25frame7headers11HeaderBlock13into_encoding17h8a557aecdff2bfa8E* .text.unlikely._ZN2h25frame7headers11HeaderBlock13into_encoding17h8a557aecdff2bfa8E*
+    .text._ZN2h25frame7headers11HeaderBlock4load17h72787bcb459ed1c5E* .text.hot._ZN2h25frame7headers11HeaderBlock4load17h72787bcb459ed1c5E* .text.unlikely._ZN2h25frame7headers11HeaderBlock4load17h72787bcb459ed1c5E*
+    .text._ZN2h25frame7headers11HeaderBlock4load28_$u7b$$u7b$closure$u7d$$u7d$17h144e6dc1aeeddbe6E* .text.hot._ZN2h25frame7headers11HeaderBlock4load28_$u7b$$u7b$closure$u7d$$u7d$17h144e6dc1aeeddbe6E* .text.unlikely._ZN2h25frame7headers11HeaderBlock4load28_$u7b$$u7b$closure$u7d$$u7d$17h144e6dc1aeeddbe6E*
+    .text._ZN2h25hpack5table5Table12index_vacant17h01250da8c24f4db7E* .text.hot._ZN2h25hpack5table5Table12index_vacant17h01250da8c24f4db7E* .text.unlikely._ZN2h25hpack5table5Table12index_vacant17h01250da8c24f4db7E*
+    .text._ZN2h25hpack5table5Table8converge17h0c7a90f66009aff3E* .text.hot._ZN2h25hpack5table5Table8converge17h0c7a90f66009aff3E* .text.unlikely._ZN2h25hpack5table5Table8converge17h0c7a90f66009aff3E*
+    .text._ZN2h25hpack7decoder4take17h79db595bfe9c4e46E* .text.hot._ZN2h25hpack7decoder4take17h79db595bfe9c4e46E* .text.unlikely._ZN2h25hpack7decoder4take17h79db595bfe9c4e46E*
+    .text._ZN2h25hpack7decoder7Decoder14decode_literal17hebb87d475f1776b4E* .text.hot._ZN2h25hpack7decoder7Decoder14decode_literal17hebb87d475f1776b4E* .text.unlikely._ZN2h25hpack7decoder7Decoder14decode_literal17hebb87d475f1776b4E*
+    .text._ZN2h25hpack7encoder10encode_int17h1d36e47e0c3dcfb5E* .text.hot._ZN2h25hpack7encoder10encode_int17h1d36e47e0c3dcfb5E* .text.unlikely._ZN2h25hpack7encoder10encode_int17h1d36e47e0c3dcfb5E*
+    .text._ZN2h25hpack7encoder10encode_str17hd16eb40dc4372cf8E* .text.hot._ZN2h25hpack7encoder10encode_str17hd16eb40dc4372cf8E* .text.unlikely._ZN2h25hpack7encoder10encode_str17hd16eb40dc4372cf8E*
+    .text._ZN2h25proto10connection22DynConnection$LT$B$GT$10recv_frame17ha4663a0d83d2547fE* .text.hot._ZN2h25proto10connection22DynConnection$LT$B$GT$10recv_frame17ha4663a0d83d2547fE* .text.unlikely._ZN2h25proto10connection22DynConnection$LT$B$GT$10recv_frame17ha4663a0d83d2547fE*
+    .text._ZN2h25proto7streams4recv4Recv12recv_headers17hd692dcfce5a689cdE* .text.hot._ZN2h25proto7streams4recv4Recv12recv_headers17hd692dcfce5a689cdE* .text.unlikely._ZN2h25proto7streams4recv4Recv12recv_headers17hd692dcfce5a689cdE*
+    .text._ZN2h25proto7streams4send4Send13check_headers17h5a03845ce4145412E* .text.hot._ZN2h25proto7streams4send4Send13check_headers17h5a03845ce4145412E* .text.unlikely._ZN2h25proto7streams4send4Send13check_headers17h5a03845ce4145412E*
+    .text._ZN2h25proto7streams7streams18StreamRef$LT$B$GT$9send_data17hf2aa0ef3aae90f4bE* .text.hot._ZN2h25proto7streams7streams18StreamRef$LT$B$GT$9send_data17hf2aa0ef3aae90f4bE* .text.unlikely._ZN2h25proto7streams7streams18StreamRef$LT$B$GT$9send_data17hf2aa0ef3aae90f4bE*
+    .text._ZN2h25proto7streams7streams5Inner14buffer_pending17h65617d7a986dd775E* .text.hot._ZN2h25proto7streams7streams5Inner14buffer_pending17h65617d7a986dd775E* .text.unlikely._ZN2h25proto7streams7streams5Inner14buffer_pending17h65617d7a986dd775E*
+    .text._ZN2h25proto9ping_pong8PingPong9recv_ping17h12d51b16970c5d76E* .text.hot._ZN2h25proto9ping_pong8PingPong9recv_ping17h12d51b16970c5d76E* .text.unlikely._ZN2h25proto9ping_pong8PingPong9recv_ping17h12d51b16970c5d76E*
+    .text._ZN2h25share8PingPong9poll_pong17h4928fda282e12b67E* .text.hot._ZN2h25share8PingPong9poll_pong17h4928fda282e12b67E* .text.unlikely._ZN2h25share8PingPong9poll_pong17h4928fda282e12b67E*
+    .text._ZN2h26server23Connection$LT$T$C$B$GT$6accept28_$u7b$$u7b$closure$u7d$$u7d$17h8019f23a8a2d9414E* .text.hot._ZN2h26server23Connection$LT$T$C$B$GT$6accept28_$u7b$$u7b$closure$u7d$$u7d$17h8019f23a8a2d9414E* .text.unlikely._ZN2h26server23Connection$LT$T$C$B$GT$6accept28_$u7b$$u7b$closure$u7d$$u7d$17h8019f23a8a2d9414E*
+    .text._ZN3mio3net3tcp6stream9TcpStream7connect17h8a736158f8b24777E* .text.hot._ZN3mio3net3tcp6stream9TcpStream7connect17h8a736158f8b24777E* .text.unlikely._ZN3mio3net3tcp6stream9TcpStream7connect17h8a736158f8b24777E*
+    .text._ZN3std2io24uninlined_slow_read_byte17h8aa25dc6b258795aE* .text.hot._ZN3std2io24uninlined_slow_read_byte17h8aa25dc6b258795aE* .text.unlikely._ZN3std2io24uninlined_slow_read_byte17h8aa25dc6b258795aE*
+    .text._ZN3std3sys9backtrace28__rust_begin_short_backtrace17hade0c303b8366dc5E* .text.hot._ZN3std3sys9backtrace28__rust_begin_short_backtrace17hade0c303b8366dc5E* .text.unlikely._ZN3std3sys9backtrace28__rust_begin_short_backtrace17hade0c303b8366dc5E*
+    .text._ZN4core3ops8function6FnOnce9call_once17hf44210288d0cdbbbE* .text.hot._ZN4core3ops8function6FnOnce9call_once17hf44210288d0cdbbbE* .text.unlikely._ZN4core3ops8function6FnOnce9call_once17hf44210288d0cdbbbE*
+    .text._ZN4core3ptr101drop_in_place$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$17hd83d133bc0c6a3b7E* .text.hot._ZN4core3ptr101drop_in_place$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$17hd83d133bc0c6a3b7E* .text.unlikely._ZN4core3ptr101drop_in_place$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$17hd83d133bc0c6a3b7E*
+    .text._ZN4core3ptr102drop_in_place$LT$a2a_sidecar..outbound..directory..Directory..look_up..$u7b$$u7b$closure$u7d$$u7d$$GT$17h438c9f72fbfd368cE* .text.hot._ZN4core3ptr102drop_in_place$LT$a2a_sidecar..outbound..directory..Directory..look_up..$u7b$$u7b$closure$u7d$$u7d$$GT$17h438c9f72fbfd368cE* .text.unlikely._ZN4core3ptr102drop_in_place$LT$a2a_sidecar..outbound..directory..Directory..look_up..$u7b$$u7b$closure$u7d$$u7d$$GT$17h438c9f72fbfd368cE*
+    .text._ZN4core3ptr104drop_in_place$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..http1_phase..Followed$GT$$GT$17h019a4b2e71691c9eE* .text.hot._ZN4core3ptr104drop_in_place$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..http1_phase..Followed$GT$$GT$17h019a4b2e71691c9eE* .text.unlikely._ZN4core3ptr104drop_in_place$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..http1_phase..Followed$GT$$GT$17h019a4b2e71691c9eE*
+    .text._ZN4core3ptr108drop_in_place$LT$tokio..net..tcp..stream..TcpStream..connect$LT$$RF$str$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hce1abb9ee9af505eE* .text.hot._ZN4core3ptr108drop_in_place$LT$tokio..net..tcp..stream..TcpStream..connect$LT$$RF$str$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hce1abb9ee9af505eE* .text.unlikely._ZN4core3ptr108drop_in_place$LT$tokio..net..tcp..stream..TcpStream..connect$LT$$RF$str$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hce1abb9ee9af505eE*
+    .text._ZN4core3ptr109drop_in_place$LT$alloc..vec..Vec$LT$http..header..map..Bucket$LT$http..header..value..HeaderValue$GT$$GT$$GT$17h98a7cae4231cb791E* .text.hot._ZN4core3ptr109drop_in_place$LT$alloc..vec..Vec$LT$http..header..map..Bucket$LT$http..header..value..HeaderValue$GT$$GT$$GT$17h98a7cae4231cb791E* .text.unlikely._ZN4core3ptr109drop_in_place$LT$alloc..vec..Vec$LT$http..header..map..Bucket$LT$http..header..value..HeaderValue$GT$$GT$$GT$17h98a7cae4231cb791E*
+    .text._ZN4core3ptr111drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$$LP$a2a_sidecar..envelope..address..Agent$C$u32$RP$$GT$$GT$17ha68cb599b1456a32E* .text.hot._ZN4core3ptr111drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$$LP$a2a_sidecar..envelope..address..Agent$C$u32$RP$$GT$$GT$17ha68cb599b1456a32E* .text.unlikely._ZN4core3ptr111drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$$LP$a2a_sidecar..envelope..address..Agent$C$u32$RP$$GT$$GT$17ha68cb599b1456a32E*
+    .text._ZN4core3ptr119drop_in_place$LT$hyper..common..buf..BufList$LT$hyper..proto..h1..encode..EncodedBuf$LT$bytes..bytes..Bytes$GT$$GT$$GT$17hae48cd3b0d82fa9cE* .text.hot._ZN4core3ptr119drop_in_place$LT$hyper..common..buf..BufList$LT$hyper..proto..h1..encode..EncodedBuf$LT$bytes..bytes..Bytes$GT$$GT$$GT$17hae48cd3b0d82fa9cE* .text.unlikely._ZN4core3ptr119drop_in_place$LT$hyper..common..buf..BufList$LT$hyper..proto..h1..encode..EncodedBuf$LT$bytes..bytes..Bytes$GT$$GT$$GT$17hae48cd3b0d82fa9cE*
+    .text._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$a2a_sidecar..transport..http1_server..answer..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17hf3aa3df722f3f3abE* .text.hot._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$a2a_sidecar..transport..http1_server..answer..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17hf3aa3df722f3f3abE* .text.unlikely._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$a2a_sidecar..transport..http1_server..answer..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17hf3aa3df722f3f3abE*
+    .text._ZN4core3ptr125drop_in_place$LT$alloc..vec..Vec$LT$alloc..sync..Arc$LT$tokio_util..sync..cancellation_token..tree_node..TreeNode$GT$$GT$$GT$17hf70197dd10b49b1aE* .text.hot._ZN4core3ptr125drop_in_place$LT$alloc..vec..Vec$LT$alloc..sync..Arc$LT$tokio_util..sync..cancellation_token..tree_node..TreeNode$GT$$GT$$GT$17hf70197dd10b49b1aE* .text.unlikely._ZN4core3ptr125drop_in_place$LT$alloc..vec..Vec$LT$alloc..sync..Arc$LT$tokio_util..sync..cancellation_token..tree_node..TreeNode$GT$$GT$$GT$17hf70197dd10b49b1aE*
+    .text._ZN4core3ptr129drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$alloc..sync..Arc$LT$tokio..runtime..io..scheduled_io..ScheduledIo$GT$$GT$$GT$17hde298910d4d3840cE* .text.hot._ZN4core3ptr129drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$alloc..sync..Arc$LT$tokio..runtime..io..scheduled_io..ScheduledIo$GT$$GT$$GT$17hde298910d4d3840cE* .text.unlikely._ZN4core3ptr129drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$alloc..sync..Arc$LT$tokio..runtime..io..scheduled_io..ScheduledIo$GT$$GT$$GT$17hde298910d4d3840cE*
+    .text._ZN4core3ptr131drop_in_place$LT$a2a_sidecar..outbound..directory..Directory..refresh..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h9b9f691a55e19c00E* .text.hot._ZN4core3ptr131drop_in_place$LT$a2a_sidecar..outbound..directory..Directory..refresh..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h9b9f691a55e19c00E* .text.unlikely._ZN4core3ptr131drop_in_place$LT$a2a_sidecar..outbound..directory..Directory..refresh..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h9b9f691a55e19c00E*
+    .text._ZN4core3ptr134drop_in_place$LT$tokio..runtime..task..core..Stage$LT$a2a_sidecar..transport..http1_client..sweep..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17h7be77c875b8f2e37E* .text.hot._ZN4core3ptr134drop_in_place$LT$tokio..runtime..task..core..Stage$LT$a2a_sidecar..transport..http1_client..sweep..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17h7be77c875b8f2e37E* .text.unlikely._ZN4core3ptr134drop_in_place$LT$tokio..runtime..task..core..Stage$LT$a2a_sidecar..transport..http1_client..sweep..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17h7be77c875b8f2e37E*
+    .text._ZN4core3ptr135drop_in_place$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..answer_peer..$u7b$$u7b$closure$u7d$$u7d$$GT$17h54dcb6b561eb548fE* .text.hot._ZN4core3ptr135drop_in_place$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..answer_peer..$u7b$$u7b$closure$u7d$$u7d$$GT$17h54dcb6b561eb548fE* .text.unlikely._ZN4core3ptr135drop_in_place$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..answer_peer..$u7b$$u7b$closure$u7d$$u7d$$GT$17h54dcb6b561eb548fE*
+    .text._ZN4core3ptr137drop_in_place$LT$a2a_sidecar..listen..outbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..answer_agent..$u7b$$u7b$closure$u7d$$u7d$$GT$17h55260bcae11dcc32E* .text.hot._ZN4core3ptr137drop_in_place$LT$a2a_sidecar..listen..outbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..answer_agent..$u7b$$u7b$closure$u7d$$u7d$$GT$17h55260bcae11dcc32E* .text.unlikely._ZN4core3ptr137drop_in_place$LT$a2a_sidecar..listen..outbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..answer_agent..$u7b$$u7b$closure$u7d$$u7d$$GT$17h55260bcae11dcc32E*
+    .text._ZN4core3ptr137drop_in_place$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hedfd91944364b29fE* .text.hot._ZN4core3ptr137drop_in_place$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hedfd91944364b29fE* .text.unlikely._ZN4core3ptr137drop_in_place$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hedfd91944364b29fE*
+    .text._ZN4core3ptr139drop_in_place$LT$core..pin..Pin$LT$alloc..boxed..Box$LT$core..option..Option$LT$a2a_sidecar..transport..http1_phase..Answer$GT$$GT$$GT$$GT$17ha1e6ec689d49f27eE* .text.hot._ZN4core3ptr139drop_in_place$LT$core..pin..Pin$LT$alloc..boxed..Box$LT$core..option..Option$LT$a2a_sidecar..transport..http1_phase..Answer$GT$$GT$$GT$$GT$17ha1e6ec689d49f27eE* .text.unlikely._ZN4core3ptr139drop_in_place$LT$core..pin..Pin$LT$alloc..boxed..Box$LT$core..option..Option$LT$a2a_sidecar..transport..http1_phase..Answer$GT$$GT$$GT$$GT$17ha1e6ec689d49f27eE*
+    .text._ZN4core3ptr141drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$alloc..sync..Arc$LT$tokio_util..sync..cancellation_token..tree_node..TreeNode$GT$$GT$$GT$17h7adbf59efa44d41fE* .text.hot._ZN4core3ptr141drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$alloc..sync..Arc$LT$tokio_util..sync..cancellation_token..tree_node..TreeNode$GT$$GT$$GT$17h7adbf59efa44d41fE* .text.unlikely._ZN4core3ptr141drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$alloc..sync..Arc$LT$tokio_util..sync..cancellation_token..tree_node..TreeNode$GT$$GT$$GT$17h7adbf59efa44d41fE*
+    .text._ZN4core3ptr151drop_in_place$LT$tokio..time..timeout..Timeout$LT$a2a_sidecar..inbound..health..check..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17h61936f8425969429E* .text.hot._ZN4core3ptr151drop_in_place$LT$tokio..time..timeout..Timeout$LT$a2a_sidecar..inbound..health..check..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17h61936f8425969429E* .text.unlikely._ZN4core3ptr151drop_in_place$LT$tokio..time..timeout..Timeout$LT$a2a_sidecar..inbound..health..check..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17h61936f8425969429E*
+    .text._ZN4core3ptr159drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$core..iter..adapters..flatten..Flatten$LT$core..result..IntoIter$LT$std..fs..ReadDir$GT$$GT$$GT$$GT$17h5d1f433667dcd723E* .text.hot._ZN4core3ptr159drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$core..iter..adapters..flatten..Flatten$LT$core..result..IntoIter$LT$std..fs..ReadDir$GT$$GT$$GT$$GT$17h5d1f433667dcd723E* .text.unlikely._ZN4core3ptr159drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$core..iter..adapters..flatten..Flatten$LT$core..result..IntoIter$LT$std..fs..ReadDir$GT$$GT$$GT$$GT$17h5d1f433667dcd723E*
+    .text._ZN4core3ptr195drop_in_place$LT$hyper..proto..h1..conn..Conn$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..http1_phase..Followed$GT$$C$bytes..bytes..Bytes$C$hyper..proto..h1..role..Server$GT$$GT$17hd717e6a3af3164c0E* .text.hot._ZN4core3ptr195drop_in_place$LT$hyper..proto..h1..conn..Conn$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..http1_phase..Followed$GT$$C$bytes..bytes..Bytes$C$hyper..proto..h1..role..Server$GT$$GT$17hd717e6a3af3164c0E* .text.unlikely._ZN4core3ptr195drop_in_place$LT$hyper..proto..h1..conn..Conn$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..http1_phase..Followed$GT$$C$bytes..bytes..Bytes$C$hyper..proto..h1..role..Server$GT$$GT$17hd717e6a3af3164c0E*
+    .text._ZN4core3ptr209drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http1_client..sweep..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h9c964e689682feafE* .text.hot._ZN4core3ptr209drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http1_client..sweep..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h9c964e689682feafE* .text.unlikely._ZN4core3ptr209drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http1_client..sweep..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h9c964e689682feafE*
+    .text._ZN4core3ptr226drop_in_place$LT$a2a_sidecar..transport..http1_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http1$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h49213761f9b27a90E* .text.hot._ZN4core3ptr226drop_in_place$LT$a2a_sidecar..transport..http1_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http1$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h49213761f9b27a90E* .text.unlikely._ZN4core3ptr226drop_in_place$LT$a2a_sidecar..transport..http1_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http1$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h49213761f9b27a90E*
+    .text._ZN4core3ptr247drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..outbound..directory..Directory..refresh..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h7093e046204329efE* .text.hot._ZN4core3ptr247drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..outbound..directory..Directory..refresh..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h7093e046204329efE* .text.unlikely._ZN4core3ptr247drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..outbound..directory..Directory..refresh..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h7093e046204329efE*
+    .text._ZN4core3ptr248drop_in_place$LT$$LP$tokio..time..sleep..Sleep$C$tokio..signal..unix..Signal..recv..$u7b$$u7b$closure$u7d$$u7d$$C$tokio..sync..watch..Receiver$LT$core..option..Option$LT$serde_json..value..Value$GT$$GT$..changed..$u7b$$u7b$closure$u7d$$u7d$$RP$$GT$17h673753ad08847fefE* .text.hot._ZN4core3ptr248drop_in_place$LT$$LP$tokio..time..sleep..Sleep$C$tokio..signal..unix..Signal..recv..$u7b$$u7b$closure$u7d$$u7d$$C$tokio..sync..watch..Receiver$LT$core..option..Option$LT$serde_json..value..Value$GT$$GT$..changed..$u7b$$u7b$closure$u7d$$u7d$$RP$$GT$17h673753ad08847fefE* .text.unlikely._ZN4core3ptr248drop_in_place$LT$$LP$tokio..time..sleep..Sleep$C$tokio..signal..unix..Signal..recv..$u7b$$u7b$closure$u7d$$u7d$$C$tokio..sync..watch..Receiver$LT$core..option..Option$LT$serde_json..value..Value$GT$$GT$..changed..$u7b$$u7b$closure$u7d$$u7d$$RP$$GT$17h673753ad08847fefE*
+    .text._ZN4core3ptr249drop_in_place$LT$tokio_util..sync..cancellation_token..RunUntilCancelledFuture$LT$tokio..time..timeout..Timeout$LT$tokio..io..util..fill_buf..FillBuf$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$$GT$$GT$17h4f61e3ef645a5877E* .text.hot._ZN4core3ptr249drop_in_place$LT$tokio_util..sync..cancellation_token..RunUntilCancelledFuture$LT$tokio..time..timeout..Timeout$LT$tokio..io..util..fill_buf..FillBuf$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$$GT$$GT$17h4f61e3ef645a5877E* .text.unlikely._ZN4core3ptr249drop_in_place$LT$tokio_util..sync..cancellation_token..RunUntilCancelledFuture$LT$tokio..time..timeout..Timeout$LT$tokio..io..util..fill_buf..FillBuf$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$$GT$$GT$17h4f61e3ef645a5877E*
+    .text._ZN4core3ptr386drop_in_place$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..server..Server..accept_plain..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17he0b1ab7d81b1ba8fE* .text.hot._ZN4core3ptr386drop_in_place$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..server..Server..accept_plain..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17he0b1ab7d81b1ba8fE* .text.unlikely._ZN4core3ptr386drop_in_place$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..server..Server..accept_plain..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17he0b1ab7d81b1ba8fE*
+    .text._ZN4core3ptr427drop_in_place$LT$tokio..runtime..task..core..Stage$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..server..Server..accept_plain..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$$GT$17h624121b33b802460E* .text.hot._ZN4core3ptr427drop_in_place$LT$tokio..runtime..task..core..Stage$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..server..Server..accept_plain..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$$GT$17h624121b33b802460E* .text.unlikely._ZN4core3ptr427drop_in_place$LT$tokio..runtime..task..core..Stage$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..server..Server..accept_plain..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$$GT$17h624121b33b802460E*
+    .text._ZN4core3ptr46drop_in_place$LT$tokio..time..sleep..Sleep$GT$17h41f4ef495a440680E* .text.hot._ZN4core3ptr46drop_in_place$LT$tokio..time..sleep..Sleep$GT$17h41f4ef495a440680E* .text.unlikely._ZN4core3ptr46drop_in_place$LT$tokio..time..sleep..Sleep$GT$17h41f4ef495a440680E*
+    .text._ZN4core3ptr471drop_in_place$LT$hyper..server..conn..http1..UpgradeableConnection$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..http1_phase..Followed$GT$$C$hyper..service..util..ServiceFn$LT$a2a_sidecar..transport..http1_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http1$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$hyper..body..incoming..Incoming$GT$$GT$$GT$17h38fd9bde16918c52E* .text.hot._ZN4core3ptr471drop_in_place$LT$hyper..server..conn..http1..UpgradeableConnection$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..http1_phase..Followed$GT$$C$hyper..service..util..ServiceFn$LT$a2a_sidecar..transport..http1_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http1$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$hyper..body..incoming..Incoming$GT$$GT$$GT$17h38fd9bde16918c52E* .text.unlikely._ZN4core3ptr471drop_in_place$LT$hyper..server..conn..http1..UpgradeableConnection$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..http1_phase..Followed$GT$$C$hyper..service..util..ServiceFn$LT$a2a_sidecar..transport..http1_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http1$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$hyper..body..incoming..Incoming$GT$$GT$$GT$17h38fd9bde16918c52E*
+    .text._ZN4core3ptr49drop_in_place$LT$http..header..map..HeaderMap$GT$17h6aeb05d0bcf87168E* .text.hot._ZN4core3ptr49drop_in_place$LT$http..header..map..HeaderMap$GT$17h6aeb05d0bcf87168E* .text.unlikely._ZN4core3ptr49drop_in_place$LT$http..header..map..HeaderMap$GT$17h6aeb05d0bcf87168E*
+    .text._ZN4core3ptr502drop_in_place$LT$tokio..runtime..task..core..Cell$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..server..Server..accept_plain..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h04dee287f4279c9bE* .text.hot._ZN4core3ptr502drop_in_place$LT$tokio..runtime..task..core..Cell$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..server..Server..accept_plain..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h04dee287f4279c9bE* .text.unlikely._ZN4core3ptr502drop_in_place$LT$tokio..runtime..task..core..Cell$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..transport..server..Server..plain$LT$tokio..net..tcp..stream..TcpStream$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..server..Server..accept_plain..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h04dee287f4279c9bE*
+    .text._ZN4core3ptr50drop_in_place$LT$hyper..proto..h1..conn..State$GT$17h3d59d63e4baa1fbbE* .text.hot._ZN4core3ptr50drop_in_place$LT$hyper..proto..h1..conn..State$GT$17h3d59d63e4baa1fbbE* .text.unlikely._ZN4core3ptr50drop_in_place$LT$hyper..proto..h1..conn..State$GT$17h3d59d63e4baa1fbbE*
+    .text._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..transport..call..Call$GT$17h8f66e8422f581f93E* .text.hot._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..transport..call..Call$GT$17h8f66e8422f581f93E* .text.unlikely._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..transport..call..Call$GT$17h8f66e8422f581f93E*
+    .text._ZN4core3ptr55drop_in_place$LT$tokio..net..tcp..stream..TcpStream$GT$17h6b61042560c97ae8E* .text.hot._ZN4core3ptr55drop_in_place$LT$tokio..net..tcp..stream..TcpStream$GT$17h6b61042560c97ae8E* .text.unlikely._ZN4core3ptr55drop_in_place$LT$tokio..net..tcp..stream..TcpStream$GT$17h6b61042560c97ae8E*
+    .text._ZN4core3ptr59drop_in_place$LT$a2a_sidecar..outbound..directory..View$GT$17h105d465be2292f0dE* .text.hot._ZN4core3ptr59drop_in_place$LT$a2a_sidecar..outbound..directory..View$GT$17h105d465be2292f0dE* .text.unlikely._ZN4core3ptr59drop_in_place$LT$a2a_sidecar..outbound..directory..View$GT$17h105d465be2292f0dE*
+    .text._ZN4core3ptr59drop_in_place$LT$a2a_sidecar..transport..server..Server$GT$17hd54201b7d9662274E* .text.hot._ZN4core3ptr59drop_in_place$LT$a2a_sidecar..transport..server..Server$GT$17hd54201b7d9662274E* .text.unlikely._ZN4core3ptr59drop_in_place$LT$a2a_sidecar..transport..server..Server$GT$17hd54201b7d9662274E*
+    .text._ZN4core3ptr67drop_in_place$LT$tokio..runtime..io..registration..Registration$GT$17hfdf0381aa8c14af4E* .text.hot._ZN4core3ptr67drop_in_place$LT$tokio..runtime..io..registration..Registration$GT$17hfdf0381aa8c14af4E* .text.unlikely._ZN4core3ptr67drop_in_place$LT$tokio..runtime..io..registration..Registration$GT$17hfdf0381aa8c14af4E*
+    .text._ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$a2a_sidecar..discovery..Endpoint$GT$$GT$17h3c3564d31863a6ddE* .text.hot._ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$a2a_sidecar..discovery..Endpoint$GT$$GT$17h3c3564d31863a6ddE* .text.unlikely._ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$a2a_sidecar..discovery..Endpoint$GT$$GT$17h3c3564d31863a6ddE*
+    .text._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$a2a_sidecar..outbound..balance..Group$GT$$GT$17h4694921193c5fabcE* .text.hot._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$a2a_sidecar..outbound..balance..Group$GT$$GT$17h4694921193c5fabcE* .text.unlikely._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$a2a_sidecar..outbound..balance..Group$GT$$GT$17h4694921193c5fabcE*
+    .text._ZN4core3ptr87drop_in_place$LT$tokio..time..timeout..Timeout$LT$tokio..sync..notify..Notified$GT$$GT$17hf8f9a43f6166064bE* .text.hot._ZN4core3ptr87drop_in_place$LT$tokio..time..timeout..Timeout$LT$tokio..sync..notify..Notified$GT$$GT$17hf8f9a43f6166064bE* .text.unlikely._ZN4core3ptr87drop_in_place$LT$tokio..time..timeout..Timeout$LT$tokio..sync..notify..Notified$GT$$GT$17hf8f9a43f6166064bE*
+    .text._ZN4core3ptr89drop_in_place$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$17hdc2733c59f9d98ceE* .text.hot._ZN4core3ptr89drop_in_place$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$17hdc2733c59f9d98ceE* .text.unlikely._ZN4core3ptr89drop_in_place$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$17hdc2733c59f9d98ceE*
+    .text._ZN4core3ptr92drop_in_place$LT$a2a_sidecar..discovery..Discovery..resolve..$u7b$$u7b$closure$u7d$$u7d$$GT$17h70a838a13b1c2a82E* .text.hot._ZN4core3ptr92drop_in_place$LT$a2a_sidecar..discovery..Discovery..resolve..$u7b$$u7b$closure$u7d$$u7d$$GT$17h70a838a13b1c2a82E* .text.unlikely._ZN4core3ptr92drop_in_place$LT$a2a_sidecar..discovery..Discovery..resolve..$u7b$$u7b$closure$u7d$$u7d$$GT$17h70a838a13b1c2a82E*
+    .text._ZN4core3ptr92drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$a2a_sidecar..discovery..Endpoint$GT$$GT$17h8894de59a66eba01E* .text.hot._ZN4core3ptr92drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$a2a_sidecar..discovery..Endpoint$GT$$GT$17h8894de59a66eba01E* .text.unlikely._ZN4core3ptr92drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$a2a_sidecar..discovery..Endpoint$GT$$GT$17h8894de59a66eba01E*
+    .text._ZN4core3ptr96drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$a2a_sidecar..discovery..local..Entry$GT$$GT$17h8ce069c717030d96E* .text.hot._ZN4core3ptr96drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$a2a_sidecar..discovery..local..Entry$GT$$GT$17h8ce069c717030d96E* .text.unlikely._ZN4core3ptr96drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$a2a_sidecar..discovery..local..Entry$GT$$GT$17h8ce069c717030d96E*
+    .text._ZN4core3str21_$LT$impl$u20$str$GT$12trim_matches17h92078f83daa0b27eE* .text.hot._ZN4core3str21_$LT$impl$u20$str$GT$12trim_matches17h92078f83daa0b27eE* .text.unlikely._ZN4core3str21_$LT$impl$u20$str$GT$12trim_matches17h92078f83daa0b27eE*
+    .text._ZN4core3str4iter22SplitInternal$LT$P$GT$9next_back17hebc3174768d93d6cE* .text.hot._ZN4core3str4iter22SplitInternal$LT$P$GT$9next_back17hebc3174768d93d6cE* .text.unlikely._ZN4core3str4iter22SplitInternal$LT$P$GT$9next_back17hebc3174768d93d6cE*
+    .text._ZN4core4hash11BuildHasher8hash_one17hbd02d3332d9e3774E* .text.hot._ZN4core4hash11BuildHasher8hash_one17hbd02d3332d9e3774E* .text.unlikely._ZN4core4hash11BuildHasher8hash_one17hbd02d3332d9e3774E*
+    .text._ZN4http3uri3Uri11from_shared17hb7508a619bf9e4eeE* .text.hot._ZN4http3uri3Uri11from_shared17hb7508a619bf9e4eeE* .text.unlikely._ZN4http3uri3Uri11from_shared17hb7508a619bf9e4eeE*
+    .text._ZN4http3uri9authority4host17hded16dd1d973a4a1E* .text.hot._ZN4http3uri9authority4host17hded16dd1d973a4a1E* .text.unlikely._ZN4http3uri9authority4host17hded16dd1d973a4a1E*
+    .text._ZN4http3uri9authority9Authority4port17h68a1d6235030fe30E* .text.hot._ZN4http3uri9authority9Authority4port17h68a1d6235030fe30E* .text.unlikely._ZN4http3uri9authority9Authority4port17h68a1d6235030fe30E*
+    .text._ZN4http6status10StatusCode16canonical_reason17h3a6b0b87a4fc3894E* .text.hot._ZN4http6status10StatusCode16canonical_reason17h3a6b0b87a4fc3894E* .text.unlikely._ZN4http6status10StatusCode16canonical_reason17h3a6b0b87a4fc3894E*
+    .text._ZN4rand4rngs6thread13ReseedingCore13try_to_reseed17h81815c79bf63b442E* .text.hot._ZN4rand4rngs6thread13ReseedingCore13try_to_reseed17h81815c79bf63b442E* .text.unlikely._ZN4rand4rngs6thread13ReseedingCore13try_to_reseed17h81815c79bf63b442E*
+    .text._ZN53_$LT$http..uri..Uri$u20$as$u20$core..fmt..Display$GT$3fmt17h16207af5c3c6748dE* .text.hot._ZN53_$LT$http..uri..Uri$u20$as$u20$core..fmt..Display$GT$3fmt17h16207af5c3c6748dE* .text.unlikely._ZN53_$LT$http..uri..Uri$u20$as$u20$core..fmt..Display$GT$3fmt17h16207af5c3c6748dE*
+    .text._ZN58_$LT$h2..server..Peer$u20$as$u20$h2..proto..peer..Peer$GT$20convert_poll_message17ha10ee6791d5c8711E* .text.hot._ZN58_$LT$h2..server..Peer$u20$as$u20$h2..proto..peer..Peer$GT$20convert_poll_message17ha10ee6791d5c8711E* .text.unlikely._ZN58_$LT$h2..server..Peer$u20$as$u20$h2..proto..peer..Peer$GT$20convert_poll_message17ha10ee6791d5c8711E*
+    .text._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h49827398944747edE* .text.hot._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h49827398944747edE* .text.unlikely._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h49827398944747edE*
+    .text._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h54c214a928d507bfE* .text.hot._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h54c214a928d507bfE* .text.unlikely._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h54c214a928d507bfE*
+    .text._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17ha87365147c93f908E* .text.hot._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17ha87365147c93f908E* .text.unlikely._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17ha87365147c93f908E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h073b121215958fc8E* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h073b121215958fc8E* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h073b121215958fc8E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h1fede190fa7f85cbE* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h1fede190fa7f85cbE* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h1fede190fa7f85cbE*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h2294c9e52232058aE* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h2294c9e52232058aE* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h2294c9e52232058aE*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h57e03f2e5f259bd2E* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h57e03f2e5f259bd2E* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h57e03f2e5f259bd2E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17ha72db4758eea15acE* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17ha72db4758eea15acE* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17ha72db4758eea15acE*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hea47d0de5eed92a4E* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hea47d0de5eed92a4E* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hea47d0de5eed92a4E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h0a17400a58a33f6aE* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h0a17400a58a33f6aE* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h0a17400a58a33f6aE*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h0fd95ef569ccfc16E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h0fd95ef569ccfc16E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h0fd95ef569ccfc16E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h2a16677cee37be5aE* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h2a16677cee37be5aE* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h2a16677cee37be5aE*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h3cab3a5385d15d4eE* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h3cab3a5385d15d4eE* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h3cab3a5385d15d4eE*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h56679bc2b595eac6E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h56679bc2b595eac6E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h56679bc2b595eac6E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h9663c0953f000e0eE* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h9663c0953f000e0eE* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h9663c0953f000e0eE*
+    .text._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h54bd122279880362E* .text.hot._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h54bd122279880362E* .text.unlikely._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h54bd122279880362E*
+    .text._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h7a487c7c12d4af27E* .text.hot._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h7a487c7c12d4af27E* .text.unlikely._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h7a487c7c12d4af27E*
+    .text._ZN5bytes5bytes11shared_drop17h505d0b79eece971aE* .text.hot._ZN5bytes5bytes11shared_drop17h505d0b79eece971aE* .text.unlikely._ZN5bytes5bytes11shared_drop17h505d0b79eece971aE*
+    .text._ZN5bytes5bytes11static_drop17hed8115b024590738E* .text.hot._ZN5bytes5bytes11static_drop17hed8115b024590738E* .text.unlikely._ZN5bytes5bytes11static_drop17hed8115b024590738E*
+    .text._ZN5bytes5bytes12shared_clone17h5c1fb1a51d7d640eE* .text.hot._ZN5bytes5bytes12shared_clone17h5c1fb1a51d7d640eE* .text.unlikely._ZN5bytes5bytes12shared_clone17h5c1fb1a51d7d640eE*
+    .text._ZN5bytes5bytes12static_clone17hcc49ff2f5e683582E* .text.hot._ZN5bytes5bytes12static_clone17hcc49ff2f5e683582E* .text.unlikely._ZN5bytes5bytes12static_clone17hcc49ff2f5e683582E*
+    .text._ZN5bytes5bytes20promotable_even_drop17h75ce025206c68579E* .text.hot._ZN5bytes5bytes20promotable_even_drop17h75ce025206c68579E* .text.unlikely._ZN5bytes5bytes20promotable_even_drop17h75ce025206c68579E*
+    .text._ZN5bytes5bytes21promotable_even_clone17h8d09f7bb241d3c2cE* .text.hot._ZN5bytes5bytes21promotable_even_clone17h8d09f7bb241d3c2cE* .text.unlikely._ZN5bytes5bytes21promotable_even_clone17h8d09f7bb241d3c2cE*
+    .text._ZN5bytes9bytes_mut13shared_v_drop17h51e846fedec37d66E* .text.hot._ZN5bytes9bytes_mut13shared_v_drop17h51e846fedec37d66E* .text.unlikely._ZN5bytes9bytes_mut13shared_v_drop17h51e846fedec37d66E*
+    .text._ZN5bytes9bytes_mut14shared_v_clone17hbc3674451a70579aE* .text.hot._ZN5bytes9bytes_mut14shared_v_clone17hbc3674451a70579aE* .text.unlikely._ZN5bytes9bytes_mut14shared_v_clone17hbc3674451a70579aE*
+    .text._ZN5bytes9bytes_mut8BytesMut13reserve_inner17h41a053014ff7c1f0E* .text.hot._ZN5bytes9bytes_mut8BytesMut13reserve_inner17h41a053014ff7c1f0E* .text.unlikely._ZN5bytes9bytes_mut8BytesMut13reserve_inner17h41a053014ff7c1f0E*
+    .text._ZN5bytes9bytes_mut8BytesMut8split_to17h35decb7b9f9e8962E* .text.hot._ZN5bytes9bytes_mut8BytesMut8split_to17h35decb7b9f9e8962E* .text.unlikely._ZN5bytes9bytes_mut8BytesMut8split_to17h35decb7b9f9e8962E*
+    .text._ZN5hyper5error5Error14new_incomplete17hf295f7396723aba7E* .text.hot._ZN5hyper5error5Error14new_incomplete17hf295f7396723aba7E* .text.unlikely._ZN5hyper5error5Error14new_incomplete17hf295f7396723aba7E*
+    .text._ZN5hyper5proto2h12io21Buffered$LT$T$C$B$GT$10poll_flush17h9d8421edfae2a8e8E* .text.hot._ZN5hyper5proto2h12io21Buffered$LT$T$C$B$GT$10poll_flush17h9d8421edfae2a8e8E* .text.unlikely._ZN5hyper5proto2h12io21Buffered$LT$T$C$B$GT$10poll_flush17h9d8421edfae2a8e8E*
+    .text._ZN5hyper5proto2h14conn21Conn$LT$I$C$B$C$T$GT$14poll_read_body17h7dd4c7f73f820c66E* .text.hot._ZN5hyper5proto2h14conn21Conn$LT$I$C$B$C$T$GT$14poll_read_body17h7dd4c7f73f820c66E* .text.unlikely._ZN5hyper5proto2h14conn21Conn$LT$I$C$B$C$T$GT$14poll_read_body17h7dd4c7f73f820c66E*
+    .text._ZN5hyper5proto2h14conn21Conn$LT$I$C$B$C$T$GT$14poll_read_body17hfef0fdb68f997190E* .text.hot._ZN5hyper5proto2h14conn21Conn$LT$I$C$B$C$T$GT$14poll_read_body17hfef0fdb68f997190E* .text.unlikely._ZN5hyper5proto2h14conn21Conn$LT$I$C$B$C$T$GT$14poll_read_body17hfef0fdb68f997190E*
+    .text._ZN5hyper5proto2h14conn5State10close_read17ha59cc6a30b4edfb1E* .text.hot._ZN5hyper5proto2h14conn5State10close_read17ha59cc6a30b4edfb1E* .text.unlikely._ZN5hyper5proto2h14conn5State10close_read17ha59cc6a30b4edfb1E*
+    .text._ZN5hyper5proto2h14role16is_complete_fast17hdf8ccbccc97c4d39E* .text.hot._ZN5hyper5proto2h14role16is_complete_fast17hdf8ccbccc97c4d39E* .text.unlikely._ZN5hyper5proto2h14role16is_complete_fast17hdf8ccbccc97c4d39E*
+    .text._ZN5hyper5proto2h18dispatch32Dispatcher$LT$D$C$Bs$C$I$C$T$GT$10poll_write17h63d24e56d0e70745E* .text.hot._ZN5hyper5proto2h18dispatch32Dispatcher$LT$D$C$Bs$C$I$C$T$GT$10poll_write17h63d24e56d0e70745E* .text.unlikely._ZN5hyper5proto2h18dispatch32Dispatcher$LT$D$C$Bs$C$I$C$T$GT$10poll_write17h63d24e56d0e70745E*
+    .text._ZN5hyper6common4date10CachedDate6update17he20bb1acd03cff2fE* .text.hot._ZN5hyper6common4date10CachedDate6update17he20bb1acd03cff2fE* .text.unlikely._ZN5hyper6common4date10CachedDate6update17he20bb1acd03cff2fE*
+    .text._ZN5hyper7headers14te_is_trailers17ha556037e3ab62492E* .text.hot._ZN5hyper7headers14te_is_trailers17ha556037e3ab62492E* .text.unlikely._ZN5hyper7headers14te_is_trailers17ha556037e3ab62492E*
+    .text._ZN5tokio2io12poll_evented20PollEvented$LT$E$GT$17new_with_interest17h9c5205e3111464b6E* .text.hot._ZN5tokio2io12poll_evented20PollEvented$LT$E$GT$17new_with_interest17h9c5205e3111464b6E* .text.unlikely._ZN5tokio2io12poll_evented20PollEvented$LT$E$GT$17new_with_interest17h9c5205e3111464b6E*
+    .text._ZN5tokio3net3tcp6stream9TcpStream11connect_mio28_$u7b$$u7b$closure$u7d$$u7d$17h1da04153c2470760E* .text.hot._ZN5tokio3net3tcp6stream9TcpStream11connect_mio28_$u7b$$u7b$closure$u7d$$u7d$17h1da04153c2470760E* .text.unlikely._ZN5tokio3net3tcp6stream9TcpStream11connect_mio28_$u7b$$u7b$closure$u7d$$u7d$17h1da04153c2470760E*
+    .text._ZN5tokio3net3tcp6stream9TcpStream11set_nodelay17hded393a00bc00bdeE* .text.hot._ZN5tokio3net3tcp6stream9TcpStream11set_nodelay17hded393a00bc00bdeE* .text.unlikely._ZN5tokio3net3tcp6stream9TcpStream11set_nodelay17hded393a00bc00bdeE*
+    .text._ZN5tokio3net3tcp6stream9TcpStream12connect_addr28_$u7b$$u7b$closure$u7d$$u7d$17h13c05e3218728451E* .text.hot._ZN5tokio3net3tcp6stream9TcpStream12connect_addr28_$u7b$$u7b$closure$u7d$$u7d$17h13c05e3218728451E* .text.unlikely._ZN5tokio3net3tcp6stream9TcpStream12connect_addr28_$u7b$$u7b$closure$u7d$$u7d$17h13c05e3218728451E*
+    .text._ZN5tokio3net3tcp8listener11TcpListener6accept28_$u7b$$u7b$closure$u7d$$u7d$17h9f1eb78df7810c88E* .text.hot._ZN5tokio3net3tcp8listener11TcpListener6accept28_$u7b$$u7b$closure$u7d$$u7d$17h9f1eb78df7810c88E* .text.unlikely._ZN5tokio3net3tcp8listener11TcpListener6accept28_$u7b$$u7b$closure$u7d$$u7d$17h9f1eb78df7810c88E*
+    .text._ZN5tokio3net4addr77_$LT$impl$u20$tokio..net..addr..sealed..ToSocketAddrsPriv$u20$for$u20$str$GT$15to_socket_addrs17h5c645cb778ab7ba8E* .text.hot._ZN5tokio3net4addr77_$LT$impl$u20$tokio..net..addr..sealed..ToSocketAddrsPriv$u20$for$u20$str$GT$15to_socket_addrs17h5c645cb778ab7ba8E* .text.unlikely._ZN5tokio3net4addr77_$LT$impl$u20$tokio..net..addr..sealed..ToSocketAddrsPriv$u20$for$u20$str$GT$15to_socket_addrs17h5c645cb778ab7ba8E*
+    .text._ZN5tokio4sync15batch_semaphore9Semaphore7release17h38f3bb614f5ead99E* .text.hot._ZN5tokio4sync15batch_semaphore9Semaphore7release17h38f3bb614f5ead99E* .text.unlikely._ZN5tokio4sync15batch_semaphore9Semaphore7release17h38f3bb614f5ead99E*
+    .text._ZN5tokio4time5sleep5Sleep11new_timeout17hac603a8b08659c90E* .text.hot._ZN5tokio4time5sleep5Sleep11new_timeout17hac603a8b08659c90E* .text.unlikely._ZN5tokio4time5sleep5Sleep11new_timeout17hac603a8b08659c90E*
+    .text._ZN5tokio4time5sleep5sleep17hbe6d382abf126eafE* .text.hot._ZN5tokio4time5sleep5sleep17hbe6d382abf126eafE* .text.unlikely._ZN5tokio4time5sleep5sleep17hbe6d382abf126eafE*
+    .text._ZN5tokio4time7instant7Instant3now17h2d0901e7b1947316E* .text.hot._ZN5tokio4time7instant7Instant3now17h2d0901e7b1947316E* .text.unlikely._ZN5tokio4time7instant7Instant3now17h2d0901e7b1947316E*
+    .text._ZN5tokio4time7instant7Instant7elapsed17h675a993db22a5332E* .text.hot._ZN5tokio4time7instant7Instant7elapsed17h675a993db22a5332E* .text.unlikely._ZN5tokio4time7instant7Instant7elapsed17h675a993db22a5332E*
+    .text._ZN5tokio4time7timeout10poll_delay17h1dba0aa152efa3cdE* .text.hot._ZN5tokio4time7timeout10poll_delay17h1dba0aa152efa3cdE* .text.unlikely._ZN5tokio4time7timeout10poll_delay17h1dba0aa152efa3cdE*
+    .text._ZN5tokio6signal11make_future28_$u7b$$u7b$closure$u7d$$u7d$17h99732047bb88ef80E* .text.hot._ZN5tokio6signal11make_future28_$u7b$$u7b$closure$u7d$$u7d$17h99732047bb88ef80E* .text.unlikely._ZN5tokio6signal11make_future28_$u7b$$u7b$closure$u7d$$u7d$17h99732047bb88ef80E*
+    .text._ZN5tokio6signal8RxFuture9poll_recv17h5d0c81e7ab4a2933E* .text.hot._ZN5tokio6signal8RxFuture9poll_recv17h5d0c81e7ab4a2933E* .text.unlikely._ZN5tokio6signal8RxFuture9poll_recv17h5d0c81e7ab4a2933E*
+    .text._ZN5tokio7runtime2io12registration12Registration10poll_ready17h134dd4c688b9caeeE* .text.hot._ZN5tokio7runtime2io12registration12Registration10poll_ready17h134dd4c688b9caeeE* .text.unlikely._ZN5tokio7runtime2io12registration12Registration10poll_ready17h134dd4c688b9caeeE*
+    .text._ZN5tokio7runtime2io12scheduled_io11ScheduledIo4wake17h426418267d2c3a6cE* .text.hot._ZN5tokio7runtime2io12scheduled_io11ScheduledIo4wake17h426418267d2c3a6cE* .text.unlikely._ZN5tokio7runtime2io12scheduled_io11ScheduledIo4wake17h426418267d2c3a6cE*
+    .text._ZN5tokio7runtime2io16registration_set15RegistrationSet8allocate17h01ead051f12af533E* .text.hot._ZN5tokio7runtime2io16registration_set15RegistrationSet8allocate17h01ead051f12af533E* .text.unlikely._ZN5tokio7runtime2io16registration_set15RegistrationSet8allocate17h01ead051f12af533E*
+    .text._ZN5tokio7runtime2io6driver6Driver4turn17hd0838a62ca09de47E* .text.hot._ZN5tokio7runtime2io6driver6Driver4turn17hd0838a62ca09de47E* .text.unlikely._ZN5tokio7runtime2io6driver6Driver4turn17hd0838a62ca09de47E*
+    .text._ZN5tokio7runtime4task3raw15try_read_output17h6f11c3d4966bed1aE* .text.hot._ZN5tokio7runtime4task3raw15try_read_output17h6f11c3d4966bed1aE* .text.unlikely._ZN5tokio7runtime4task3raw15try_read_output17h6f11c3d4966bed1aE*
+    .text._ZN5tokio7runtime4task3raw21drop_join_handle_slow17hb2cad9973c7bf844E* .text.hot._ZN5tokio7runtime4task3raw21drop_join_handle_slow17hb2cad9973c7bf844E* .text.unlikely._ZN5tokio7runtime4task3raw21drop_join_handle_slow17hb2cad9973c7bf844E*
+    .text._ZN5tokio7runtime4task3raw4poll17h0686402e5d83a854E* .text.hot._ZN5tokio7runtime4task3raw4poll17h0686402e5d83a854E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17h0686402e5d83a854E*
+    .text._ZN5tokio7runtime4task3raw4poll17h47374e5bf9e9c2e3E* .text.hot._ZN5tokio7runtime4task3raw4poll17h47374e5bf9e9c2e3E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17h47374e5bf9e9c2e3E*
+    .text._ZN5tokio7runtime4task3raw4poll17h4d39122f6a3d5cbaE* .text.hot._ZN5tokio7runtime4task3raw4poll17h4d39122f6a3d5cbaE* .text.unlikely._ZN5tokio7runtime4task3raw4poll17h4d39122f6a3d5cbaE*
+    .text._ZN5tokio7runtime4task3raw4poll17h85d555e0b94ce922E* .text.hot._ZN5tokio7runtime4task3raw4poll17h85d555e0b94ce922E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17h85d555e0b94ce922E*
+    .text._ZN5tokio7runtime4task3raw4poll17h9877ea5c24916701E* .text.hot._ZN5tokio7runtime4task3raw4poll17h9877ea5c24916701E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17h9877ea5c24916701E*
+    .text._ZN5tokio7runtime4task3raw4poll17ha4be03e553886d55E* .text.hot._ZN5tokio7runtime4task3raw4poll17ha4be03e553886d55E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17ha4be03e553886d55E*
+    .text._ZN5tokio7runtime4task3raw4poll17hae5b9da9c46405c0E* .text.hot._ZN5tokio7runtime4task3raw4poll17hae5b9da9c46405c0E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17hae5b9da9c46405c0E*
+    .text._ZN5tokio7runtime4task3raw4poll17hc3b749d2271bc5bbE* .text.hot._ZN5tokio7runtime4task3raw4poll17hc3b749d2271bc5bbE* .text.unlikely._ZN5tokio7runtime4task3raw4poll17hc3b749d2271bc5bbE*
+    .text._ZN5tokio7runtime4task3raw4poll17he40dfa5abe7e322cE* .text.hot._ZN5tokio7runtime4task3raw4poll17he40dfa5abe7e322cE* .text.unlikely._ZN5tokio7runtime4task3raw4poll17he40dfa5abe7e322cE*
+    .text._ZN5tokio7runtime4task3raw4poll17he429f2f100435178E* .text.hot._ZN5tokio7runtime4task3raw4poll17he429f2f100435178E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17he429f2f100435178E*
+    .text._ZN5tokio7runtime4task3raw4poll17hfc7004534c3cc6b6E* .text.hot._ZN5tokio7runtime4task3raw4poll17hfc7004534c3cc6b6E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17hfc7004534c3cc6b6E*
+    .text._ZN5tokio7runtime4task3raw4poll17hffc86712b0b300a3E* .text.hot._ZN5tokio7runtime4task3raw4poll17hffc86712b0b300a3E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17hffc86712b0b300a3E*
+    .text._ZN5tokio7runtime4task3raw7dealloc17h6e66d4416f11595dE* .text.hot._ZN5tokio7runtime4task3raw7dealloc17h6e66d4416f11595dE* .text.unlikely._ZN5tokio7runtime4task3raw7dealloc17h6e66d4416f11595dE*
+    .text._ZN5tokio7runtime4task3raw7dealloc17h72a1572205f78985E* .text.hot._ZN5tokio7runtime4task3raw7dealloc17h72a1572205f78985E* .text.unlikely._ZN5tokio7runtime4task3raw7dealloc17h72a1572205f78985E*
+    .text._ZN5tokio7runtime4task3raw8schedule17h7199ba593ab93dfdE* .text.hot._ZN5tokio7runtime4task3raw8schedule17h7199ba593ab93dfdE* .text.unlikely._ZN5tokio7runtime4task3raw8schedule17h7199ba593ab93dfdE*
+    .text._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h6c929d3d2d58285dE* .text.hot._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h6c929d3d2d58285dE* .text.unlikely._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h6c929d3d2d58285dE*
+    .text._ZN5tokio7runtime4task4list19OwnedTasks$LT$S$GT$10bind_inner17hc2b31fe52b4d0878E* .text.hot._ZN5tokio7runtime4task4list19OwnedTasks$LT$S$GT$10bind_inner17hc2b31fe52b4d0878E* .text.unlikely._ZN5tokio7runtime4task4list19OwnedTasks$LT$S$GT$10bind_inner17hc2b31fe52b4d0878E*
+    .text._ZN5tokio7runtime4task5waker10drop_waker17h800739b4e832d28dE* .text.hot._ZN5tokio7runtime4task5waker10drop_waker17h800739b4e832d28dE* .text.unlikely._ZN5tokio7runtime4task5waker10drop_waker17h800739b4e832d28dE*
+    .text._ZN5tokio7runtime4task5waker11clone_waker17h3f154d6de3f5fabfE* .text.hot._ZN5tokio7runtime4task5waker11clone_waker17h3f154d6de3f5fabfE* .text.unlikely._ZN5tokio7runtime4task5waker11clone_waker17h3f154d6de3f5fabfE*
+    .text._ZN5tokio7runtime4task5waker11wake_by_ref17h2d4fe192ce19c215E* .text.hot._ZN5tokio7runtime4task5waker11wake_by_ref17h2d4fe192ce19c215E* .text.unlikely._ZN5tokio7runtime4task5waker11wake_by_ref17h2d4fe192ce19c215E*
+    .text._ZN5tokio7runtime4task5waker11wake_by_val17h699d17599712f767E* .text.hot._ZN5tokio7runtime4task5waker11wake_by_val17h699d17599712f767E* .text.unlikely._ZN5tokio7runtime4task5waker11wake_by_val17h699d17599712f767E*
+    .text._ZN5tokio7runtime4task7harness14set_join_waker17hbccd2d1d03333459E* .text.hot._ZN5tokio7runtime4task7harness14set_join_waker17hbccd2d1d03333459E* .text.unlikely._ZN5tokio7runtime4task7harness14set_join_waker17hbccd2d1d03333459E*
+    .text._ZN5tokio7runtime4task7harness15can_read_output17hb29f281c6db0f84cE* .text.hot._ZN5tokio7runtime4task7harness15can_read_output17hb29f281c6db0f84cE* .text.unlikely._ZN5tokio7runtime4task7harness15can_read_output17hb29f281c6db0f84cE*
+    .text._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h1568e8234f50d14aE* .text.hot._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h1568e8234f50d14aE* .text.unlikely._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h1568e8234f50d14aE*
+    .text._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h5ba5d256a5d15f1fE* .text.hot._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h5ba5d256a5d15f1fE* .text.unlikely._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h5ba5d256a5d15f1fE*
+    .text._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h870a72002251635eE* .text.hot._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h870a72002251635eE* .text.unlikely._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h870a72002251635eE*
+    .text._ZN5tokio7runtime4task7harness9wake_join17ha27b896584ba0275E* .text.hot._ZN5tokio7runtime4task7harness9wake_join17ha27b896584ba0275E* .text.unlikely._ZN5tokio7runtime4task7harness9wake_join17ha27b896584ba0275E*
+    .text._ZN5tokio7runtime4time54_$LT$impl$u20$tokio..runtime..time..handle..Handle$GT$15process_at_time17h3141d5ed2587f60eE* .text.hot._ZN5tokio7runtime4time54_$LT$impl$u20$tokio..runtime..time..handle..Handle$GT$15process_at_time17h3141d5ed2587f60eE* .text.unlikely._ZN5tokio7runtime4time54_$LT$impl$u20$tokio..runtime..time..handle..Handle$GT$15process_at_time17h3141d5ed2587f60eE*
+    .text._ZN5tokio7runtime4time5entry1_91_$LT$impl$u20$core..ops..drop..Drop$u20$for$u20$tokio..runtime..time..entry..TimerEntry$GT$4drop17h7e55d942c1541f26E* .text.hot._ZN5tokio7runtime4time5entry1_91_$LT$impl$u20$core..ops..drop..Drop$u20$for$u20$tokio..runtime..time..entry..TimerEntry$GT$4drop17h7e55d942c1541f26E* .text.unlikely._ZN5tokio7runtime4time5entry1_91_$LT$impl$u20$core..ops..drop..Drop$u20$for$u20$tokio..runtime..time..entry..TimerEntry$GT$4drop17h7e55d942c1541f26E*
+    .text._ZN5tokio7runtime4time6Driver13park_internal17hfa6c057b9e9fe123E* .text.hot._ZN5tokio7runtime4time6Driver13park_internal17hfa6c057b9e9fe123E* .text.unlikely._ZN5tokio7runtime4time6Driver13park_internal17hfa6c057b9e9fe123E*
+    .text._ZN5tokio7runtime6driver7IoStack12park_timeout17h775f771ee4aaede7E* .text.hot._ZN5tokio7runtime6driver7IoStack12park_timeout17h775f771ee4aaede7E* .text.unlikely._ZN5tokio7runtime6driver7IoStack12park_timeout17h775f771ee4aaede7E*
+    .text._ZN5tokio7runtime6signal6Driver7process17he3274bcb00cf7cd0E* .text.hot._ZN5tokio7runtime6signal6Driver7process17he3274bcb00cf7cd0E* .text.unlikely._ZN5tokio7runtime6signal6Driver7process17he3274bcb00cf7cd0E*
+    .text._ZN5tokio7runtime9scheduler14current_thread134_$LT$impl$u20$tokio..runtime..task..Schedule$u20$for$u20$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$7release17h3f0b6d20a32a7f0aE* .text.hot._ZN5tokio7runtime9scheduler14current_thread134_$LT$impl$u20$tokio..runtime..task..Schedule$u20$for$u20$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$7release17h3f0b6d20a32a7f0aE* .text.unlikely._ZN5tokio7runtime9scheduler14current_thread134_$LT$impl$u20$tokio..runtime..task..Schedule$u20$for$u20$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$7release17h3f0b6d20a32a7f0aE*
+    .text._ZN5tokio7runtime9scheduler14current_thread134_$LT$impl$u20$tokio..runtime..task..Schedule$u20$for$u20$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$8schedule17h876c3f1d38dcb5afE* .text.hot._ZN5tokio7runtime9scheduler14current_thread134_$LT$impl$u20$tokio..runtime..task..Schedule$u20$for$u20$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$8schedule17h876c3f1d38dcb5afE* .text.unlikely._ZN5tokio7runtime9scheduler14current_thread134_$LT$impl$u20$tokio..runtime..task..Schedule$u20$for$u20$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$8schedule17h876c3f1d38dcb5afE*
+    .text._ZN5tokio7runtime9scheduler14current_thread7Context4park17h026e2537d7ebd4d3E* .text.hot._ZN5tokio7runtime9scheduler14current_thread7Context4park17h026e2537d7ebd4d3E* .text.unlikely._ZN5tokio7runtime9scheduler14current_thread7Context4park17h026e2537d7ebd4d3E*
+    .text._ZN5tokio7runtime9scheduler6Handle12unpark_timer17hc978cb61d6cd9474E* .text.hot._ZN5tokio7runtime9scheduler6Handle12unpark_timer17hc978cb61d6cd9474E* .text.unlikely._ZN5tokio7runtime9scheduler6Handle12unpark_timer17hc978cb61d6cd9474E*
+    .text._ZN63_$LT$httpdate..date..HttpDate$u20$as$u20$core..fmt..Display$GT$3fmt17hae6324aa17cc13acE* .text.hot._ZN63_$LT$httpdate..date..HttpDate$u20$as$u20$core..fmt..Display$GT$3fmt17hae6324aa17cc13acE* .text.unlikely._ZN63_$LT$httpdate..date..HttpDate$u20$as$u20$core..fmt..Display$GT$3fmt17hae6324aa17cc13acE*
+    .text._ZN68_$LT$hyper..common..date..CachedDate$u20$as$u20$core..fmt..Write$GT$9write_str17hdc7b13d1ff0c553fE* .text.hot._ZN68_$LT$hyper..common..date..CachedDate$u20$as$u20$core..fmt..Write$GT$9write_str17hdc7b13d1ff0c553fE* .text.unlikely._ZN68_$LT$hyper..common..date..CachedDate$u20$as$u20$core..fmt..Write$GT$9write_str17hdc7b13d1ff0c553fE*
+    .text._ZN6rustls12common_state11CommonState16buffer_plaintext17hb24f854fc59e3255E* .text.hot._ZN6rustls12common_state11CommonState16buffer_plaintext17hb24f854fc59e3255E* .text.unlikely._ZN6rustls12common_state11CommonState16buffer_plaintext17hb24f854fc59e3255E*
+    .text._ZN6rustls4conn10connection57_$LT$impl$u20$rustls..conn..ConnectionCommon$LT$T$GT$$GT$14send_plaintext17h512f6110f31d1365E* .text.hot._ZN6rustls4conn10connection57_$LT$impl$u20$rustls..conn..ConnectionCommon$LT$T$GT$$GT$14send_plaintext17h512f6110f31d1365E* .text.unlikely._ZN6rustls4conn10connection57_$LT$impl$u20$rustls..conn..ConnectionCommon$LT$T$GT$$GT$14send_plaintext17h512f6110f31d1365E*
+    .text._ZN6rustls4conn26ConnectionCore$LT$Data$GT$19process_new_packets17heb9e203b80afffdfE* .text.hot._ZN6rustls4conn26ConnectionCore$LT$Data$GT$19process_new_packets17heb9e203b80afffdfE* .text.unlikely._ZN6rustls4conn26ConnectionCore$LT$Data$GT$19process_new_packets17heb9e203b80afffdfE*
+    .text._ZN6rustls4conn26ConnectionCore$LT$Data$GT$19process_new_packets17hfb165f44a157e3d6E* .text.hot._ZN6rustls4conn26ConnectionCore$LT$Data$GT$19process_new_packets17hfb165f44a157e3d6E* .text.unlikely._ZN6rustls4conn26ConnectionCore$LT$Data$GT$19process_new_packets17hfb165f44a157e3d6E*
+    .text._ZN6rustls6vecbuf14ChunkVecBuffer8write_to17h2af8ab453296571bE* .text.hot._ZN6rustls6vecbuf14ChunkVecBuffer8write_to17h2af8ab453296571bE* .text.unlikely._ZN6rustls6vecbuf14ChunkVecBuffer8write_to17h2af8ab453296571bE*
+    .text._ZN70_$LT$hyper..proto..h1..role..FastWrite$u20$as$u20$core..fmt..Write$GT$9write_str17h068312b34fb06e54E* .text.hot._ZN70_$LT$hyper..proto..h1..role..FastWrite$u20$as$u20$core..fmt..Write$GT$9write_str17h068312b34fb06e54E* .text.unlikely._ZN70_$LT$hyper..proto..h1..role..FastWrite$u20$as$u20$core..fmt..Write$GT$9write_str17h068312b34fb06e54E*
+    .text._ZN71_$LT$tokio..sync..notify..Notified$u20$as$u20$core..ops..drop..Drop$GT$4drop17he8c9c9463d6981daE* .text.hot._ZN71_$LT$tokio..sync..notify..Notified$u20$as$u20$core..ops..drop..Drop$GT$4drop17he8c9c9463d6981daE* .text.unlikely._ZN71_$LT$tokio..sync..notify..Notified$u20$as$u20$core..ops..drop..Drop$GT$4drop17he8c9c9463d6981daE*
+    .text._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h456b0ee7a9208299E* .text.hot._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h456b0ee7a9208299E* .text.unlikely._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h456b0ee7a9208299E*
+    .text._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h98176fa1fb4dc2a0E* .text.hot._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h98176fa1fb4dc2a0E* .text.unlikely._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h98176fa1fb4dc2a0E*
+    .text._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17he5b3d3461612f75bE* .text.hot._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17he5b3d3461612f75bE* .text.unlikely._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17he5b3d3461612f75bE*
+    .text._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17he6e8152d1120fd5aE* .text.hot._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17he6e8152d1120fd5aE* .text.unlikely._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17he6e8152d1120fd5aE*
+    .text._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17hfb3c8f8d2ff34732E* .text.hot._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17hfb3c8f8d2ff34732E* .text.unlikely._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17hfb3c8f8d2ff34732E*
+    .text._ZN72_$LT$humantime..date..Rfc3339Timestamp$u20$as$u20$core..fmt..Display$GT$3fmt17h0cf34b91b1a5d654E* .text.hot._ZN72_$LT$humantime..date..Rfc3339Timestamp$u20$as$u20$core..fmt..Display$GT$3fmt17h0cf34b91b1a5d654E* .text.unlikely._ZN72_$LT$humantime..date..Rfc3339Timestamp$u20$as$u20$core..fmt..Display$GT$3fmt17h0cf34b91b1a5d654E*
+    .text._ZN74_$LT$tokio..time..sleep..Sleep$u20$as$u20$core..future..future..Future$GT$4poll17h882655dfa670ebb9E* .text.hot._ZN74_$LT$tokio..time..sleep..Sleep$u20$as$u20$core..future..future..Future$GT$4poll17h882655dfa670ebb9E* .text.unlikely._ZN74_$LT$tokio..time..sleep..Sleep$u20$as$u20$core..future..future..Future$GT$4poll17h882655dfa670ebb9E*
+    .text._ZN76_$LT$serde_json..read..IoRead$LT$R$GT$$u20$as$u20$serde_json..read..Read$GT$9parse_str17h0880f8257f748769E* .text.hot._ZN76_$LT$serde_json..read..IoRead$LT$R$GT$$u20$as$u20$serde_json..read..Read$GT$9parse_str17h0880f8257f748769E* .text.unlikely._ZN76_$LT$serde_json..read..IoRead$LT$R$GT$$u20$as$u20$serde_json..read..Read$GT$9parse_str17h0880f8257f748769E*
+    .text._ZN78_$LT$http..uri..authority..Authority$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h9d6dbcfd7f3a283eE* .text.hot._ZN78_$LT$http..uri..authority..Authority$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h9d6dbcfd7f3a283eE* .text.unlikely._ZN78_$LT$http..uri..authority..Authority$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h9d6dbcfd7f3a283eE*
+    .text._ZN78_$LT$tokio..sync..notify..Notified$u20$as$u20$core..future..future..Future$GT$4poll17h5fc356632f9fb4a6E* .text.hot._ZN78_$LT$tokio..sync..notify..Notified$u20$as$u20$core..future..future..Future$GT$4poll17h5fc356632f9fb4a6E* .text.unlikely._ZN78_$LT$tokio..sync..notify..Notified$u20$as$u20$core..future..future..Future$GT$4poll17h5fc356632f9fb4a6E*
+    .text._ZN80_$LT$a2a_sidecar..config..values..Dial$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h03d6b261d1e05262E* .text.hot._ZN80_$LT$a2a_sidecar..config..values..Dial$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h03d6b261d1e05262E* .text.unlikely._ZN80_$LT$a2a_sidecar..config..values..Dial$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h03d6b261d1e05262E*
+    .text._ZN80_$LT$a2a_sidecar..telemetry..record..Record$u20$as$u20$core..ops..drop..Drop$GT$4drop17h18a09078d386cb42E* .text.hot._ZN80_$LT$a2a_sidecar..telemetry..record..Record$u20$as$u20$core..ops..drop..Drop$GT$4drop17h18a09078d386cb42E* .text.unlikely._ZN80_$LT$a2a_sidecar..telemetry..record..Record$u20$as$u20$core..ops..drop..Drop$GT$4drop17h18a09078d386cb42E*
+    .text._ZN80_$LT$tokio_rustls..common..SyncReadAdapter$LT$T$GT$$u20$as$u20$std..io..Read$GT$4read17h8f7c1f80c7695229E* .text.hot._ZN80_$LT$tokio_rustls..common..SyncReadAdapter$LT$T$GT$$u20$as$u20$std..io..Read$GT$4read17h8f7c1f80c7695229E* .text.unlikely._ZN80_$LT$tokio_rustls..common..SyncReadAdapter$LT$T$GT$$u20$as$u20$std..io..Read$GT$4read17h8f7c1f80c7695229E*
+    .text._ZN82_$LT$http..header..name..HeaderName$u20$as$u20$core..convert..AsRef$LT$str$GT$$GT$6as_ref17h1d0407cef5674512E* .text.hot._ZN82_$LT$http..header..name..HeaderName$u20$as$u20$core..convert..AsRef$LT$str$GT$$GT$6as_ref17h1d0407cef5674512E* .text.unlikely._ZN82_$LT$http..header..name..HeaderName$u20$as$u20$core..convert..AsRef$LT$str$GT$$GT$6as_ref17h1d0407cef5674512E*
+    .text._ZN82_$LT$tokio_rustls..common..SyncWriteAdapter$LT$T$GT$$u20$as$u20$std..io..Write$GT$14write_vectored17he37f9e89687c5e01E* .text.hot._ZN82_$LT$tokio_rustls..common..SyncWriteAdapter$LT$T$GT$$u20$as$u20$std..io..Write$GT$14write_vectored17he37f9e89687c5e01E* .text.unlikely._ZN82_$LT$tokio_rustls..common..SyncWriteAdapter$LT$T$GT$$u20$as$u20$std..io..Write$GT$14write_vectored17he37f9e89687c5e01E*
+    .text._ZN84_$LT$a2a_sidecar..envelope..address..Agent$u20$as$u20$core..str..traits..FromStr$GT$8from_str17hf671f4115486b0e7E* .text.hot._ZN84_$LT$a2a_sidecar..envelope..address..Agent$u20$as$u20$core..str..traits..FromStr$GT$8from_str17hf671f4115486b0e7E* .text.unlikely._ZN84_$LT$a2a_sidecar..envelope..address..Agent$u20$as$u20$core..str..traits..FromStr$GT$8from_str17hf671f4115486b0e7E*
+    .text._ZN85_$LT$hyper..proto..h1..dispatch..SenderDropGuard$u20$as$u20$core..ops..drop..Drop$GT$4drop17hb8dbfa66e3e9915bE* .text.hot._ZN85_$LT$hyper..proto..h1..dispatch..SenderDropGuard$u20$as$u20$core..ops..drop..Drop$GT$4drop17hb8dbfa66e3e9915bE* .text.unlikely._ZN85_$LT$hyper..proto..h1..dispatch..SenderDropGuard$u20$as$u20$core..ops..drop..Drop$GT$4drop17hb8dbfa66e3e9915bE*
+    .text._ZN85_$LT$hyper..proto..h1..role..Client$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$5parse17he19921237736289bE* .text.hot._ZN85_$LT$hyper..proto..h1..role..Client$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$5parse17he19921237736289bE* .text.unlikely._ZN85_$LT$hyper..proto..h1..role..Client$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$5parse17he19921237736289bE*
+    .text._ZN85_$LT$hyper..proto..h1..role..Client$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$6encode17h62d08d493f3b69e6E* .text.hot._ZN85_$LT$hyper..proto..h1..role..Client$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$6encode17h62d08d493f3b69e6E* .text.unlikely._ZN85_$LT$hyper..proto..h1..role..Client$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$6encode17h62d08d493f3b69e6E*
+    .text._ZN85_$LT$hyper..proto..h1..role..Server$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$5parse17hc5bfb4a1e19a42d9E* .text.hot._ZN85_$LT$hyper..proto..h1..role..Server$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$5parse17hc5bfb4a1e19a42d9E* .text.unlikely._ZN85_$LT$hyper..proto..h1..role..Server$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$5parse17hc5bfb4a1e19a42d9E*
+    .text._ZN85_$LT$hyper..proto..h1..role..Server$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$6encode17h4a89cef1c1cd07c6E* .text.hot._ZN85_$LT$hyper..proto..h1..role..Server$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$6encode17h4a89cef1c1cd07c6E* .text.unlikely._ZN85_$LT$hyper..proto..h1..role..Server$u20$as$u20$hyper..proto..h1..Http1Transaction$GT$6encode17h4a89cef1c1cd07c6E*
+    .text._ZN85_$LT$tokio..net..addr..sealed..MaybeReady$u20$as$u20$core..future..future..Future$GT$4poll17hb5b05bfe53ac7756E* .text.hot._ZN85_$LT$tokio..net..addr..sealed..MaybeReady$u20$as$u20$core..future..future..Future$GT$4poll17hb5b05bfe53ac7756E* .text.unlikely._ZN85_$LT$tokio..net..addr..sealed..MaybeReady$u20$as$u20$core..future..future..Future$GT$4poll17hb5b05bfe53ac7756E*
+    .text._ZN85_$LT$tokio..runtime..io..scheduled_io..Readiness$u20$as$u20$core..ops..drop..Drop$GT$4drop17hd11671ba91efb317E* .text.hot._ZN85_$LT$tokio..runtime..io..scheduled_io..Readiness$u20$as$u20$core..ops..drop..Drop$GT$4drop17hd11671ba91efb317E* .text.unlikely._ZN85_$LT$tokio..runtime..io..scheduled_io..Readiness$u20$as$u20$core..ops..drop..Drop$GT$4drop17hd11671ba91efb317E*
+    .text._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h1728233b6aa8b438E* .text.hot._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h1728233b6aa8b438E* .text.unlikely._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h1728233b6aa8b438E*
+    .text._ZN86_$LT$h2..proto..streams..streams..OpaqueStreamRef$u20$as$u20$core..ops..drop..Drop$GT$4drop17h237deeeb1b6e76efE* .text.hot._ZN86_$LT$h2..proto..streams..streams..OpaqueStreamRef$u20$as$u20$core..ops..drop..Drop$GT$4drop17h237deeeb1b6e76efE* .text.unlikely._ZN86_$LT$h2..proto..streams..streams..OpaqueStreamRef$u20$as$u20$core..ops..drop..Drop$GT$4drop17h237deeeb1b6e76efE*
+    .text._ZN86_$LT$tokio..sync..semaphore..OwnedSemaphorePermit$u20$as$u20$core..ops..drop..Drop$GT$4drop17h47ca503252c5239cE* .text.hot._ZN86_$LT$tokio..sync..semaphore..OwnedSemaphorePermit$u20$as$u20$core..ops..drop..Drop$GT$4drop17h47ca503252c5239cE* .text.unlikely._ZN86_$LT$tokio..sync..semaphore..OwnedSemaphorePermit$u20$as$u20$core..ops..drop..Drop$GT$4drop17h47ca503252c5239cE*
+    .text._ZN87_$LT$tokio..net..tcp..stream..TcpStream$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17h1ee0168be8e83f23E* .text.hot._ZN87_$LT$tokio..net..tcp..stream..TcpStream$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17h1ee0168be8e83f23E* .text.unlikely._ZN87_$LT$tokio..net..tcp..stream..TcpStream$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17h1ee0168be8e83f23E*
+    .text._ZN88_$LT$tokio..runtime..io..registration..Registration$u20$as$u20$core..ops..drop..Drop$GT$4drop17hd629d504bf1b48a4E* .text.hot._ZN88_$LT$tokio..runtime..io..registration..Registration$u20$as$u20$core..ops..drop..Drop$GT$4drop17hd629d504bf1b48a4E* .text.unlikely._ZN88_$LT$tokio..runtime..io..registration..Registration$u20$as$u20$core..ops..drop..Drop$GT$4drop17hd629d504bf1b48a4E*
+    .text._ZN89_$LT$tokio..net..tcp..stream..TcpStream$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17heba4122812344875E* .text.hot._ZN89_$LT$tokio..net..tcp..stream..TcpStream$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17heba4122812344875E* .text.unlikely._ZN89_$LT$tokio..net..tcp..stream..TcpStream$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17heba4122812344875E*
+    .text._ZN8arc_swap23ArcSwapAny$LT$T$C$S$GT$9load_full17h9c0eabe618587b0eE* .text.hot._ZN8arc_swap23ArcSwapAny$LT$T$C$S$GT$9load_full17h9c0eabe618587b0eE* .text.unlikely._ZN8arc_swap23ArcSwapAny$LT$T$C$S$GT$9load_full17h9c0eabe618587b0eE*
+    .text._ZN8arc_swap23ArcSwapAny$LT$T$C$S$GT$9load_full17hc6dbf25b775f551eE* .text.hot._ZN8arc_swap23ArcSwapAny$LT$T$C$S$GT$9load_full17hc6dbf25b775f551eE* .text.unlikely._ZN8arc_swap23ArcSwapAny$LT$T$C$S$GT$9load_full17hc6dbf25b775f551eE*
+    .text._ZN8arc_swap4debt4Debt7pay_all28_$u7b$$u7b$closure$u7d$$u7d$17hbc01122f2c456e6aE* .text.hot._ZN8arc_swap4debt4Debt7pay_all28_$u7b$$u7b$closure$u7d$$u7d$17hbc01122f2c456e6aE* .text.unlikely._ZN8arc_swap4debt4Debt7pay_all28_$u7b$$u7b$closure$u7d$$u7d$17hbc01122f2c456e6aE*
+    .text._ZN8arc_swap4debt4list9LocalNode4with17h03166aa1e6489a18E* .text.hot._ZN8arc_swap4debt4list9LocalNode4with17h03166aa1e6489a18E* .text.unlikely._ZN8arc_swap4debt4list9LocalNode4with17h03166aa1e6489a18E*
+    .text._ZN8arc_swap4debt4list9LocalNode4with17h4388a6c1113fe03fE* .text.hot._ZN8arc_swap4debt4list9LocalNode4with17h4388a6c1113fe03fE* .text.unlikely._ZN8arc_swap4debt4list9LocalNode4with17h4388a6c1113fe03fE*
+    .text._ZN8arc_swap4debt4list9LocalNode4with17hcb290c6e8ff7c147E* .text.hot._ZN8arc_swap4debt4list9LocalNode4with17hcb290c6e8ff7c147E* .text.unlikely._ZN8arc_swap4debt4list9LocalNode4with17hcb290c6e8ff7c147E*
+    .text._ZN8chacha208backends4avx29rng_inner17h4c8fd98082f3965aE* .text.hot._ZN8chacha208backends4avx29rng_inner17h4c8fd98082f3965aE* .text.unlikely._ZN8chacha208backends4avx29rng_inner17h4c8fd98082f3965aE*
+    .text._ZN8foldhash15hash_bytes_long17hbe0a77ab2a8dd9d8E* .text.hot._ZN8foldhash15hash_bytes_long17hbe0a77ab2a8dd9d8E* .text.unlikely._ZN8foldhash15hash_bytes_long17hbe0a77ab2a8dd9d8E*
+    .text._ZN8httparse4simd4avx218match_uri_vectored17hec1c1f3b8eef3200E* .text.hot._ZN8httparse4simd4avx218match_uri_vectored17hec1c1f3b8eef3200E* .text.unlikely._ZN8httparse4simd4avx218match_uri_vectored17hec1c1f3b8eef3200E*
+    .text._ZN8httparse4simd4avx227match_header_value_vectored17ha05e43851b44aa9cE* .text.hot._ZN8httparse4simd4avx227match_header_value_vectored17ha05e43851b44aa9cE* .text.unlikely._ZN8httparse4simd4avx227match_header_value_vectored17ha05e43851b44aa9cE*
+    .text._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$3get17h5fbf7ef6a2cfd74dE* .text.hot._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$3get17h5fbf7ef6a2cfd74dE* .text.unlikely._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$3get17h5fbf7ef6a2cfd74dE*
+    .text._ZN93_$LT$httpdate..date..HttpDate$u20$as$u20$core..convert..From$LT$std..time..SystemTime$GT$$GT$4from17hd584becaa3e7ebf1E* .text.hot._ZN93_$LT$httpdate..date..HttpDate$u20$as$u20$core..convert..From$LT$std..time..SystemTime$GT$$GT$4from17hd584becaa3e7ebf1E* .text.unlikely._ZN93_$LT$httpdate..date..HttpDate$u20$as$u20$core..convert..From$LT$std..time..SystemTime$GT$$GT$4from17hd584becaa3e7ebf1E*
+    .text._ZN94_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17h9d69534aa2a45c3cE* .text.hot._ZN94_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17h9d69534aa2a45c3cE* .text.unlikely._ZN94_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17h9d69534aa2a45c3cE*
+    .text._ZN94_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17h4faafe3db5caa107E* .text.hot._ZN94_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17h4faafe3db5caa107E* .text.unlikely._ZN94_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_read..AsyncRead$GT$9poll_read17h4faafe3db5caa107E*
+    .text._ZN94_$LT$tokio_util..sync..cancellation_token..CancellationToken$u20$as$u20$core..clone..Clone$GT$5clone17hb11e1827b449110bE* .text.hot._ZN94_$LT$tokio_util..sync..cancellation_token..CancellationToken$u20$as$u20$core..clone..Clone$GT$5clone17hb11e1827b449110bE* .text.unlikely._ZN94_$LT$tokio_util..sync..cancellation_token..CancellationToken$u20$as$u20$core..clone..Clone$GT$5clone17hb11e1827b449110bE*
+    .text._ZN96_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_flush17h67fbf987b0413bdeE* .text.hot._ZN96_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_flush17h67fbf987b0413bdeE* .text.unlikely._ZN96_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_flush17h67fbf987b0413bdeE*
+    .text._ZN96_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_write17h4487bb04f6e0ce16E* .text.hot._ZN96_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_write17h4487bb04f6e0ce16E* .text.unlikely._ZN96_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_write17h4487bb04f6e0ce16E*
+    .text._ZN96_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_flush17h6547120f1769a229E* .text.hot._ZN96_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_flush17h6547120f1769a229E* .text.unlikely._ZN96_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_flush17h6547120f1769a229E*
+    .text._ZN96_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_write17h6021bc02db876354E* .text.hot._ZN96_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_write17h6021bc02db876354E* .text.unlikely._ZN96_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$10poll_write17h6021bc02db876354E*
+    .text._ZN97_$LT$tokio_util..sync..cancellation_token..CancellationToken$u20$as$u20$core..ops..drop..Drop$GT$4drop17h473c632ae601ee85E* .text.hot._ZN97_$LT$tokio_util..sync..cancellation_token..CancellationToken$u20$as$u20$core..ops..drop..Drop$GT$4drop17h473c632ae601ee85E* .text.unlikely._ZN97_$LT$tokio_util..sync..cancellation_token..CancellationToken$u20$as$u20$core..ops..drop..Drop$GT$4drop17h473c632ae601ee85E*
+    .text._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17ha9418bde22a0f687E* .text.hot._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17ha9418bde22a0f687E* .text.unlikely._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17ha9418bde22a0f687E*
+    .text._ZN98_$LT$a2a_sidecar..transport..coalesce..Coalesced$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$19poll_write_vectored17h73f7b89ee7ea01fbE* .text.hot._ZN98_$LT$a2a_sidecar..transport..coalesce..Coalesced$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$19poll_write_vectored17h73f7b89ee7ea01fbE* .text.unlikely._ZN98_$LT$a2a_sidecar..transport..coalesce..Coalesced$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$19poll_write_vectored17h73f7b89ee7ea01fbE*
+    .text._ZN99_$LT$rustls..conn..ConnectionCommon$LT$T$GT$$u20$as$u20$rustls..conn..connection..PlaintextSink$GT$5write17h3de8b38fca91f266E* .text.hot._ZN99_$LT$rustls..conn..ConnectionCommon$LT$T$GT$$u20$as$u20$rustls..conn..connection..PlaintextSink$GT$5write17h3de8b38fca91f266E* .text.unlikely._ZN99_$LT$rustls..conn..ConnectionCommon$LT$T$GT$$u20$as$u20$rustls..conn..connection..PlaintextSink$GT$5write17h3de8b38fca91f266E*
+    .text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hb4525c6c17537901E* .text.hot._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hb4525c6c17537901E* .text.unlikely._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hb4525c6c17537901E*
+    .text._ZN9rand_core12seedable_rng11SeedableRng12try_from_rng17ha3b87b800957ca8fE* .text.hot._ZN9rand_core12seedable_rng11SeedableRng12try_from_rng17ha3b87b800957ca8fE* .text.unlikely._ZN9rand_core12seedable_rng11SeedableRng12try_from_rng17ha3b87b800957ca8fE*
+    .text._aesni_ctr32_6x .text.hot._aesni_ctr32_6x .text.unlikely._aesni_ctr32_6x
+    .text._aesni_ctr32_ghash_6x .text.hot._aesni_ctr32_ghash_6x .text.unlikely._aesni_ctr32_ghash_6x
+    .text._aesni_encrypt8 .text.hot._aesni_encrypt8 .text.unlikely._aesni_encrypt8
+    .text._mi_deferred_free .text.hot._mi_deferred_free .text.unlikely._mi_deferred_free
+    .text._mi_fork_child_try_collect .text.hot._mi_fork_child_try_collect .text.unlikely._mi_fork_child_try_collect
+    .text._mi_malloc_generic .text.hot._mi_malloc_generic .text.unlikely._mi_malloc_generic
+    .text._mi_page_retire.part.0 .text.hot._mi_page_retire.part.0 .text.unlikely._mi_page_retire.part.0
+    .text._mi_page_update_sample_countdown .text.hot._mi_page_update_sample_countdown .text.unlikely._mi_page_update_sample_countdown
+    .text._mi_page_usable_size .text.hot._mi_page_usable_size .text.unlikely._mi_page_usable_size
+    .text._mi_profiler_auto_activate .text.hot._mi_profiler_auto_activate .text.unlikely._mi_profiler_auto_activate
+    .text._mi_realloc_copy .text.hot._mi_realloc_copy .text.unlikely._mi_realloc_copy
+    .text._mi_realloc_copy_align .text.hot._mi_realloc_copy_align .text.unlikely._mi_realloc_copy_align
+    .text._mi_theap_collect_retired .text.hot._mi_theap_collect_retired .text.unlikely._mi_theap_collect_retired
+    .text._mi_theap_profilers_check .text.hot._mi_theap_profilers_check .text.unlikely._mi_theap_profilers_check
+    .text._mi_theap_realloc_zero .text.hot._mi_theap_realloc_zero .text.unlikely._mi_theap_realloc_zero
+    .text._start .text.hot._start .text.unlikely._start
+    .text.aead_aes_gcm_open_gather .text.hot.aead_aes_gcm_open_gather .text.unlikely.aead_aes_gcm_open_gather
+    .text.aead_aes_gcm_open_gather_impl .text.hot.aead_aes_gcm_open_gather_impl .text.unlikely.aead_aes_gcm_open_gather_impl
+    .text.aead_aes_gcm_seal_scatter_impl .text.hot.aead_aes_gcm_seal_scatter_impl .text.unlikely.aead_aes_gcm_seal_scatter_impl
+    .text.aead_aes_gcm_tls13_seal_scatter .text.hot.aead_aes_gcm_tls13_seal_scatter .text.unlikely.aead_aes_gcm_tls13_seal_scatter
+    .text.aes_hw_ctr32_encrypt_blocks_wrapper .text.hot.aes_hw_ctr32_encrypt_blocks_wrapper .text.unlikely.aes_hw_ctr32_encrypt_blocks_wrapper
+    .text.aes_hw_encrypt_wrapper .text.hot.aes_hw_encrypt_wrapper .text.unlikely.aes_hw_encrypt_wrapper
+    .text.aws_lc_*_CRYPTO_gcm128_aad .text.hot.aws_lc_*_CRYPTO_gcm128_aad .text.unlikely.aws_lc_*_CRYPTO_gcm128_aad
+    .text.aws_lc_*_CRYPTO_gcm128_decrypt_ctr32 .text.hot.aws_lc_*_CRYPTO_gcm128_decrypt_ctr32 .text.unlikely.aws_lc_*_CRYPTO_gcm128_decrypt_ctr32
+    .text.aws_lc_*_CRYPTO_gcm128_encrypt_ctr32 .text.hot.aws_lc_*_CRYPTO_gcm128_encrypt_ctr32 .text.unlikely.aws_lc_*_CRYPTO_gcm128_encrypt_ctr32
+    .text.aws_lc_*_CRYPTO_gcm128_finish .text.hot.aws_lc_*_CRYPTO_gcm128_finish .text.unlikely.aws_lc_*_CRYPTO_gcm128_finish
+    .text.aws_lc_*_CRYPTO_gcm128_setiv .text.hot.aws_lc_*_CRYPTO_gcm128_setiv .text.unlikely.aws_lc_*_CRYPTO_gcm128_setiv
+    .text.aws_lc_*_CRYPTO_gcm128_tag .text.hot.aws_lc_*_CRYPTO_gcm128_tag .text.unlikely.aws_lc_*_CRYPTO_gcm128_tag
+    .text.aws_lc_*_CRYPTO_memcmp .text.hot.aws_lc_*_CRYPTO_memcmp .text.unlikely.aws_lc_*_CRYPTO_memcmp
+    .text.aws_lc_*_EVP_AEAD_CTX_open .text.hot.aws_lc_*_EVP_AEAD_CTX_open .text.unlikely.aws_lc_*_EVP_AEAD_CTX_open
+    .text.aws_lc_*_EVP_AEAD_CTX_open_gather .text.hot.aws_lc_*_EVP_AEAD_CTX_open_gather .text.unlikely.aws_lc_*_EVP_AEAD_CTX_open_gather
+    .text.aws_lc_*_EVP_AEAD_CTX_seal .text.hot.aws_lc_*_EVP_AEAD_CTX_seal .text.unlikely.aws_lc_*_EVP_AEAD_CTX_seal
+    .text.aws_lc_*_aes_hw_ctr32_encrypt_blocks .text.hot.aws_lc_*_aes_hw_ctr32_encrypt_blocks .text.unlikely.aws_lc_*_aes_hw_ctr32_encrypt_blocks
+    .text.aws_lc_*_aes_hw_encrypt .text.hot.aws_lc_*_aes_hw_encrypt .text.unlikely.aws_lc_*_aes_hw_encrypt
+    .text.aws_lc_*_aesni_gcm_decrypt .text.hot.aws_lc_*_aesni_gcm_decrypt .text.unlikely.aws_lc_*_aesni_gcm_decrypt
+    .text.aws_lc_*_aesni_gcm_encrypt .text.hot.aws_lc_*_aesni_gcm_encrypt .text.unlikely.aws_lc_*_aesni_gcm_encrypt
+    .text.aws_lc_*_crypto_gcm_avx512_enabled .text.hot.aws_lc_*_crypto_gcm_avx512_enabled .text.unlikely.aws_lc_*_crypto_gcm_avx512_enabled
+    .text.aws_lc_*_gcm_ghash_avx .text.hot.aws_lc_*_gcm_ghash_avx .text.unlikely.aws_lc_*_gcm_ghash_avx
+    .text.aws_lc_*_gcm_gmult_avx .text.hot.aws_lc_*_gcm_gmult_avx .text.unlikely.aws_lc_*_gcm_gmult_avx
+    .text.aws_lc_*_gcm_gmult_clmul .text.hot.aws_lc_*_gcm_gmult_clmul .text.unlikely.aws_lc_*_gcm_gmult_clmul
+    .text.main .text.hot.main .text.unlikely.main
+    .text.mi_bin .text.hot.mi_bin .text.unlikely.mi_bin
+    .text.mi_free .text.hot.mi_free .text.unlikely.mi_free
+    .text.mi_free_generic_local .text.hot.mi_free_generic_local .text.unlikely.mi_free_generic_local
+    .text.mi_free_small_nonnull .text.hot.mi_free_small_nonnull .text.unlikely.mi_free_small_nonnull
+    .text.mi_malloc .text.hot.mi_malloc .text.unlikely.mi_malloc
+    .text.mi_malloc_aligned .text.hot.mi_malloc_aligned .text.unlikely.mi_malloc_aligned
+    .text.mi_malloc_generic_admin .text.hot.mi_malloc_generic_admin .text.unlikely.mi_malloc_generic_admin
+    .text.mi_malloc_generic_fallback .text.hot.mi_malloc_generic_fallback .text.unlikely.mi_malloc_generic_fallback
+    .text.mi_malloc_generic_from_page .text.hot.mi_malloc_generic_from_page .text.unlikely.mi_malloc_generic_from_page
+    .text.mi_option_get.part.0 .text.hot.mi_option_get.part.0 .text.unlikely.mi_option_get.part.0
+    .text.mi_realloc .text.hot.mi_realloc .text.unlikely.mi_realloc
+    .text.mi_theap_malloc_zero_aligned_at_generic .text.hot.mi_theap_malloc_zero_aligned_at_generic .text.unlikely.mi_theap_malloc_zero_aligned_at_generic
+    .text.mi_wmalloc_small .text.hot.mi_wmalloc_small .text.unlikely.mi_wmalloc_small
+    .text.mi_wzalloc_small .text.hot.mi_wzalloc_small .text.unlikely.mi_wzalloc_small
+    .text.split._RNvMs5_NtNtCsjrHSEGnQ3l9_3std2io5errorNtB5_5Error4kind*
+    .text.split._ZN10tokio_util4sync18cancellation_token17CancellationToken25run_until_cancelled_owned28_$u7b$$u7b$closure$u7d$$u7d$17h6f8a16ccdf53ac1eE*
+    .text.split._ZN11a2a_sidecar8envelope7address5Agent3new17h438c0d06719d3cdeE*
+    .text.split._ZN11a2a_sidecar8envelope8Envelope4take17h9357ac6330d13b90E*
+    .text.split._ZN11a2a_sidecar8outbound7Sending7send_to28_$u7b$$u7b$closure$u7d$$u7d$17hfba2265bf27174acE*
+    .text.split._ZN11a2a_sidecar9transport12http1_client6Client4send28_$u7b$$u7b$closure$u7d$$u7d$17hdb028bcb521c6d05E*
+    .text.split._ZN11a2a_sidecar9transport7headers16strip_hop_by_hop17h85b70b92ac879b9fE*
+    .text.split._ZN121_$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$I$C$B$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h7edf238972338f6cE*
+    .text.split._ZN2h25frame7headers11HeaderBlock4load17h72787bcb459ed1c5E*
+    .text.split._ZN2h25hpack7decoder7Decoder14decode_literal17hebb87d475f1776b4E*
+  )
+  /* a start */ *(
+    .text.AWSLC_fips_evp_pkey_methods_init .text.hot.AWSLC_fips_evp_pkey_methods_init .text.unlikely.AWSLC_fips_evp_pkey_methods_init
+    .text.AWSLC_hmac_in_place_methods_init .text.hot.AWSLC_hmac_in_place_methods_init .text.unlikely.AWSLC_hmac_in_place_methods_init
+    .text.AWS_LC_TRAMPOLINE_aws_lc_0_48_0_SHA384_Final .text.hot.AWS_LC_TRAMPOLINE_aws_lc_0_48_0_SHA384_Final .text.unlikely.AWS_LC_TRAMPOLINE_aws_lc_0_48_0_SHA384_Final
+    .text.AWS_LC_TRAMPOLINE_aws_lc_0_48_0_SHA384_Init .text.hot.AWS_LC_TRAMPOLINE_aws_lc_0_48_0_SHA384_Init .text.unlikely.AWS_LC_TRAMPOLINE_aws_lc_0_48_0_SHA384_Init
+    .text.AWS_LC_TRAMPOLINE_aws_lc_0_48_0_SHA384_Update .text.hot.AWS_LC_TRAMPOLINE_aws_lc_0_48_0_SHA384_Update .text.unlikely.AWS_LC_TRAMPOLINE_aws_lc_0_48_0_SHA384_Update
+    .text.EVP_MD_pctx_ops_init .text.hot.EVP_MD_pctx_ops_init .text.unlikely.EVP_MD_pctx_ops_init
+    .text.KEM_ml_kem_768_init .text.hot.KEM_ml_kem_768_init .text.unlikely.KEM_ml_kem_768_init
+    .text.KeccakF1600_ExtractBytes .text.hot.KeccakF1600_ExtractBytes .text.unlikely.KeccakF1600_ExtractBytes
+    .text.KeccakF1600_XORBytes .text.hot.KeccakF1600_XORBytes .text.unlikely.KeccakF1600_XORBytes
+    .text.Lbignum_montinv_p256_loop .text.hot.Lbignum_montinv_p256_loop .text.unlikely.Lbignum_montinv_p256_loop
+    .text.Lbignum_montinv_p256_midloop .text.hot.Lbignum_montinv_p256_midloop .text.unlikely.Lbignum_montinv_p256_midloop
+    .text.Lbignum_montinv_p384_loop .text.hot.Lbignum_montinv_p384_loop .text.unlikely.Lbignum_montinv_p384_loop
+    .text.Lbignum_montinv_p384_midloop .text.hot.Lbignum_montinv_p384_midloop .text.unlikely.Lbignum_montinv_p384_midloop
+    .text.Lcurve25519_x25519_alt_inverseloop .text.hot.Lcurve25519_x25519_alt_inverseloop .text.unlikely.Lcurve25519_x25519_alt_inverseloop
+    .text.Lcurve25519_x25519_alt_midloop .text.hot.Lcurve25519_x25519_alt_midloop .text.unlikely.Lcurve25519_x25519_alt_midloop
+    .text.Lcurve25519_x25519_alt_scalarloop .text.hot.Lcurve25519_x25519_alt_scalarloop .text.unlikely.Lcurve25519_x25519_alt_scalarloop
+    .text.Lcurve25519_x25519base_alt_inverseloop .text.hot.Lcurve25519_x25519base_alt_inverseloop .text.unlikely.Lcurve25519_x25519base_alt_inverseloop
+    .text.Lcurve25519_x25519base_alt_midloop .text.hot.Lcurve25519_x25519base_alt_midloop .text.unlikely.Lcurve25519_x25519base_alt_midloop
+    .text.Lcurve25519_x25519base_alt_scalarloop .text.hot.Lcurve25519_x25519base_alt_scalarloop .text.unlikely.Lcurve25519_x25519base_alt_scalarloop
+    .text.Lmlk_rej_uniform_asm_end .text.hot.Lmlk_rej_uniform_asm_end .text.unlikely.Lmlk_rej_uniform_asm_end
+    .text.Lmlk_rej_uniform_asm_final_copy .text.hot.Lmlk_rej_uniform_asm_final_copy .text.unlikely.Lmlk_rej_uniform_asm_final_copy
+    .text.Lmlk_rej_uniform_asm_loop_start .text.hot.Lmlk_rej_uniform_asm_loop_start .text.unlikely.Lmlk_rej_uniform_asm_loop_start
+    .text.Lsha3_keccak4_f1600_alt .text.hot.Lsha3_keccak4_f1600_alt .text.unlikely.Lsha3_keccak4_f1600_alt
+    .text.Lsha3_keccak_f1600_loop .text.hot.Lsha3_keccak_f1600_loop .text.unlikely.Lsha3_keccak_f1600_loop
+    .text._RINvMs5_NtNtCsjrHSEGnQ3l9_3std2io5errorNtB6_5Error3newReEBa_* .text.hot._RINvMs5_NtNtCsjrHSEGnQ3l9_3std2io5errorNtB6_5Error3newReEBa_* .text.unlikely._RINvMs5_NtNtCsjrHSEGnQ3l9_3std2io5errorNtB6_5Error3newReEBa_*
+    .text._RINvNtCsgEmfK2I1SDS_4core3ptr13drop_in_placeNtNvXsf_NtNtCslNYArtu3iFV_5alloc5boxed7convertINtBQ_3BoxDNtNtB4_5error5ErrorNtNtB4_6marker4SyncNtB1W_4SendEL_EINtNtB4_7convert4FromNtNtBS_6string6StringE4from11StringErrorECsjrHSEGnQ3l9_3std* .text.hot._RINvNtCsgEmfK2I1SDS_4core3ptr13drop_in_placeNtNvXsf_NtNtCslNYArtu3iFV_5alloc5boxed7convertINtBQ_3BoxDNtNtB4_5error5ErrorNtNtB4_6marker4SyncNtB1W_4SendEL_EINtNtB4_7convert4FromNtNtBS_6string6StringE4from11StringErrorECsjrHSEGnQ3l9_3std* .text.unlikely._RINvNtCsgEmfK2I1SDS_4core3ptr13drop_in_placeNtNvXsf_NtNtCslNYArtu3iFV_5alloc5boxed7convertINtBQ_3BoxDNtNtB4_5error5ErrorNtNtB4_6marker4SyncNtB1W_4SendEL_EINtNtB4_7convert4FromNtNtBS_6string6StringE4from11StringErrorECsjrHSEGnQ3l9_3std*
+    .text._RINvNtCsgEmfK2I1SDS_4core3ptr13drop_in_placeSINtNtCslNYArtu3iFV_5alloc5boxed3BoxDINtNtNtB4_3ops8function6FnOnceuEp6OutputuNtNtB4_6marker4SendEL_EECsjrHSEGnQ3l9_3std* .text.hot._RINvNtCsgEmfK2I1SDS_4core3ptr13drop_in_placeSINtNtCslNYArtu3iFV_5alloc5boxed3BoxDINtNtNtB4_3ops8function6FnOnceuEp6OutputuNtNtB4_6marker4SendEL_EECsjrHSEGnQ3l9_3std* .text.unlikely._RINvNtCsgEmfK2I1SDS_4core3ptr13drop_in_placeSINtNtCslNYArtu3iFV_5alloc5boxed3BoxDINtNtNtB4_3ops8function6FnOnceuEp6OutputuNtNtB4_6marker4SendEL_EECsjrHSEGnQ3l9_3std*
+    .text._RINvNtCsjrHSEGnQ3l9_3std2io19default_read_to_endNtNtB4_2fs4FileEB4_* .text.hot._RINvNtCsjrHSEGnQ3l9_3std2io19default_read_to_endNtNtB4_2fs4FileEB4_* .text.unlikely._RINvNtCsjrHSEGnQ3l9_3std2io19default_read_to_endNtNtB4_2fs4FileEB4_*
+    .text._RINvNvMs2_NtCslNYArtu3iFV_5alloc7raw_vecINtB8_11RawVecInnerpE7reserve21do_reserve_and_handleNtNtBa_5alloc6GlobalEBa_* .text.hot._RINvNvMs2_NtCslNYArtu3iFV_5alloc7raw_vecINtB8_11RawVecInnerpE7reserve21do_reserve_and_handleNtNtBa_5alloc6GlobalEBa_* .text.unlikely._RINvNvMs2_NtCslNYArtu3iFV_5alloc7raw_vecINtB8_11RawVecInnerpE7reserve21do_reserve_and_handleNtNtBa_5alloc6GlobalEBa_*
+    .text._RINvNvNtCsjrHSEGnQ3l9_3std2io19default_read_to_end16small_probe_readNtNtB6_2fs4FileEB6_* .text.hot._RINvNvNtCsjrHSEGnQ3l9_3std2io19default_read_to_end16small_probe_readNtNtB6_2fs4FileEB6_* .text.unlikely._RINvNvNtCsjrHSEGnQ3l9_3std2io19default_read_to_end16small_probe_readNtNtB6_2fs4FileEB6_*
+    .text._RNCNvNtNtNtCsjrHSEGnQ3l9_3std3sys3env4unix6getenv0B9_* .text.hot._RNCNvNtNtNtCsjrHSEGnQ3l9_3std3sys3env4unix6getenv0B9_* .text.unlikely._RNCNvNtNtNtCsjrHSEGnQ3l9_3std3sys3env4unix6getenv0B9_*
+    .text._RNvMNtNtNtCsjrHSEGnQ3l9_3std4sync4mpmc5wakerNtB2_5Waker6notify* .text.hot._RNvMNtNtNtCsjrHSEGnQ3l9_3std4sync4mpmc5wakerNtB2_5Waker6notify* .text.unlikely._RNvMNtNtNtCsjrHSEGnQ3l9_3std4sync4mpmc5wakerNtB2_5Waker6notify*
+    .text._RNvMNtNtNtCsjrHSEGnQ3l9_3std4sync4mpmc7contextNtB2_7Context3new* .text.hot._RNvMNtNtNtCsjrHSEGnQ3l9_3std4sync4mpmc7contextNtB2_7Context3new* .text.unlikely._RNvMNtNtNtCsjrHSEGnQ3l9_3std4sync4mpmc7contextNtB2_7Context3new*
+    .text._RNvMs0_NtNtNtCsjrHSEGnQ3l9_3std3sys6thread4unixNtB5_6Thread3new* .text.hot._RNvMs0_NtNtNtCsjrHSEGnQ3l9_3std3sys6thread4unixNtB5_6Thread3new* .text.unlikely._RNvMs0_NtNtNtCsjrHSEGnQ3l9_3std3sys6thread4unixNtB5_6Thread3new*
+    .text._RNvMs0_NtNtNtNtCsjrHSEGnQ3l9_3std3sys4sync4once5futexNtB5_4Once4call* .text.hot._RNvMs0_NtNtNtNtCsjrHSEGnQ3l9_3std3sys4sync4once5futexNtB5_4Once4call* .text.unlikely._RNvMs0_NtNtNtNtCsjrHSEGnQ3l9_3std3sys4sync4once5futexNtB5_4Once4call*
+    .text._RNvMs16_NtCsjrHSEGnQ3l9_3std4pathNtB6_4Path15__with_extension* .text.hot._RNvMs16_NtCsjrHSEGnQ3l9_3std4pathNtB6_4Path15__with_extension* .text.unlikely._RNvMs16_NtCsjrHSEGnQ3l9_3std4pathNtB6_4Path15__with_extension*
+    .text._RNvMs3_NtCslNYArtu3iFV_5alloc7raw_vecINtB5_6RawVecINtNtB7_3vec3VechEE8grow_oneCsjrHSEGnQ3l9_3std* .text.hot._RNvMs3_NtCslNYArtu3iFV_5alloc7raw_vecINtB5_6RawVecINtNtB7_3vec3VechEE8grow_oneCsjrHSEGnQ3l9_3std* .text.unlikely._RNvMs3_NtCslNYArtu3iFV_5alloc7raw_vecINtB5_6RawVecINtNtB7_3vec3VechEE8grow_oneCsjrHSEGnQ3l9_3std*
+    .text._RNvMs3_NtCslNYArtu3iFV_5alloc7raw_vecINtB5_6RawVecINtNtNtCsduwmD7cSIQq_5gimli4read4unit14AttributeValueINtNtBR_12endian_slice11EndianSliceNtNtBT_9endianity12LittleEndianEjEE8grow_oneCsjrHSEGnQ3l9_3std* .text.hot._RNvMs3_NtCslNYArtu3iFV_5alloc7raw_vecINtB5_6RawVecINtNtNtCsduwmD7cSIQq_5gimli4read4unit14AttributeValueINtNtBR_12endian_slice11EndianSliceNtNtBT_9endianity12LittleEndianEjEE8grow_oneCsjrHSEGnQ3l9_3std* .text.unlikely._RNvMs3_NtCslNYArtu3iFV_5alloc7raw_vecINtB5_6RawVecINtNtNtCsduwmD7cSIQq_5gimli4read4unit14AttributeValueINtNtBR_12endian_slice11EndianSliceNtNtBT_9endianity12LittleEndianEjEE8grow_oneCsjrHSEGnQ3l9_3std*
+    .text._RNvMs8_NtCsjrHSEGnQ3l9_3std4pathNtB5_10Components7as_path* .text.hot._RNvMs8_NtCsjrHSEGnQ3l9_3std4pathNtB5_10Components7as_path* .text.unlikely._RNvMs8_NtCsjrHSEGnQ3l9_3std4pathNtB5_10Components7as_path*
+    .text._RNvMsF_NtCsjrHSEGnQ3l9_3std2fsNtB5_10DirBuilder7__create* .text.hot._RNvMsF_NtCsjrHSEGnQ3l9_3std2fsNtB5_10DirBuilder7__create* .text.unlikely._RNvMsF_NtCsjrHSEGnQ3l9_3std2fsNtB5_10DirBuilder7__create*
+    .text._RNvMs_NtNtCsjrHSEGnQ3l9_3std6thread6threadNtB4_6Thread3new* .text.hot._RNvMs_NtNtCsjrHSEGnQ3l9_3std6thread6threadNtB4_6Thread3new* .text.unlikely._RNvMs_NtNtCsjrHSEGnQ3l9_3std6thread6threadNtB4_6Thread3new*
+    .text._RNvMs_NtNtCsjrHSEGnQ3l9_3std6thread9spawnhookNtB4_15ChildSpawnHooks3run* .text.hot._RNvMs_NtNtCsjrHSEGnQ3l9_3std6thread9spawnhookNtB4_15ChildSpawnHooks3run* .text.unlikely._RNvMs_NtNtCsjrHSEGnQ3l9_3std6thread9spawnhookNtB4_15ChildSpawnHooks3run*
+    .text._RNvMs_NtNtCslNYArtu3iFV_5alloc3ffi5c_strNtB4_7CString19__from_vec_unchecked* .text.hot._RNvMs_NtNtCslNYArtu3iFV_5alloc3ffi5c_strNtB4_7CString19__from_vec_unchecked* .text.unlikely._RNvMs_NtNtCslNYArtu3iFV_5alloc3ffi5c_strNtB4_7CString19__from_vec_unchecked*
+    .text._RNvMsa_NtCsgEmfK2I1SDS_4core3fmtNtB5_9Formatter12pad_integral* .text.hot._RNvMsa_NtCsgEmfK2I1SDS_4core3fmtNtB5_9Formatter12pad_integral* .text.unlikely._RNvMsa_NtCsgEmfK2I1SDS_4core3fmtNtB5_9Formatter12pad_integral*
+    .text._RNvMsa_NtCsgEmfK2I1SDS_4core3fmtNtB5_9Formatter3pad* .text.hot._RNvMsa_NtCsgEmfK2I1SDS_4core3fmtNtB5_9Formatter3pad* .text.unlikely._RNvMsa_NtCsgEmfK2I1SDS_4core3fmtNtB5_9Formatter3pad*
+    .text._RNvMsr_NtCsjrHSEGnQ3l9_3std4pathNtB5_7PathBuf14__set_extension* .text.hot._RNvMsr_NtCsjrHSEGnQ3l9_3std4pathNtB5_7PathBuf14__set_extension* .text.unlikely._RNvMsr_NtCsjrHSEGnQ3l9_3std4pathNtB5_7PathBuf14__set_extension*
+    .text._RNvMsu_NtNtCsgEmfK2I1SDS_4core3str7patternNtB5_11StrSearcher3new* .text.hot._RNvMsu_NtNtCsgEmfK2I1SDS_4core3str7patternNtB5_11StrSearcher3new* .text.unlikely._RNvMsu_NtNtCsgEmfK2I1SDS_4core3str7patternNtB5_11StrSearcher3new*
+    .text._RNvNtCsjrHSEGnQ3l9_3std3env4__var* .text.hot._RNvNtCsjrHSEGnQ3l9_3std3env4__var* .text.unlikely._RNvNtCsjrHSEGnQ3l9_3std3env4__var*
+    .text._RNvNtCsjrHSEGnQ3l9_3std3env7__var_os* .text.hot._RNvNtCsjrHSEGnQ3l9_3std3env7__var_os* .text.unlikely._RNvNtCsjrHSEGnQ3l9_3std3env7__var_os*
+    .text._RNvNtNtCs6d7GoaNTBIz_10std_detect6detect5cache21detect_and_initialize* .text.hot._RNvNtNtCs6d7GoaNTBIz_10std_detect6detect5cache21detect_and_initialize* .text.unlikely._RNvNtNtCs6d7GoaNTBIz_10std_detect6detect5cache21detect_and_initialize*
+    .text._RNvNtNtCsjrHSEGnQ3l9_3std3sys2fs11remove_file* .text.hot._RNvNtNtCsjrHSEGnQ3l9_3std3sys2fs11remove_file* .text.unlikely._RNvNtNtCsjrHSEGnQ3l9_3std3sys2fs11remove_file*
+    .text._RNvNtNtCsjrHSEGnQ3l9_3std6thread7current12init_current* .text.hot._RNvNtNtCsjrHSEGnQ3l9_3std6thread7current12init_current* .text.unlikely._RNvNtNtCsjrHSEGnQ3l9_3std6thread7current12init_current*
+    .text._RNvNtNtCsjrHSEGnQ3l9_3std6thread9functions4park* .text.hot._RNvNtNtCsjrHSEGnQ3l9_3std6thread9functions4park* .text.unlikely._RNvNtNtCsjrHSEGnQ3l9_3std6thread9functions4park*
+    .text._RNvNtNtCsjrHSEGnQ3l9_3std6thread9spawnhook15run_spawn_hooks* .text.hot._RNvNtNtCsjrHSEGnQ3l9_3std6thread9spawnhook15run_spawn_hooks* .text.unlikely._RNvNtNtCsjrHSEGnQ3l9_3std6thread9spawnhook15run_spawn_hooks*
+    .text._RNvNtNtNtCsgEmfK2I1SDS_4core9core_arch3x865xsave7__xgetbv* .text.hot._RNvNtNtNtCsgEmfK2I1SDS_4core9core_arch3x865xsave7__xgetbv* .text.unlikely._RNvNtNtNtCsgEmfK2I1SDS_4core9core_arch3x865xsave7__xgetbv*
+    .text._RNvNtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unix12canonicalize* .text.hot._RNvNtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unix12canonicalize* .text.unlikely._RNvNtNtNtCsjrHSEGnQ3l9_3std3sys2fs4unix12canonicalize*
+    .text._RNvNtNtNtCsjrHSEGnQ3l9_3std3sys6random5linux19hashmap_random_keys* .text.hot._RNvNtNtNtCsjrHSEGnQ3l9_3std3sys6random5linux19hashmap_random_keys* .text.unlikely._RNvNtNtNtCsjrHSEGnQ3l9_3std3sys6random5linux19hashmap_random_keys*
+    .text._RNvNtNtNtNtCsjrHSEGnQ3l9_3std3sys12thread_local11destructors10linux_like8register* .text.hot._RNvNtNtNtNtCsjrHSEGnQ3l9_3std3sys12thread_local11destructors10linux_like8register* .text.unlikely._RNvNtNtNtNtCsjrHSEGnQ3l9_3std3sys12thread_local11destructors10linux_like8register*
+    .text._RNvNtNtNtNtCsjrHSEGnQ3l9_3std3sys12thread_local5guard3key6enable* .text.hot._RNvNtNtNtNtCsjrHSEGnQ3l9_3std3sys12thread_local5guard3key6enable* .text.unlikely._RNvNtNtNtNtCsjrHSEGnQ3l9_3std3sys12thread_local5guard3key6enable*
+    .text._RNvNtNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix14stack_overflow11thread_info16set_current_info* .text.hot._RNvNtNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix14stack_overflow11thread_info16set_current_info* .text.unlikely._RNvNtNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix14stack_overflow11thread_info16set_current_info*
+    .text._RNvNtNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix14stack_overflow3imp12make_handler* .text.hot._RNvNtNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix14stack_overflow3imp12make_handler* .text.unlikely._RNvNtNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix14stack_overflow3imp12make_handler*
+    .text._RNvNvMs0_NtNtNtCsjrHSEGnQ3l9_3std3sys6thread4unixNtB7_6Thread3new12thread_start* .text.hot._RNvNvMs0_NtNtNtCsjrHSEGnQ3l9_3std3sys6thread4unixNtB7_6Thread3new12thread_start* .text.unlikely._RNvNvMs0_NtNtNtCsjrHSEGnQ3l9_3std3sys6thread4unixNtB7_6Thread3new12thread_start*
+    .text._RNvNvMsa_NtCsgEmfK2I1SDS_4core3fmtNtB7_9Formatter12pad_integral12write_prefix* .text.hot._RNvNvMsa_NtCsgEmfK2I1SDS_4core3fmtNtB7_9Formatter12pad_integral12write_prefix* .text.unlikely._RNvNvMsa_NtCsgEmfK2I1SDS_4core3fmtNtB7_9Formatter12pad_integral12write_prefix*
+    .text._RNvNvNtCsjrHSEGnQ3l9_3std2fs14read_to_string5inner* .text.hot._RNvNvNtCsjrHSEGnQ3l9_3std2fs14read_to_string5inner* .text.unlikely._RNvNvNtCsjrHSEGnQ3l9_3std2fs14read_to_string5inner*
+    .text._RNvNvNtCsjrHSEGnQ3l9_3std2fs4read5inner* .text.hot._RNvNvNtCsjrHSEGnQ3l9_3std2fs4read5inner* .text.unlikely._RNvNvNtCsjrHSEGnQ3l9_3std2fs4read5inner*
+    .text._RNvNvNtCslNYArtu3iFV_5alloc3fmt6format12format_inner* .text.hot._RNvNvNtCslNYArtu3iFV_5alloc3fmt6format12format_inner* .text.unlikely._RNvNvNtCslNYArtu3iFV_5alloc3fmt6format12format_inner*
+    .text._RNvNvNtNtNtNtCsjrHSEGnQ3l9_3std3sys4args4unix3imp15ARGV_INIT_ARRAY12init_wrapper* .text.hot._RNvNvNtNtNtNtCsjrHSEGnQ3l9_3std3sys4args4unix3imp15ARGV_INIT_ARRAY12init_wrapper* .text.unlikely._RNvNvNtNtNtNtCsjrHSEGnQ3l9_3std3sys4args4unix3imp15ARGV_INIT_ARRAY12init_wrapper*
+    .text._RNvXNtNtCsjrHSEGnQ3l9_3std6thread9spawnhookNtB2_10SpawnHooksNtNtNtCsgEmfK2I1SDS_4core3ops4drop4Drop4drop* .text.hot._RNvXNtNtCsjrHSEGnQ3l9_3std6thread9spawnhookNtB2_10SpawnHooksNtNtNtCsgEmfK2I1SDS_4core3ops4drop4Drop4drop* .text.unlikely._RNvXNtNtCsjrHSEGnQ3l9_3std6thread9spawnhookNtB2_10SpawnHooksNtNtNtCsgEmfK2I1SDS_4core3ops4drop4Drop4drop*
+    .text._RNvXNtNtNtCsgEmfK2I1SDS_4core3fmt3num3imphNtB6_7Display3fmt* .text.hot._RNvXNtNtNtCsgEmfK2I1SDS_4core3fmt3num3imphNtB6_7Display3fmt* .text.unlikely._RNvXNtNtNtCsgEmfK2I1SDS_4core3fmt3num3imphNtB6_7Display3fmt*
+    .text._RNvXs0_NtNtCsjrHSEGnQ3l9_3std2io5stdioNtB5_9StderrRawNtB7_5Write9write_all* .text.hot._RNvXs0_NtNtCsjrHSEGnQ3l9_3std2io5stdioNtB5_9StderrRawNtB7_5Write9write_all* .text.unlikely._RNvXs0_NtNtCsjrHSEGnQ3l9_3std2io5stdioNtB5_9StderrRawNtB7_5Write9write_all*
+    .text._RNvXs1i_NtCsgEmfK2I1SDS_4core3fmtRNtNtNtB8_3net7ip_addr8Ipv4AddrNtB6_7Display3fmtB8_* .text.hot._RNvXs1i_NtCsgEmfK2I1SDS_4core3fmtRNtNtNtB8_3net7ip_addr8Ipv4AddrNtB6_7Display3fmtB8_* .text.unlikely._RNvXs1i_NtCsgEmfK2I1SDS_4core3fmtRNtNtNtB8_3net7ip_addr8Ipv4AddrNtB6_7Display3fmtB8_*
+    .text._RNvXs2_NtNtCsjrHSEGnQ3l9_3std4hash6randomNtB5_13DefaultHasherNtNtCsgEmfK2I1SDS_4core4hash6Hasher5write* .text.hot._RNvXs2_NtNtCsjrHSEGnQ3l9_3std4hash6randomNtB5_13DefaultHasherNtNtCsgEmfK2I1SDS_4core4hash6Hasher5write* .text.unlikely._RNvXs2_NtNtCsjrHSEGnQ3l9_3std4hash6randomNtB5_13DefaultHasherNtNtCsgEmfK2I1SDS_4core4hash6Hasher5write*
+    .text._RNvXs3_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3imptNtB9_7Display3fmt* .text.hot._RNvXs3_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3imptNtB9_7Display3fmt* .text.unlikely._RNvXs3_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3imptNtB9_7Display3fmt*
+    .text._RNvXs6_NtNtCsgEmfK2I1SDS_4core3net11socket_addrNtB5_12SocketAddrV4NtNtB9_3fmt7Display3fmt* .text.hot._RNvXs6_NtNtCsgEmfK2I1SDS_4core3net11socket_addrNtB5_12SocketAddrV4NtNtB9_3fmt7Display3fmt* .text.unlikely._RNvXs6_NtNtCsgEmfK2I1SDS_4core3net11socket_addrNtB5_12SocketAddrV4NtNtB9_3fmt7Display3fmt*
+    .text._RNvXs6_NtNtCsgEmfK2I1SDS_4core3net7ip_addrNtB5_8Ipv4AddrNtNtB9_3fmt7Display3fmt* .text.hot._RNvXs6_NtNtCsgEmfK2I1SDS_4core3net7ip_addrNtB5_8Ipv4AddrNtNtB9_3fmt7Display3fmt* .text.unlikely._RNvXs6_NtNtCsgEmfK2I1SDS_4core3net7ip_addrNtB5_8Ipv4AddrNtNtB9_3fmt7Display3fmt*
+    .text._RNvXs7_NtCsgEmfK2I1SDS_4core3fmtNtB5_9ArgumentsNtB5_5Debug3fmt* .text.hot._RNvXs7_NtCsgEmfK2I1SDS_4core3fmtNtB5_9ArgumentsNtB5_5Debug3fmt* .text.unlikely._RNvXs7_NtCsgEmfK2I1SDS_4core3fmtNtB5_9ArgumentsNtB5_5Debug3fmt*
+    .text._RNvXs8_NtCsgEmfK2I1SDS_4core3fmtNtB5_9ArgumentsNtB5_7Display3fmt* .text.hot._RNvXs8_NtCsgEmfK2I1SDS_4core3fmtNtB5_9ArgumentsNtB5_7Display3fmt* .text.unlikely._RNvXs8_NtCsgEmfK2I1SDS_4core3fmtNtB5_9ArgumentsNtB5_7Display3fmt*
+    .text._RNvXs8_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3impmNtB9_7Display3fmt* .text.hot._RNvXs8_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3impmNtB9_7Display3fmt* .text.unlikely._RNvXs8_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3impmNtB9_7Display3fmt*
+    .text._RNvXs9_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3implNtB9_7Display3fmt* .text.hot._RNvXs9_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3implNtB9_7Display3fmt* .text.unlikely._RNvXs9_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3implNtB9_7Display3fmt*
+    .text._RNvXsC_NtNtCsgEmfK2I1SDS_4core3fmt3numyNtB7_8LowerHex3fmt* .text.hot._RNvXsC_NtNtCsgEmfK2I1SDS_4core3fmt3numyNtB7_8LowerHex3fmt* .text.unlikely._RNvXsC_NtNtCsgEmfK2I1SDS_4core3fmt3numyNtB7_8LowerHex3fmt*
+    .text._RNvXs_NvMs_NtNtCslNYArtu3iFV_5alloc3ffi5c_strNtB9_7CString3newRShNtB4_11SpecNewImpl13spec_new_impl* .text.hot._RNvXs_NvMs_NtNtCslNYArtu3iFV_5alloc3ffi5c_strNtB9_7CString3newRShNtB4_11SpecNewImpl13spec_new_impl* .text.unlikely._RNvXs_NvMs_NtNtCslNYArtu3iFV_5alloc3ffi5c_strNtB9_7CString3newRShNtB4_11SpecNewImpl13spec_new_impl*
+    .text._RNvXs_NvXsf_NtNtCslNYArtu3iFV_5alloc5boxed7convertINtBc_3BoxDNtNtCsgEmfK2I1SDS_4core5error5ErrorNtNtB11_6marker4SyncNtB1y_4SendEL_EINtNtB11_7convert4FromNtNtBe_6string6StringE4fromNtB4_11StringErrorNtNtB11_3fmt7Display3fmt* .text.hot._RNvXs_NvXsf_NtNtCslNYArtu3iFV_5alloc5boxed7convertINtBc_3BoxDNtNtCsgEmfK2I1SDS_4core5error5ErrorNtNtB11_6marker4SyncNtB1y_4SendEL_EINtNtB11_7convert4FromNtNtBe_6string6StringE4fromNtB4_11StringErrorNtNtB11_3fmt7Display3fmt* .text.unlikely._RNvXs_NvXsf_NtNtCslNYArtu3iFV_5alloc5boxed7convertINtBc_3BoxDNtNtCsgEmfK2I1SDS_4core5error5ErrorNtNtB11_6marker4SyncNtB1y_4SendEL_EINtNtB11_7convert4FromNtNtBe_6string6StringE4fromNtB4_11StringErrorNtNtB11_3fmt7Display3fmt*
+    .text._RNvXsd_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3impyNtB9_7Display3fmt* .text.hot._RNvXsd_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3impyNtB9_7Display3fmt* .text.unlikely._RNvXsd_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3impyNtB9_7Display3fmt*
+    .text._RNvXse_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3impxNtB9_7Display3fmt* .text.hot._RNvXse_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3impxNtB9_7Display3fmt* .text.unlikely._RNvXse_NtNtNtCsgEmfK2I1SDS_4core3fmt3num3impxNtB9_7Display3fmt*
+    .text._RNvXso_NtNtCsjrHSEGnQ3l9_3std2io5stdioNtB5_6StderrNtB7_5Write5flush* .text.hot._RNvXso_NtNtCsjrHSEGnQ3l9_3std2io5stdioNtB5_6StderrNtB7_5Write5flush* .text.unlikely._RNvXso_NtNtCsjrHSEGnQ3l9_3std2io5stdioNtB5_6StderrNtB7_5Write5flush*
+    .text._RNvXso_NtNtCsjrHSEGnQ3l9_3std2io5stdioNtB5_6StderrNtB7_5Write9write_all* .text.hot._RNvXso_NtNtCsjrHSEGnQ3l9_3std2io5stdioNtB5_6StderrNtB7_5Write9write_all* .text.unlikely._RNvXso_NtNtCsjrHSEGnQ3l9_3std2io5stdioNtB5_6StderrNtB7_5Write9write_all*
+    .text._RNvXsq_NtCslNYArtu3iFV_5alloc6stringNtB5_6StringNtNtCsgEmfK2I1SDS_4core3fmt7Display3fmt* .text.hot._RNvXsq_NtCslNYArtu3iFV_5alloc6stringNtB5_6StringNtNtCsgEmfK2I1SDS_4core3fmt7Display3fmt* .text.unlikely._RNvXsq_NtCslNYArtu3iFV_5alloc6stringNtB5_6StringNtNtCsgEmfK2I1SDS_4core3fmt7Display3fmt*
+    .text._RNvXst_NtNtCsgEmfK2I1SDS_4core3str7patternReNtB5_7Pattern15is_contained_in* .text.hot._RNvXst_NtNtCsgEmfK2I1SDS_4core3str7patternReNtB5_7Pattern15is_contained_in* .text.unlikely._RNvXst_NtNtCsgEmfK2I1SDS_4core3str7patternReNtB5_7Pattern15is_contained_in*
+    .text._RNvXsu_NtNtCsgEmfK2I1SDS_4core3fmt3nummNtB7_8LowerHex3fmt* .text.hot._RNvXsu_NtNtCsgEmfK2I1SDS_4core3fmt3nummNtB7_8LowerHex3fmt* .text.unlikely._RNvXsu_NtNtCsgEmfK2I1SDS_4core3fmt3nummNtB7_8LowerHex3fmt*
+    .text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$11collect_str17h86640e1821566bdbE* .text.hot._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$11collect_str17h86640e1821566bdbE* .text.unlikely._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$11collect_str17h86640e1821566bdbE*
+    .text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$11collect_str17ha6d2148c9987d62aE* .text.hot._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$11collect_str17ha6d2148c9987d62aE* .text.unlikely._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$11collect_str17ha6d2148c9987d62aE*
+    .text._ZN100_$LT$a2a_sidecar..identity..credentials..ChainOnly$u20$as$u20$rustls..verify..ServerCertVerifier$GT$18verify_server_cert17h584091242651d246E* .text.hot._ZN100_$LT$a2a_sidecar..identity..credentials..ChainOnly$u20$as$u20$rustls..verify..ServerCertVerifier$GT$18verify_server_cert17h584091242651d246E* .text.unlikely._ZN100_$LT$a2a_sidecar..identity..credentials..ChainOnly$u20$as$u20$rustls..verify..ServerCertVerifier$GT$18verify_server_cert17h584091242651d246E*
+    .text._ZN100_$LT$a2a_sidecar..identity..credentials..ChainOnly$u20$as$u20$rustls..verify..ServerCertVerifier$GT$22verify_tls13_signature17hfb97d9177fd65156E* .text.hot._ZN100_$LT$a2a_sidecar..identity..credentials..ChainOnly$u20$as$u20$rustls..verify..ServerCertVerifier$GT$22verify_tls13_signature17hfb97d9177fd65156E* .text.unlikely._ZN100_$LT$a2a_sidecar..identity..credentials..ChainOnly$u20$as$u20$rustls..verify..ServerCertVerifier$GT$22verify_tls13_signature17hfb97d9177fd65156E*
+    .text._ZN100_$LT$a2a_sidecar..identity..credentials..ChainOnly$u20$as$u20$rustls..verify..ServerCertVerifier$GT$24supported_verify_schemes17he42c520539db4266E* .text.hot._ZN100_$LT$a2a_sidecar..identity..credentials..ChainOnly$u20$as$u20$rustls..verify..ServerCertVerifier$GT$24supported_verify_schemes17he42c520539db4266E* .text.unlikely._ZN100_$LT$a2a_sidecar..identity..credentials..ChainOnly$u20$as$u20$rustls..verify..ServerCertVerifier$GT$24supported_verify_schemes17he42c520539db4266E*
+    .text._ZN100_$LT$prometheus_client..metrics..counter..Counter$LT$N$C$A$GT$$u20$as$u20$core..default..Default$GT$7default17h97413ba25f851f87E* .text.hot._ZN100_$LT$prometheus_client..metrics..counter..Counter$LT$N$C$A$GT$$u20$as$u20$core..default..Default$GT$7default17h97413ba25f851f87E* .text.unlikely._ZN100_$LT$prometheus_client..metrics..counter..Counter$LT$N$C$A$GT$$u20$as$u20$core..default..Default$GT$7default17h97413ba25f851f87E*
+    .text._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h8b134e44667a1813E* .text.hot._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h8b134e44667a1813E* .text.unlikely._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h8b134e44667a1813E*
+    .text._ZN103_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigningKey$u20$as$u20$rustls..crypto..signer..SigningKey$GT$10public_key17h3c4202f13a57ff53E* .text.hot._ZN103_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigningKey$u20$as$u20$rustls..crypto..signer..SigningKey$GT$10public_key17h3c4202f13a57ff53E* .text.unlikely._ZN103_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigningKey$u20$as$u20$rustls..crypto..signer..SigningKey$GT$10public_key17h3c4202f13a57ff53E*
+    .text._ZN103_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigningKey$u20$as$u20$rustls..crypto..signer..SigningKey$GT$13choose_scheme17hfab1be83f15c259dE* .text.hot._ZN103_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigningKey$u20$as$u20$rustls..crypto..signer..SigningKey$GT$13choose_scheme17hfab1be83f15c259dE* .text.unlikely._ZN103_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigningKey$u20$as$u20$rustls..crypto..signer..SigningKey$GT$13choose_scheme17hfab1be83f15c259dE*
+    .text._ZN103_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigningKey$u20$as$u20$rustls..crypto..signer..SigningKey$GT$9algorithm17hf792df777b156551E* .text.hot._ZN103_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigningKey$u20$as$u20$rustls..crypto..signer..SigningKey$GT$9algorithm17hf792df777b156551E* .text.unlikely._ZN103_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigningKey$u20$as$u20$rustls..crypto..signer..SigningKey$GT$9algorithm17hf792df777b156551E*
+    .text._ZN103_$LT$tracing_subscriber..fmt..time..SystemTime$u20$as$u20$tracing_subscriber..fmt..time..FormatTime$GT$11format_time17h70d76390304d329eE* .text.hot._ZN103_$LT$tracing_subscriber..fmt..time..SystemTime$u20$as$u20$tracing_subscriber..fmt..time..FormatTime$GT$11format_time17h70d76390304d329eE* .text.unlikely._ZN103_$LT$tracing_subscriber..fmt..time..SystemTime$u20$as$u20$tracing_subscriber..fmt..time..FormatTime$GT$11format_time17h70d76390304d329eE*
+    .text._ZN104_$LT$tracing_subscriber..registry..sharded..Registry$u20$as$u20$tracing_core..subscriber..Subscriber$GT$12current_span17h1fcfe59304eb143eE* .text.hot._ZN104_$LT$tracing_subscriber..registry..sharded..Registry$u20$as$u20$tracing_core..subscriber..Subscriber$GT$12current_span17h1fcfe59304eb143eE* .text.unlikely._ZN104_$LT$tracing_subscriber..registry..sharded..Registry$u20$as$u20$tracing_core..subscriber..Subscriber$GT$12current_span17h1fcfe59304eb143eE*
+    .text._ZN105_$LT$regex_automata..meta..strategy..Pre$LT$P$GT$$u20$as$u20$regex_automata..meta..strategy..Strategy$GT$14is_accelerated17h837ec5d5c66adf74E* .text.hot._ZN105_$LT$regex_automata..meta..strategy..Pre$LT$P$GT$$u20$as$u20$regex_automata..meta..strategy..Strategy$GT$14is_accelerated17h837ec5d5c66adf74E* .text.unlikely._ZN105_$LT$regex_automata..meta..strategy..Pre$LT$P$GT$$u20$as$u20$regex_automata..meta..strategy..Strategy$GT$14is_accelerated17h837ec5d5c66adf74E*
+    .text._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$16hybrid_component17h5b187cc0e66f1ed2E* .text.hot._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$16hybrid_component17h5b187cc0e66f1ed2E* .text.unlikely._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$16hybrid_component17h5b187cc0e66f1ed2E*
+    .text._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$5group17hcac60f1d55c5f2b5E* .text.hot._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$5group17hcac60f1d55c5f2b5E* .text.unlikely._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$5group17hcac60f1d55c5f2b5E*
+    .text._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$7pub_key17he3b55eda8e507513E* .text.hot._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$7pub_key17he3b55eda8e507513E* .text.unlikely._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$7pub_key17he3b55eda8e507513E*
+    .text._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$8complete17h2c7bb922f074e583E* .text.hot._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$8complete17h2c7bb922f074e583E* .text.unlikely._ZN105_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..ActiveHybrid$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$8complete17h2c7bb922f074e583E*
+    .text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h0ca0611c05f67a3cE* .text.hot._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h0ca0611c05f67a3cE* .text.unlikely._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h0ca0611c05f67a3cE*
+    .text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h102f2fe6f3963f52E* .text.hot._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h102f2fe6f3963f52E* .text.unlikely._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h102f2fe6f3963f52E*
+    .text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h2e444a31f767bb59E* .text.hot._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h2e444a31f767bb59E* .text.unlikely._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h2e444a31f767bb59E*
+    .text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h340dfa6565f9bed5E* .text.hot._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h340dfa6565f9bed5E* .text.unlikely._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h340dfa6565f9bed5E*
+    .text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h593e15145c4b7e1bE* .text.hot._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h593e15145c4b7e1bE* .text.unlikely._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h593e15145c4b7e1bE*
+    .text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h72fa518a31c228ddE* .text.hot._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h72fa518a31c228ddE* .text.unlikely._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h72fa518a31c228ddE*
+    .text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17hbb8ca6a7b27d5cf7E* .text.hot._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17hbb8ca6a7b27d5cf7E* .text.unlikely._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17hbb8ca6a7b27d5cf7E*
+    .text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17he27580b519272fe7E* .text.hot._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17he27580b519272fe7E* .text.unlikely._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17he27580b519272fe7E*
+    .text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17he8352f55ad2fbfabE* .text.hot._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17he8352f55ad2fbfabE* .text.unlikely._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17he8352f55ad2fbfabE*
+    .text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17hea355d3a1d1ac96fE* .text.hot._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17hea355d3a1d1ac96fE* .text.unlikely._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17hea355d3a1d1ac96fE*
+    .text._ZN107_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$u20$as$u20$rustls..crypto..tls13..HkdfExpander$GT$12expand_block17h55453ed0aac4bd3fE* .text.hot._ZN107_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$u20$as$u20$rustls..crypto..tls13..HkdfExpander$GT$12expand_block17h55453ed0aac4bd3fE* .text.unlikely._ZN107_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$u20$as$u20$rustls..crypto..tls13..HkdfExpander$GT$12expand_block17h55453ed0aac4bd3fE*
+    .text._ZN107_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$u20$as$u20$rustls..crypto..tls13..HkdfExpander$GT$12expand_slice17h0099e27577ab2accE* .text.hot._ZN107_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$u20$as$u20$rustls..crypto..tls13..HkdfExpander$GT$12expand_slice17h0099e27577ab2accE* .text.unlikely._ZN107_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$u20$as$u20$rustls..crypto..tls13..HkdfExpander$GT$12expand_slice17h0099e27577ab2accE*
+    .text._ZN107_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$u20$as$u20$rustls..crypto..tls13..HkdfExpander$GT$8hash_len17h03ce10c6c0644332E* .text.hot._ZN107_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$u20$as$u20$rustls..crypto..tls13..HkdfExpander$GT$8hash_len17h03ce10c6c0644332E* .text.unlikely._ZN107_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$u20$as$u20$rustls..crypto..tls13..HkdfExpander$GT$8hash_len17h03ce10c6c0644332E*
+    .text._ZN108_$LT$alloc..collections..btree..map..Iter$LT$K$C$V$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h0744601abd07a3b3E* .text.hot._ZN108_$LT$alloc..collections..btree..map..Iter$LT$K$C$V$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h0744601abd07a3b3E* .text.unlikely._ZN108_$LT$alloc..collections..btree..map..Iter$LT$K$C$V$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h0744601abd07a3b3E*
+    .text._ZN108_$LT$rustls..crypto..signer..SingleCertAndKey$u20$as$u20$rustls..client..client_conn..ResolvesClientCert$GT$7resolve17h06eeae80775f0fe9E* .text.hot._ZN108_$LT$rustls..crypto..signer..SingleCertAndKey$u20$as$u20$rustls..client..client_conn..ResolvesClientCert$GT$7resolve17h06eeae80775f0fe9E* .text.unlikely._ZN108_$LT$rustls..crypto..signer..SingleCertAndKey$u20$as$u20$rustls..client..client_conn..ResolvesClientCert$GT$7resolve17h06eeae80775f0fe9E*
+    .text._ZN108_$LT$rustls..crypto..signer..SingleCertAndKey$u20$as$u20$rustls..server..server_conn..ResolvesServerCert$GT$7resolve17h5429da2981aff698E* .text.hot._ZN108_$LT$rustls..crypto..signer..SingleCertAndKey$u20$as$u20$rustls..server..server_conn..ResolvesServerCert$GT$7resolve17h5429da2981aff698E* .text.unlikely._ZN108_$LT$rustls..crypto..signer..SingleCertAndKey$u20$as$u20$rustls..server..server_conn..ResolvesServerCert$GT$7resolve17h5429da2981aff698E*
+    .text._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$18verify_client_cert17h51f36ea4b9c93f4bE* .text.hot._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$18verify_client_cert17h51f36ea4b9c93f4bE* .text.unlikely._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$18verify_client_cert17h51f36ea4b9c93f4bE*
+    .text._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$21client_auth_mandatory17hf1cbfb65dbaa2fefE* .text.hot._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$21client_auth_mandatory17hf1cbfb65dbaa2fefE* .text.unlikely._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$21client_auth_mandatory17hf1cbfb65dbaa2fefE*
+    .text._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$22verify_tls13_signature17h181f2e9fc6883e56E* .text.hot._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$22verify_tls13_signature17h181f2e9fc6883e56E* .text.unlikely._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$22verify_tls13_signature17h181f2e9fc6883e56E*
+    .text._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$24supported_verify_schemes17hc685323df8a70ddaE* .text.hot._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$24supported_verify_schemes17hc685323df8a70ddaE* .text.unlikely._ZN108_$LT$rustls..webpki..client_verifier..WebPkiClientVerifier$u20$as$u20$rustls..verify..ClientCertVerifier$GT$24supported_verify_schemes17hc685323df8a70ddaE*
+    .text._ZN108_$LT$time..offset_date_time..OffsetDateTime$u20$as$u20$core..ops..arith..Add$LT$core..time..Duration$GT$$GT$3add17h29f90c8b7ae002d6E* .text.hot._ZN108_$LT$time..offset_date_time..OffsetDateTime$u20$as$u20$core..ops..arith..Add$LT$core..time..Duration$GT$$GT$3add17h29f90c8b7ae002d6E* .text.unlikely._ZN108_$LT$time..offset_date_time..OffsetDateTime$u20$as$u20$core..ops..arith..Add$LT$core..time..Duration$GT$$GT$3add17h29f90c8b7ae002d6E*
+    .text._ZN108_$LT$time..offset_date_time..OffsetDateTime$u20$as$u20$core..ops..arith..Sub$LT$core..time..Duration$GT$$GT$3sub17h23d1189c383d8897E* .text.hot._ZN108_$LT$time..offset_date_time..OffsetDateTime$u20$as$u20$core..ops..arith..Sub$LT$core..time..Duration$GT$$GT$3sub17h23d1189c383d8897E* .text.unlikely._ZN108_$LT$time..offset_date_time..OffsetDateTime$u20$as$u20$core..ops..arith..Sub$LT$core..time..Duration$GT$$GT$3sub17h23d1189c383d8897E*
+    .text._ZN109_$LT$annotate_snippets..snippet..Message$u20$as$u20$annotate_snippets..renderer..graphics..MessageOrTitle$GT$15footnote_marker17ha303640d62f49e57E* .text.hot._ZN109_$LT$annotate_snippets..snippet..Message$u20$as$u20$annotate_snippets..renderer..graphics..MessageOrTitle$GT$15footnote_marker17ha303640d62f49e57E* .text.unlikely._ZN109_$LT$annotate_snippets..snippet..Message$u20$as$u20$annotate_snippets..renderer..graphics..MessageOrTitle$GT$15footnote_marker17ha303640d62f49e57E*
+    .text._ZN109_$LT$serde_saphyr..anchor_store..with_document_scope..DocumentScopeGuard$u20$as$u20$core..ops..drop..Drop$GT$4drop17h5ec8d354a1c4d451E* .text.hot._ZN109_$LT$serde_saphyr..anchor_store..with_document_scope..DocumentScopeGuard$u20$as$u20$core..ops..drop..Drop$GT$4drop17h5ec8d354a1c4d451E* .text.unlikely._ZN109_$LT$serde_saphyr..anchor_store..with_document_scope..DocumentScopeGuard$u20$as$u20$core..ops..drop..Drop$GT$4drop17h5ec8d354a1c4d451E*
+    .text._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$16signature_alg_id17h0fee0ee3e4e4ad87E* .text.hot._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$16signature_alg_id17h0fee0ee3e4e4ad87E* .text.unlikely._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$16signature_alg_id17h0fee0ee3e4e4ad87E*
+    .text._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$16verify_signature17h8739c9988fd807b7E* .text.hot._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$16verify_signature17h8739c9988fd807b7E* .text.unlikely._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$16verify_signature17h8739c9988fd807b7E*
+    .text._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$17public_key_alg_id17h1274dd33a0c763f6E* .text.hot._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$17public_key_alg_id17h1274dd33a0c763f6E* .text.unlikely._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$17public_key_alg_id17h1274dd33a0c763f6E*
+    .text._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$4fips17h1fba9b9f51c54d82E* .text.hot._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$4fips17h1fba9b9f51c54d82E* .text.unlikely._ZN109_$LT$webpki..aws_lc_rs_algs..AwsLcRsAlgorithm$u20$as$u20$rustls_pki_types..SignatureVerificationAlgorithm$GT$4fips17h1fba9b9f51c54d82E*
+    .text._ZN109_$LT$x509_parser..x509..X509Name$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17hb36b1a1d4c58b34dE* .text.hot._ZN109_$LT$x509_parser..x509..X509Name$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17hb36b1a1d4c58b34dE* .text.unlikely._ZN109_$LT$x509_parser..x509..X509Name$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17hb36b1a1d4c58b34dE*
+    .text._ZN10antlr4rust12rule_context11RuleContext10set_parent17h40f733c5044bf1bdE* .text.hot._ZN10antlr4rust12rule_context11RuleContext10set_parent17h40f733c5044bf1bdE* .text.unlikely._ZN10antlr4rust12rule_context11RuleContext10set_parent17h40f733c5044bf1bdE*
+    .text._ZN10der_parser3ber6parser23ber_skip_object_content17h6845965f28d23042E* .text.hot._ZN10der_parser3ber6parser23ber_skip_object_content17h6845965f28d23042E* .text.unlikely._ZN10der_parser3ber6parser23ber_skip_object_content17h6845965f28d23042E*
+    .text._ZN10der_parser3ber8wrap_any22try_berobject_from_any17h5a50f9315b18995cE* .text.hot._ZN10der_parser3ber8wrap_any22try_berobject_from_any17h5a50f9315b18995cE* .text.unlikely._ZN10der_parser3ber8wrap_any22try_berobject_from_any17h5a50f9315b18995cE*
+    .text._ZN10der_parser3ber8wrap_any28try_read_berobjectcontent_as17h7726b3a624428f2aE* .text.hot._ZN10der_parser3ber8wrap_any28try_read_berobjectcontent_as17h7726b3a624428f2aE* .text.unlikely._ZN10der_parser3ber8wrap_any28try_read_berobjectcontent_as17h7726b3a624428f2aE*
+    .text._ZN10der_parser3der5multi19parse_der_container28_$u7b$$u7b$closure$u7d$$u7d$17h33875320b7f9492dE* .text.hot._ZN10der_parser3der5multi19parse_der_container28_$u7b$$u7b$closure$u7d$$u7d$17h33875320b7f9492dE* .text.unlikely._ZN10der_parser3der5multi19parse_der_container28_$u7b$$u7b$closure$u7d$$u7d$17h33875320b7f9492dE*
+    .text._ZN10der_parser3der6parser18parse_der_with_tag17h6286ae08dea4110dE* .text.hot._ZN10der_parser3der6parser18parse_der_with_tag17h6286ae08dea4110dE* .text.unlikely._ZN10der_parser3der6parser18parse_der_with_tag17h6286ae08dea4110dE*
+    .text._ZN10der_parser3der6parser27der_read_element_content_as17hf1770d0e604e0c96E* .text.hot._ZN10der_parser3der6parser27der_read_element_content_as17hf1770d0e604e0c96E* .text.unlikely._ZN10der_parser3der6parser27der_read_element_content_as17hf1770d0e604e0c96E*
+    .text._ZN10jsonschema9validator8Validate13reports_units17h0c0ca6a4ad7e6cf1E* .text.hot._ZN10jsonschema9validator8Validate13reports_units17h0c0ca6a4ad7e6cf1E* .text.unlikely._ZN10jsonschema9validator8Validate13reports_units17h0c0ca6a4ad7e6cf1E*
+    .text._ZN10num_bigint7biguint7convert22from_bitwise_digits_le17h2e0086978f74f8a9E* .text.hot._ZN10num_bigint7biguint7convert22from_bitwise_digits_le17h2e0086978f74f8a9E* .text.unlikely._ZN10num_bigint7biguint7convert22from_bitwise_digits_le17h2e0086978f74f8a9E*
+    .text._ZN10num_bigint9big_digit9BigDigits9normalize17ha78c58c377fef51dE* .text.hot._ZN10num_bigint9big_digit9BigDigits9normalize17ha78c58c377fef51dE* .text.unlikely._ZN10num_bigint9big_digit9BigDigits9normalize17ha78c58c377fef51dE*
+    .text._ZN10serde_core2de5impls82_$LT$impl$u20$serde_core..de..Deserialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$11deserialize17h56f70bad6fe7f51cE* .text.hot._ZN10serde_core2de5impls82_$LT$impl$u20$serde_core..de..Deserialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$11deserialize17h56f70bad6fe7f51cE* .text.unlikely._ZN10serde_core2de5impls82_$LT$impl$u20$serde_core..de..Deserialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$11deserialize17h56f70bad6fe7f51cE*
+    .text._ZN10serde_core2de9MapAccess10next_value17h2df54de1b8924594E* .text.hot._ZN10serde_core2de9MapAccess10next_value17h2df54de1b8924594E* .text.unlikely._ZN10serde_core2de9MapAccess10next_value17h2df54de1b8924594E*
+    .text._ZN10serde_core2de9MapAccess10next_value17h585f7ddbcc58faccE* .text.hot._ZN10serde_core2de9MapAccess10next_value17h585f7ddbcc58faccE* .text.unlikely._ZN10serde_core2de9MapAccess10next_value17h585f7ddbcc58faccE*
+    .text._ZN10serde_core2de9MapAccess10next_value17h9ba67c0f3403da1dE* .text.hot._ZN10serde_core2de9MapAccess10next_value17h9ba67c0f3403da1dE* .text.unlikely._ZN10serde_core2de9MapAccess10next_value17h9ba67c0f3403da1dE*
+    .text._ZN10serde_core2de9MapAccess10next_value17hac734966e5d996bfE* .text.hot._ZN10serde_core2de9MapAccess10next_value17hac734966e5d996bfE* .text.unlikely._ZN10serde_core2de9MapAccess10next_value17hac734966e5d996bfE*
+    .text._ZN10serde_core3ser12SerializeMap15serialize_entry17h4fa5888eb835645cE* .text.hot._ZN10serde_core3ser12SerializeMap15serialize_entry17h4fa5888eb835645cE* .text.unlikely._ZN10serde_core3ser12SerializeMap15serialize_entry17h4fa5888eb835645cE*
+    .text._ZN10serde_core3ser12SerializeMap15serialize_entry17h5e4877929ffbb826E* .text.hot._ZN10serde_core3ser12SerializeMap15serialize_entry17h5e4877929ffbb826E* .text.unlikely._ZN10serde_core3ser12SerializeMap15serialize_entry17h5e4877929ffbb826E*
+    .text._ZN10serde_core3ser12SerializeMap15serialize_entry17hc61784139cb37ddbE* .text.hot._ZN10serde_core3ser12SerializeMap15serialize_entry17hc61784139cb37ddbE* .text.unlikely._ZN10serde_core3ser12SerializeMap15serialize_entry17hc61784139cb37ddbE*
+    .text._ZN10serde_core3ser12SerializeMap15serialize_entry17hce59e75f9d1f3ad0E* .text.hot._ZN10serde_core3ser12SerializeMap15serialize_entry17hce59e75f9d1f3ad0E* .text.unlikely._ZN10serde_core3ser12SerializeMap15serialize_entry17hce59e75f9d1f3ad0E*
+    .text._ZN10serde_core3ser12SerializeMap15serialize_entry17hf13d67f5ad86b694E* .text.hot._ZN10serde_core3ser12SerializeMap15serialize_entry17hf13d67f5ad86b694E* .text.unlikely._ZN10serde_core3ser12SerializeMap15serialize_entry17hf13d67f5ad86b694E*
+    .text._ZN10serde_core3ser5impls81_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$9serialize17hb8dc341c4f8868b9E* .text.hot._ZN10serde_core3ser5impls81_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$9serialize17hb8dc341c4f8868b9E* .text.unlikely._ZN10serde_core3ser5impls81_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$9serialize17hb8dc341c4f8868b9E*
+    .text._ZN10serde_core3ser5impls81_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$9serialize17hf6236e9f9bd05a67E* .text.hot._ZN10serde_core3ser5impls81_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$9serialize17hf6236e9f9bd05a67E* .text.unlikely._ZN10serde_core3ser5impls81_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$9serialize17hf6236e9f9bd05a67E*
+    .text._ZN10serde_json2de10from_trait17h2557e949e738075eE* .text.hot._ZN10serde_json2de10from_trait17h2557e949e738075eE* .text.unlikely._ZN10serde_json2de10from_trait17h2557e949e738075eE*
+    .text._ZN10serde_json2de21Deserializer$LT$R$GT$10peek_error17hf03ad695986c2c18E* .text.hot._ZN10serde_json2de21Deserializer$LT$R$GT$10peek_error17hf03ad695986c2c18E* .text.unlikely._ZN10serde_json2de21Deserializer$LT$R$GT$10peek_error17hf03ad695986c2c18E*
+    .text._ZN10serde_json2de21Deserializer$LT$R$GT$12fix_position17h5c2f9d15e7b4684dE* .text.hot._ZN10serde_json2de21Deserializer$LT$R$GT$12fix_position17h5c2f9d15e7b4684dE* .text.unlikely._ZN10serde_json2de21Deserializer$LT$R$GT$12fix_position17h5c2f9d15e7b4684dE*
+    .text._ZN10serde_json2de21Deserializer$LT$R$GT$13parse_integer17h0943ce632061e2b8E* .text.hot._ZN10serde_json2de21Deserializer$LT$R$GT$13parse_integer17h0943ce632061e2b8E* .text.unlikely._ZN10serde_json2de21Deserializer$LT$R$GT$13parse_integer17h0943ce632061e2b8E*
+    .text._ZN10serde_json2de21Deserializer$LT$R$GT$7end_seq17h77d28df1c40840bcE* .text.hot._ZN10serde_json2de21Deserializer$LT$R$GT$7end_seq17h77d28df1c40840bcE* .text.unlikely._ZN10serde_json2de21Deserializer$LT$R$GT$7end_seq17h77d28df1c40840bcE*
+    .text._ZN10serde_json3map5Entry9or_insert17h907dc58ee068b3deE* .text.hot._ZN10serde_json3map5Entry9or_insert17h907dc58ee068b3deE* .text.unlikely._ZN10serde_json3map5Entry9or_insert17h907dc58ee068b3deE*
+    .text._ZN10serde_json3ser18format_escaped_str17h224c1d9e6efcfebfE* .text.hot._ZN10serde_json3ser18format_escaped_str17h224c1d9e6efcfebfE* .text.unlikely._ZN10serde_json3ser18format_escaped_str17h224c1d9e6efcfebfE*
+    .text._ZN10serde_json3ser27format_escaped_str_contents17h7753c1227cbe836eE* .text.hot._ZN10serde_json3ser27format_escaped_str_contents17h7753c1227cbe836eE* .text.unlikely._ZN10serde_json3ser27format_escaped_str_contents17h7753c1227cbe836eE*
+    .text._ZN10serde_json3ser6to_vec17haabc924b1de1bc78E* .text.hot._ZN10serde_json3ser6to_vec17haabc924b1de1bc78E* .text.unlikely._ZN10serde_json3ser6to_vec17haabc924b1de1bc78E*
+    .text._ZN10serde_json4read9SliceRead19skip_to_escape_slow17hae19b2574b02a1bdE* .text.hot._ZN10serde_json4read9SliceRead19skip_to_escape_slow17hae19b2574b02a1bdE* .text.unlikely._ZN10serde_json4read9SliceRead19skip_to_escape_slow17hae19b2574b02a1bdE*
+    .text._ZN10serde_json5error5Error6syntax17h68d641a2aea56a05E* .text.hot._ZN10serde_json5error5Error6syntax17h68d641a2aea56a05E* .text.unlikely._ZN10serde_json5error5Error6syntax17h68d641a2aea56a05E*
+    .text._ZN10serde_json5value5Value11pointer_mut17h1c6e659672192ec3E* .text.hot._ZN10serde_json5value5Value11pointer_mut17h1c6e659672192ec3E* .text.unlikely._ZN10serde_json5value5Value11pointer_mut17h1c6e659672192ec3E*
+    .text._ZN10serde_json7lexical5parse19parse_concise_float17h2badf3dd49df465bE* .text.hot._ZN10serde_json7lexical5parse19parse_concise_float17h2badf3dd49df465bE* .text.unlikely._ZN10serde_json7lexical5parse19parse_concise_float17h2badf3dd49df465bE*
+    .text._ZN10tokio_util4sync18cancellation_token17CancellationToken25run_until_cancelled_owned28_$u7b$$u7b$closure$u7d$$u7d$17hd5ad80f7b9f490f3E* .text.hot._ZN10tokio_util4sync18cancellation_token17CancellationToken25run_until_cancelled_owned28_$u7b$$u7b$closure$u7d$$u7d$17hd5ad80f7b9f490f3E* .text.unlikely._ZN10tokio_util4sync18cancellation_token17CancellationToken25run_until_cancelled_owned28_$u7b$$u7b$closure$u7d$$u7d$17hd5ad80f7b9f490f3E*
+    .text._ZN10tokio_util4sync18cancellation_token17CancellationToken6cancel17hcfe81c79eb0136f7E* .text.hot._ZN10tokio_util4sync18cancellation_token17CancellationToken6cancel17hcfe81c79eb0136f7E* .text.unlikely._ZN10tokio_util4sync18cancellation_token17CancellationToken6cancel17hcfe81c79eb0136f7E*
+    .text._ZN10tokio_util5codec7decoder7Decoder10decode_eof17h649f252862f37eb4E* .text.hot._ZN10tokio_util5codec7decoder7Decoder10decode_eof17h649f252862f37eb4E* .text.unlikely._ZN10tokio_util5codec7decoder7Decoder10decode_eof17h649f252862f37eb4E*
+    .text._ZN110_$LT$rustls..crypto..aws_lc_rs..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto..cipher..Tls13AeadAlgorithm$GT$7key_len17hab534430fe8f9f3fE* .text.hot._ZN110_$LT$rustls..crypto..aws_lc_rs..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto..cipher..Tls13AeadAlgorithm$GT$7key_len17hab534430fe8f9f3fE* .text.unlikely._ZN110_$LT$rustls..crypto..aws_lc_rs..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto..cipher..Tls13AeadAlgorithm$GT$7key_len17hab534430fe8f9f3fE*
+    .text._ZN110_$LT$rustls..crypto..aws_lc_rs..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto..cipher..Tls13AeadAlgorithm$GT$9decrypter17h35903c2f2a248cc6E* .text.hot._ZN110_$LT$rustls..crypto..aws_lc_rs..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto..cipher..Tls13AeadAlgorithm$GT$9decrypter17h35903c2f2a248cc6E* .text.unlikely._ZN110_$LT$rustls..crypto..aws_lc_rs..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto..cipher..Tls13AeadAlgorithm$GT$9decrypter17h35903c2f2a248cc6E*
+    .text._ZN110_$LT$rustls..crypto..aws_lc_rs..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto..cipher..Tls13AeadAlgorithm$GT$9encrypter17hdb04c6b21234a381E* .text.hot._ZN110_$LT$rustls..crypto..aws_lc_rs..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto..cipher..Tls13AeadAlgorithm$GT$9encrypter17hdb04c6b21234a381E* .text.unlikely._ZN110_$LT$rustls..crypto..aws_lc_rs..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto..cipher..Tls13AeadAlgorithm$GT$9encrypter17hdb04c6b21234a381E*
+    .text._ZN111_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$alloc..vec..spec_from_iter_nested..SpecFromIterNested$LT$T$C$I$GT$$GT$9from_iter17h59b0264d7188ccb8E* .text.hot._ZN111_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$alloc..vec..spec_from_iter_nested..SpecFromIterNested$LT$T$C$I$GT$$GT$9from_iter17h59b0264d7188ccb8E* .text.unlikely._ZN111_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$alloc..vec..spec_from_iter_nested..SpecFromIterNested$LT$T$C$I$GT$$GT$9from_iter17h59b0264d7188ccb8E*
+    .text._ZN113_$LT$granit_parser..input..buffered..FallibleChars$LT$T$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17ha6b5d956db66bd82E* .text.hot._ZN113_$LT$granit_parser..input..buffered..FallibleChars$LT$T$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17ha6b5d956db66bd82E* .text.unlikely._ZN113_$LT$granit_parser..input..buffered..FallibleChars$LT$T$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17ha6b5d956db66bd82E*
+    .text._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$11set_kx_hint17h913851d4048a6cfbE* .text.hot._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$11set_kx_hint17h913851d4048a6cfbE* .text.unlikely._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$11set_kx_hint17h913851d4048a6cfbE*
+    .text._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$13tls12_session17ha0405bb4c3be983bE* .text.hot._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$13tls12_session17ha0405bb4c3be983bE* .text.unlikely._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$13tls12_session17ha0405bb4c3be983bE*
+    .text._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$17take_tls13_ticket17h90f697319babce2cE* .text.hot._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$17take_tls13_ticket17h90f697319babce2cE* .text.unlikely._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$17take_tls13_ticket17h90f697319babce2cE*
+    .text._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$20remove_tls12_session17hf3798f7858d8fbf0E* .text.hot._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$20remove_tls12_session17hf3798f7858d8fbf0E* .text.unlikely._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$20remove_tls12_session17hf3798f7858d8fbf0E*
+    .text._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$7kx_hint17h1bf9f2ff6b96ffebE* .text.hot._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$7kx_hint17h1bf9f2ff6b96ffebE* .text.unlikely._ZN113_$LT$rustls..client..handy..NoClientSessionStorage$u20$as$u20$rustls..client..client_conn..ClientSessionStore$GT$7kx_hint17h1bf9f2ff6b96ffebE*
+    .text._ZN113_$LT$rustls..msgs..message..PlainMessage$u20$as$u20$core..convert..From$LT$rustls..msgs..message..Message$GT$$GT$4from17h77c29fec3eb2f454E* .text.hot._ZN113_$LT$rustls..msgs..message..PlainMessage$u20$as$u20$core..convert..From$LT$rustls..msgs..message..Message$GT$$GT$4from17h77c29fec3eb2f454E* .text.unlikely._ZN113_$LT$rustls..msgs..message..PlainMessage$u20$as$u20$core..convert..From$LT$rustls..msgs..message..Message$GT$$GT$4from17h77c29fec3eb2f454E*
+    .text._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$12current_span17hf8abd2a34d6599b1E* .text.hot._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$12current_span17hf8abd2a34d6599b1E* .text.unlikely._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$12current_span17hf8abd2a34d6599b1E*
+    .text._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$13event_enabled17haf0bc01bc7b4b957E* .text.hot._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$13event_enabled17haf0bc01bc7b4b957E* .text.unlikely._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$13event_enabled17haf0bc01bc7b4b957E*
+    .text._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$14max_level_hint17h4917b3b8c6564834E* .text.hot._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$14max_level_hint17h4917b3b8c6564834E* .text.unlikely._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$14max_level_hint17h4917b3b8c6564834E*
+    .text._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$17register_callsite17h314dd4003aa63fb2E* .text.hot._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$17register_callsite17h314dd4003aa63fb2E* .text.unlikely._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$17register_callsite17h314dd4003aa63fb2E*
+    .text._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$20on_register_dispatch17hfe6750ab302f5934E* .text.hot._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$20on_register_dispatch17hfe6750ab302f5934E* .text.unlikely._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$20on_register_dispatch17hfe6750ab302f5934E*
+    .text._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$5event17hd04cf1c204133b6dE* .text.hot._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$5event17hd04cf1c204133b6dE* .text.unlikely._ZN113_$LT$tracing_subscriber..layer..layered..Layered$LT$L$C$S$GT$$u20$as$u20$tracing_core..subscriber..Subscriber$GT$5event17hd04cf1c204133b6dE*
+    .text._ZN115_$LT$asn1_rs..asn1_types..oid..SubIdentifierIterator$LT$N$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17hcc25f938e67e65d0E* .text.hot._ZN115_$LT$asn1_rs..asn1_types..oid..SubIdentifierIterator$LT$N$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17hcc25f938e67e65d0E* .text.unlikely._ZN115_$LT$asn1_rs..asn1_types..oid..SubIdentifierIterator$LT$N$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17hcc25f938e67e65d0E*
+    .text._ZN116_$LT$aws_lc_rs..ec..signature..EcdsaVerificationAlgorithm$u20$as$u20$aws_lc_rs..signature..VerificationAlgorithm$GT$10verify_sig17hdb454f5f27206707E* .text.hot._ZN116_$LT$aws_lc_rs..ec..signature..EcdsaVerificationAlgorithm$u20$as$u20$aws_lc_rs..signature..VerificationAlgorithm$GT$10verify_sig17hdb454f5f27206707E* .text.unlikely._ZN116_$LT$aws_lc_rs..ec..signature..EcdsaVerificationAlgorithm$u20$as$u20$aws_lc_rs..signature..VerificationAlgorithm$GT$10verify_sig17hdb454f5f27206707E*
+    .text._ZN116_$LT$core..iter..adapters..flatten..FlattenCompat$LT$I$C$U$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h440fc57bda9b1fabE* .text.hot._ZN116_$LT$core..iter..adapters..flatten..FlattenCompat$LT$I$C$U$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h440fc57bda9b1fabE* .text.unlikely._ZN116_$LT$core..iter..adapters..flatten..FlattenCompat$LT$I$C$U$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h440fc57bda9b1fabE*
+    .text._ZN117_$LT$asn1_rs..asn1_types..utctime..UtcTime$u20$as$u20$core..convert..TryFrom$LT$asn1_rs..asn1_types..any..Any$GT$$GT$8try_from17h9d86120ef8141b2bE* .text.hot._ZN117_$LT$asn1_rs..asn1_types..utctime..UtcTime$u20$as$u20$core..convert..TryFrom$LT$asn1_rs..asn1_types..any..Any$GT$$GT$8try_from17h9d86120ef8141b2bE* .text.unlikely._ZN117_$LT$asn1_rs..asn1_types..utctime..UtcTime$u20$as$u20$core..convert..TryFrom$LT$asn1_rs..asn1_types..any..Any$GT$$GT$8try_from17h9d86120ef8141b2bE*
+    .text._ZN118_$LT$rustls..client..client_conn..PostQuantumAndClassical$u20$as$u20$rustls..client..client_conn..KeyShareSelector$GT$17select_key_shares17h63c648a05fb613beE* .text.hot._ZN118_$LT$rustls..client..client_conn..PostQuantumAndClassical$u20$as$u20$rustls..client..client_conn..KeyShareSelector$GT$17select_key_shares17h63c648a05fb613beE* .text.unlikely._ZN118_$LT$rustls..client..client_conn..PostQuantumAndClassical$u20$as$u20$rustls..client..client_conn..KeyShareSelector$GT$17select_key_shares17h63c648a05fb613beE*
+    .text._ZN11a2a_sidecar5admin5Admin5serve28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17haa43d6978b1a9f2aE* .text.hot._ZN11a2a_sidecar5admin5Admin5serve28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17haa43d6978b1a9f2aE* .text.unlikely._ZN11a2a_sidecar5admin5Admin5serve28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17haa43d6978b1a9f2aE*
+    .text._ZN11a2a_sidecar5admin5Admin6answer28_$u7b$$u7b$closure$u7d$$u7d$17h705360e53ed66628E* .text.hot._ZN11a2a_sidecar5admin5Admin6answer28_$u7b$$u7b$closure$u7d$$u7d$17h705360e53ed66628E* .text.unlikely._ZN11a2a_sidecar5admin5Admin6answer28_$u7b$$u7b$closure$u7d$$u7d$17h705360e53ed66628E*
+    .text._ZN11a2a_sidecar5admin5Admin9readiness17h6e8a93c421defb66E* .text.hot._ZN11a2a_sidecar5admin5Admin9readiness17h6e8a93c421defb66E* .text.unlikely._ZN11a2a_sidecar5admin5Admin9readiness17h6e8a93c421defb66E*
+    .text._ZN11a2a_sidecar5error4Code7because17h5734966095fccfd2E* .text.hot._ZN11a2a_sidecar5error4Code7because17h5734966095fccfd2E* .text.unlikely._ZN11a2a_sidecar5error4Code7because17h5734966095fccfd2E*
+    .text._ZN11a2a_sidecar5error5Error3key17h9da077faa5ada0c5E* .text.hot._ZN11a2a_sidecar5error5Error3key17h9da077faa5ada0c5E* .text.unlikely._ZN11a2a_sidecar5error5Error3key17h9da077faa5ada0c5E*
+    .text._ZN11a2a_sidecar5error5Error5about17h8a2884d1d8d82e3cE* .text.hot._ZN11a2a_sidecar5error5Error5about17h8a2884d1d8d82e3cE* .text.unlikely._ZN11a2a_sidecar5error5Error5about17h8a2884d1d8d82e3cE*
+    .text._ZN11a2a_sidecar5store4open6Folder4lock17haaa643e55063ada3E* .text.hot._ZN11a2a_sidecar5store4open6Folder4lock17haaa643e55063ada3E* .text.unlikely._ZN11a2a_sidecar5store4open6Folder4lock17haaa643e55063ada3E*
+    .text._ZN11a2a_sidecar5store5Store3run17h752839294c892493E* .text.hot._ZN11a2a_sidecar5store5Store3run17h752839294c892493E* .text.unlikely._ZN11a2a_sidecar5store5Store3run17h752839294c892493E*
+    .text._ZN11a2a_sidecar5store5Store3run28_$u7b$$u7b$closure$u7d$$u7d$17hc13908add3010535E* .text.hot._ZN11a2a_sidecar5store5Store3run28_$u7b$$u7b$closure$u7d$$u7d$17hc13908add3010535E* .text.unlikely._ZN11a2a_sidecar5store5Store3run28_$u7b$$u7b$closure$u7d$$u7d$17hc13908add3010535E*
+    .text._ZN11a2a_sidecar5store5Store4open17hccaa90884c209f19E* .text.hot._ZN11a2a_sidecar5store5Store4open17hccaa90884c209f19E* .text.unlikely._ZN11a2a_sidecar5store5Store4open17hccaa90884c209f19E*
+    .text._ZN11a2a_sidecar5store6writer11total_bytes17h4ea1fcffc27dc7edE* .text.hot._ZN11a2a_sidecar5store6writer11total_bytes17h4ea1fcffc27dc7edE* .text.unlikely._ZN11a2a_sidecar5store6writer11total_bytes17h4ea1fcffc27dc7edE*
+    .text._ZN11a2a_sidecar5store6writer5start28_$u7b$$u7b$closure$u7d$$u7d$17hf491efdc956fbeabE* .text.hot._ZN11a2a_sidecar5store6writer5start28_$u7b$$u7b$closure$u7d$$u7d$17hf491efdc956fbeabE* .text.unlikely._ZN11a2a_sidecar5store6writer5start28_$u7b$$u7b$closure$u7d$$u7d$17hf491efdc956fbeabE*
+    .text._ZN11a2a_sidecar5store7reserve4Disk2of17ha8f0543ef7eb17b0E* .text.hot._ZN11a2a_sidecar5store7reserve4Disk2of17ha8f0543ef7eb17b0E* .text.unlikely._ZN11a2a_sidecar5store7reserve4Disk2of17ha8f0543ef7eb17b0E*
+    .text._ZN11a2a_sidecar6config3app10check_path17h9913c89c546ac0b2E* .text.hot._ZN11a2a_sidecar6config3app10check_path17h9913c89c546ac0b2E* .text.unlikely._ZN11a2a_sidecar6config3app10check_path17h9913c89c546ac0b2E*
+    .text._ZN11a2a_sidecar6config4load19drop_empty_sections17hce34c3dcb794251aE* .text.hot._ZN11a2a_sidecar6config4load19drop_empty_sections17hce34c3dcb794251aE* .text.unlikely._ZN11a2a_sidecar6config4load19drop_empty_sections17hce34c3dcb794251aE*
+    .text._ZN11a2a_sidecar6config4load6Source4load17hd6cb73e12d597167E* .text.hot._ZN11a2a_sidecar6config4load6Source4load17hd6cb73e12d597167E* .text.unlikely._ZN11a2a_sidecar6config4load6Source4load17hd6cb73e12d597167E*
+    .text._ZN11a2a_sidecar6config4load7compile17h2d13e6853c7189c8E* .text.hot._ZN11a2a_sidecar6config4load7compile17h2d13e6853c7189c8E* .text.unlikely._ZN11a2a_sidecar6config4load7compile17h2d13e6853c7189c8E*
+    .text._ZN11a2a_sidecar6config4yaml4Node10into_value17hf3fe34541ab228d8E* .text.hot._ZN11a2a_sidecar6config4yaml4Node10into_value17hf3fe34541ab228d8E* .text.unlikely._ZN11a2a_sidecar6config4yaml4Node10into_value17hf3fe34541ab228d8E*
+    .text._ZN11a2a_sidecar6config4yaml4Node10into_value28_$u7b$$u7b$closure$u7d$$u7d$17h715504e1312a8c38E* .text.hot._ZN11a2a_sidecar6config4yaml4Node10into_value28_$u7b$$u7b$closure$u7d$$u7d$17h715504e1312a8c38E* .text.unlikely._ZN11a2a_sidecar6config4yaml4Node10into_value28_$u7b$$u7b$closure$u7d$$u7d$17h715504e1312a8c38E*
+    .text._ZN11a2a_sidecar6config4yaml4read17h737ce0956cde5a93E* .text.hot._ZN11a2a_sidecar6config4yaml4read17h737ce0956cde5a93E* .text.unlikely._ZN11a2a_sidecar6config4yaml4read17h737ce0956cde5a93E*
+    .text._ZN11a2a_sidecar6config4yaml5merge17hb99074ebccdd532dE* .text.hot._ZN11a2a_sidecar6config4yaml5merge17hb99074ebccdd532dE* .text.unlikely._ZN11a2a_sidecar6config4yaml5merge17hb99074ebccdd532dE*
+    .text._ZN11a2a_sidecar6config4yaml5parse17hcd3cc005b1d87450E* .text.hot._ZN11a2a_sidecar6config4yaml5parse17hcd3cc005b1d87450E* .text.unlikely._ZN11a2a_sidecar6config4yaml5parse17hcd3cc005b1d87450E*
+    .text._ZN11a2a_sidecar6config4yaml6expand17h60aa07b2ce5e2147E* .text.hot._ZN11a2a_sidecar6config4yaml6expand17h60aa07b2ce5e2147E* .text.unlikely._ZN11a2a_sidecar6config4yaml6expand17h60aa07b2ce5e2147E*
+    .text._ZN11a2a_sidecar6config4yaml7Origins2of17h3234f5ae9248a5b9E* .text.hot._ZN11a2a_sidecar6config4yaml7Origins2of17h3234f5ae9248a5b9E* .text.unlikely._ZN11a2a_sidecar6config4yaml7Origins2of17h3234f5ae9248a5b9E*
+    .text._ZN11a2a_sidecar6config4yaml7Origins9folder_of17he7ad4ed6d7465f9bE* .text.hot._ZN11a2a_sidecar6config4yaml7Origins9folder_of17he7ad4ed6d7465f9bE* .text.unlikely._ZN11a2a_sidecar6config4yaml7Origins9folder_of17he7ad4ed6d7465f9bE*
+    .text._ZN11a2a_sidecar6config5fault53_$LT$impl$u20$a2a_sidecar..config..routes..Routes$GT$6faults17h9532f73513c1dc77E* .text.hot._ZN11a2a_sidecar6config5fault53_$LT$impl$u20$a2a_sidecar..config..routes..Routes$GT$6faults17h9532f73513c1dc77E* .text.unlikely._ZN11a2a_sidecar6config5fault53_$LT$impl$u20$a2a_sidecar..config..routes..Routes$GT$6faults17h9532f73513c1dc77E*
+    .text._ZN11a2a_sidecar6config6routes6Routes3get17h3d6d4968adbf8e79E* .text.hot._ZN11a2a_sidecar6config6routes6Routes3get17h3d6d4968adbf8e79E* .text.unlikely._ZN11a2a_sidecar6config6routes6Routes3get17h3d6d4968adbf8e79E*
+    .text._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$7closing28_$u7b$$u7b$closure$u7d$$u7d$17h5d45ec58a82310c2E* .text.hot._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$7closing28_$u7b$$u7b$closure$u7d$$u7d$17h5d45ec58a82310c2E* .text.unlikely._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$7closing28_$u7b$$u7b$closure$u7d$$u7d$17h5d45ec58a82310c2E*
+    .text._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$14serve_outbound17hc9755daa8972a6abE* .text.hot._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$14serve_outbound17hc9755daa8972a6abE* .text.unlikely._ZN11a2a_sidecar6listen8outbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$14serve_outbound17hc9755daa8972a6abE*
+    .text._ZN11a2a_sidecar7context8affinity11stable_hash17h0f4259f25e117a8dE* .text.hot._ZN11a2a_sidecar7context8affinity11stable_hash17h0f4259f25e117a8dE* .text.unlikely._ZN11a2a_sidecar7context8affinity11stable_hash17h0f4259f25e117a8dE*
+    .text._ZN11a2a_sidecar7inbound4gate5State6let_in17h5107722a527232f6E* .text.hot._ZN11a2a_sidecar7inbound4gate5State6let_in17h5107722a527232f6E* .text.unlikely._ZN11a2a_sidecar7inbound4gate5State6let_in17h5107722a527232f6E*
+    .text._ZN11a2a_sidecar7inbound7Inbound9configure17hdb1f1d49b64ea1bcE* .text.hot._ZN11a2a_sidecar7inbound7Inbound9configure17hdb1f1d49b64ea1bcE* .text.unlikely._ZN11a2a_sidecar7inbound7Inbound9configure17hdb1f1d49b64ea1bcE*
+    .text._ZN11a2a_sidecar7sidecar5serve28_$u7b$$u7b$closure$u7d$$u7d$17hdc86ba51444e4e3dE* .text.hot._ZN11a2a_sidecar7sidecar5serve28_$u7b$$u7b$closure$u7d$$u7d$17hdc86ba51444e4e3dE* .text.unlikely._ZN11a2a_sidecar7sidecar5serve28_$u7b$$u7b$closure$u7d$$u7d$17hdc86ba51444e4e3dE*
+    .text._ZN11a2a_sidecar7sidecar7durable5apply17h734801fa8be616afE* .text.hot._ZN11a2a_sidecar7sidecar7durable5apply17h734801fa8be616afE* .text.unlikely._ZN11a2a_sidecar7sidecar7durable5apply17h734801fa8be616afE*
+    .text._ZN11a2a_sidecar7sidecar8assemble17he665b7ead780391dE* .text.hot._ZN11a2a_sidecar7sidecar8assemble17he665b7ead780391dE* .text.unlikely._ZN11a2a_sidecar7sidecar8assemble17he665b7ead780391dE*
+    .text._ZN11a2a_sidecar7sidecar9listeners4bind17h0f4e6d3d46d468f9E* .text.hot._ZN11a2a_sidecar7sidecar9listeners4bind17h0f4e6d3d46d468f9E* .text.unlikely._ZN11a2a_sidecar7sidecar9listeners4bind17h0f4e6d3d46d468f9E*
+    .text._ZN11a2a_sidecar8envelope7address5Agent5typed17h38f31f5527167e36E* .text.hot._ZN11a2a_sidecar8envelope7address5Agent5typed17h38f31f5527167e36E* .text.unlikely._ZN11a2a_sidecar8envelope7address5Agent5typed17h38f31f5527167e36E*
+    .text._ZN11a2a_sidecar8identity11certificate7Subject2of17h716c08e8e82d32b5E* .text.hot._ZN11a2a_sidecar8identity11certificate7Subject2of17h716c08e8e82d32b5E* .text.unlikely._ZN11a2a_sidecar8identity11certificate7Subject2of17h716c08e8e82d32b5E*
+    .text._ZN11a2a_sidecar8identity11credentials11Credentials3new17h7d065e557d3d31fdE* .text.hot._ZN11a2a_sidecar8identity11credentials11Credentials3new17h7d065e557d3d31fdE* .text.unlikely._ZN11a2a_sidecar8identity11credentials11Credentials3new17h7d065e557d3d31fdE*
+    .text._ZN11a2a_sidecar8identity11credentials11Credentials3new28_$u7b$$u7b$closure$u7d$$u7d$17h4d3848f1adf1de91E* .text.hot._ZN11a2a_sidecar8identity11credentials11Credentials3new28_$u7b$$u7b$closure$u7d$$u7d$17h4d3848f1adf1de91E* .text.unlikely._ZN11a2a_sidecar8identity11credentials11Credentials3new28_$u7b$$u7b$closure$u7d$$u7d$17h4d3848f1adf1de91E*
+    .text._ZN11a2a_sidecar8identity11credentials12certificates17hbafbb1389eadb4d1E* .text.hot._ZN11a2a_sidecar8identity11credentials12certificates17hbafbb1389eadb4d1E* .text.unlikely._ZN11a2a_sidecar8identity11credentials12certificates17hbafbb1389eadb4d1E*
+    .text._ZN11a2a_sidecar8identity11credentials5roots17h16f5738b5af0b2a7E* .text.hot._ZN11a2a_sidecar8identity11credentials5roots17h16f5738b5af0b2a7E* .text.unlikely._ZN11a2a_sidecar8identity11credentials5roots17h16f5738b5af0b2a7E*
+    .text._ZN11a2a_sidecar8identity11credentials6client17h1d8968fe7b544df5E* .text.hot._ZN11a2a_sidecar8identity11credentials6client17h1d8968fe7b544df5E* .text.unlikely._ZN11a2a_sidecar8identity11credentials6client17h1d8968fe7b544df5E*
+    .text._ZN11a2a_sidecar8identity11credentials9for_http217h131635ca4f7ba8d2E* .text.hot._ZN11a2a_sidecar8identity11credentials9for_http217h131635ca4f7ba8d2E* .text.unlikely._ZN11a2a_sidecar8identity11credentials9for_http217h131635ca4f7ba8d2E*
+    .text._ZN11a2a_sidecar8identity4home4Home4open17h3eb8f8ff1ceb944bE* .text.hot._ZN11a2a_sidecar8identity4home4Home4open17h3eb8f8ff1ceb944bE* .text.unlikely._ZN11a2a_sidecar8identity4home4Home4open17h3eb8f8ff1ceb944bE*
+    .text._ZN11a2a_sidecar8identity8Identity2of17hd631dbd7c65f51f7E* .text.hot._ZN11a2a_sidecar8identity8Identity2of17hd631dbd7c65f51f7E* .text.unlikely._ZN11a2a_sidecar8identity8Identity2of17hd631dbd7c65f51f7E*
+    .text._ZN11a2a_sidecar8identity9authority6params17h14c827ab793e51cdE* .text.hot._ZN11a2a_sidecar8identity9authority6params17h14c827ab793e51cdE* .text.unlikely._ZN11a2a_sidecar8identity9authority6params17h14c827ab793e51cdE*
+    .text._ZN11a2a_sidecar8identity9authority9Authority15issue_for_hosts17hba01389c50da2277E* .text.hot._ZN11a2a_sidecar8identity9authority9Authority15issue_for_hosts17hba01389c50da2277E* .text.unlikely._ZN11a2a_sidecar8identity9authority9Authority15issue_for_hosts17hba01389c50da2277E*
+    .text._ZN11a2a_sidecar8identity9authority9Authority4init17h39029be37fb93e11E* .text.hot._ZN11a2a_sidecar8identity9authority9Authority4init17h39029be37fb93e11E* .text.unlikely._ZN11a2a_sidecar8identity9authority9Authority4init17h39029be37fb93e11E*
+    .text._ZN11a2a_sidecar8identity9authority9Authority4open17hdaa7ebd079e52916E* .text.hot._ZN11a2a_sidecar8identity9authority9Authority4open17hdaa7ebd079e52916E* .text.unlikely._ZN11a2a_sidecar8identity9authority9Authority4open17hdaa7ebd079e52916E*
+    .text._ZN11a2a_sidecar8identity9authority9Authority4open28_$u7b$$u7b$closure$u7d$$u7d$17h2df1bb98ddad46bdE* .text.hot._ZN11a2a_sidecar8identity9authority9Authority4open28_$u7b$$u7b$closure$u7d$$u7d$17h2df1bb98ddad46bdE* .text.unlikely._ZN11a2a_sidecar8identity9authority9Authority4open28_$u7b$$u7b$closure$u7d$$u7d$17h2df1bb98ddad46bdE*
+    .text._ZN11a2a_sidecar8identity9authority9write_new17he93ab80ebe5e93ccE* .text.hot._ZN11a2a_sidecar8identity9authority9write_new17he93ab80ebe5e93ccE* .text.unlikely._ZN11a2a_sidecar8identity9authority9write_new17he93ab80ebe5e93ccE*
+    .text._ZN11a2a_sidecar8identity9seal_keys7SealKey2of17hda7d1146da1fbabbE* .text.hot._ZN11a2a_sidecar8identity9seal_keys7SealKey2of17hda7d1146da1fbabbE* .text.unlikely._ZN11a2a_sidecar8identity9seal_keys7SealKey2of17hda7d1146da1fbabbE*
+    .text._ZN11a2a_sidecar8identity9seal_keys7SealKey8generate17hd3d1760c881c03cdE* .text.hot._ZN11a2a_sidecar8identity9seal_keys7SealKey8generate17hd3d1760c881c03cdE* .text.unlikely._ZN11a2a_sidecar8identity9seal_keys7SealKey8generate17hd3d1760c881c03cdE*
+    .text._ZN11a2a_sidecar8outbound5fault8announce17h7ad43bf3fed7eaa6E* .text.hot._ZN11a2a_sidecar8outbound5fault8announce17h7ad43bf3fed7eaa6E* .text.unlikely._ZN11a2a_sidecar8outbound5fault8announce17h7ad43bf3fed7eaa6E*
+    .text._ZN11a2a_sidecar8outbound8instance8Instance4hear17he62244d646619847E* .text.hot._ZN11a2a_sidecar8outbound8instance8Instance4hear17he62244d646619847E* .text.unlikely._ZN11a2a_sidecar8outbound8instance8Instance4hear17he62244d646619847E*
+    .text._ZN11a2a_sidecar8outbound8instance8Instance4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h65fd5d35249f11f3E* .text.hot._ZN11a2a_sidecar8outbound8instance8Instance4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h65fd5d35249f11f3E* .text.unlikely._ZN11a2a_sidecar8outbound8instance8Instance4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h65fd5d35249f11f3E*
+    .text._ZN11a2a_sidecar8outbound8instance8Instance8standing17h0c6472c8b15ec169E* .text.hot._ZN11a2a_sidecar8outbound8instance8Instance8standing17h0c6472c8b15ec169E* .text.unlikely._ZN11a2a_sidecar8outbound8instance8Instance8standing17h0c6472c8b15ec169E*
+    .text._ZN11a2a_sidecar8outbound9directory6budget17h9bb7a115fcfd156eE* .text.hot._ZN11a2a_sidecar8outbound9directory6budget17h9bb7a115fcfd156eE* .text.unlikely._ZN11a2a_sidecar8outbound9directory6budget17h9bb7a115fcfd156eE*
+    .text._ZN11a2a_sidecar8workflow6upkeep50_$LT$impl$u20$a2a_sidecar..workflow..Workflows$GT$9keep_time28_$u7b$$u7b$closure$u7d$$u7d$17h906ea4e0686a7f12E* .text.hot._ZN11a2a_sidecar8workflow6upkeep50_$LT$impl$u20$a2a_sidecar..workflow..Workflows$GT$9keep_time28_$u7b$$u7b$closure$u7d$$u7d$17h906ea4e0686a7f12E* .text.unlikely._ZN11a2a_sidecar8workflow6upkeep50_$LT$impl$u20$a2a_sidecar..workflow..Workflows$GT$9keep_time28_$u7b$$u7b$closure$u7d$$u7d$17h906ea4e0686a7f12E*
+    .text._ZN11a2a_sidecar9discovery5local9LocalMesh4open17h0bec415f7f16223fE* .text.hot._ZN11a2a_sidecar9discovery5local9LocalMesh4open17h0bec415f7f16223fE* .text.unlikely._ZN11a2a_sidecar9discovery5local9LocalMesh4open17h0bec415f7f16223fE*
+    .text._ZN11a2a_sidecar9telemetry4logs5start17h8635c918b6ac9b8aE* .text.hot._ZN11a2a_sidecar9telemetry4logs5start17h8635c918b6ac9b8aE* .text.unlikely._ZN11a2a_sidecar9telemetry4logs5start17h8635c918b6ac9b8aE*
+    .text._ZN11a2a_sidecar9telemetry5spans8variable17he1d34235ca07b64bE* .text.hot._ZN11a2a_sidecar9telemetry5spans8variable17he1d34235ca07b64bE* .text.unlikely._ZN11a2a_sidecar9telemetry5spans8variable17he1d34235ca07b64bE*
+    .text._ZN11a2a_sidecar9telemetry7metrics5label17ha0df2d608c1ed51aE* .text.hot._ZN11a2a_sidecar9telemetry7metrics5label17ha0df2d608c1ed51aE* .text.unlikely._ZN11a2a_sidecar9telemetry7metrics5label17ha0df2d608c1ed51aE*
+    .text._ZN11a2a_sidecar9telemetry9Telemetry3new17hd1437343c18efb19E* .text.hot._ZN11a2a_sidecar9telemetry9Telemetry3new17hd1437343c18efb19E* .text.unlikely._ZN11a2a_sidecar9telemetry9Telemetry3new17hd1437343c18efb19E*
+    .text._ZN11a2a_sidecar9transport12http1_client6Client3new17h62c4f3ef56e8a4deE* .text.hot._ZN11a2a_sidecar9transport12http1_client6Client3new17h62c4f3ef56e8a4deE* .text.unlikely._ZN11a2a_sidecar9transport12http1_client6Client3new17h62c4f3ef56e8a4deE*
+    .text._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$17h61463c2f7b32246cE* .text.hot._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$17h61463c2f7b32246cE* .text.unlikely._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$17h61463c2f7b32246cE*
+    .text._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17hee958d5a8af9dd01E* .text.hot._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17hee958d5a8af9dd01E* .text.unlikely._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17hee958d5a8af9dd01E*
+    .text._ZN11a2a_sidecar9transport12http2_client4Pool5lease17h1527ed239e3fe03dE* .text.hot._ZN11a2a_sidecar9transport12http2_client4Pool5lease17h1527ed239e3fe03dE* .text.unlikely._ZN11a2a_sidecar9transport12http2_client4Pool5lease17h1527ed239e3fe03dE*
+    .text._ZN11a2a_sidecar9transport14http2_received5Queue4fill17h84858f8dc67be0f2E* .text.hot._ZN11a2a_sidecar9transport14http2_received5Queue4fill17h84858f8dc67be0f2E* .text.unlikely._ZN11a2a_sidecar9transport14http2_received5Queue4fill17h84858f8dc67be0f2E*
+    .text._ZN11a2a_sidecar9transport3tls12connect_with28_$u7b$$u7b$closure$u7d$$u7d$17h8b28176dcef1a974E* .text.hot._ZN11a2a_sidecar9transport3tls12connect_with28_$u7b$$u7b$closure$u7d$$u7d$17h8b28176dcef1a974E* .text.unlikely._ZN11a2a_sidecar9transport3tls12connect_with28_$u7b$$u7b$closure$u7d$$u7d$17h8b28176dcef1a974E*
+    .text._ZN11a2a_sidecar9transport3tls7connect28_$u7b$$u7b$closure$u7d$$u7d$17h621028aedba34babE* .text.hot._ZN11a2a_sidecar9transport3tls7connect28_$u7b$$u7b$closure$u7d$$u7d$17h621028aedba34babE* .text.unlikely._ZN11a2a_sidecar9transport3tls7connect28_$u7b$$u7b$closure$u7d$$u7d$17h621028aedba34babE*
+    .text._ZN11a2a_sidecar9transport3tls7subject17h679358aef16abbacE* .text.hot._ZN11a2a_sidecar9transport3tls7subject17h679358aef16abbacE* .text.unlikely._ZN11a2a_sidecar9transport3tls7subject17h679358aef16abbacE*
+    .text._ZN11a2a_sidecar9transport4body4Body2of17hf681e0668fe8c66aE* .text.hot._ZN11a2a_sidecar9transport4body4Body2of17hf681e0668fe8c66aE* .text.unlikely._ZN11a2a_sidecar9transport4body4Body2of17hf681e0668fe8c66aE*
+    .text._ZN11a2a_sidecar9transport4body4Body4data28_$u7b$$u7b$closure$u7d$$u7d$17ha104f7dbbc8db997E* .text.hot._ZN11a2a_sidecar9transport4body4Body4data28_$u7b$$u7b$closure$u7d$$u7d$17ha104f7dbbc8db997E* .text.unlikely._ZN11a2a_sidecar9transport4body4Body4data28_$u7b$$u7b$closure$u7d$$u7d$17ha104f7dbbc8db997E*
+    .text._ZN11a2a_sidecar9transport4call8response17hffbae015cefbd5c9E* .text.hot._ZN11a2a_sidecar9transport4call8response17hffbae015cefbd5c9E* .text.unlikely._ZN11a2a_sidecar9transport4call8response17hffbae015cefbd5c9E*
+    .text._ZN11a2a_sidecar9transport6server6Server12accept_plain17hd5531e212582ebafE* .text.hot._ZN11a2a_sidecar9transport6server6Server12accept_plain17hd5531e212582ebafE* .text.unlikely._ZN11a2a_sidecar9transport6server6Server12accept_plain17hd5531e212582ebafE*
+    .text._ZN11a2a_sidecar9transport6server7handler28_$u7b$$u7b$closure$u7d$$u7d$17hb02104414bdaf12fE* .text.hot._ZN11a2a_sidecar9transport6server7handler28_$u7b$$u7b$closure$u7d$$u7d$17hb02104414bdaf12fE* .text.unlikely._ZN11a2a_sidecar9transport6server7handler28_$u7b$$u7b$closure$u7d$$u7d$17hb02104414bdaf12fE*
+    .text._ZN11a2a_sidecar9transport8coalesce8Buffered9poll_send17h2d829ca493de859eE* .text.hot._ZN11a2a_sidecar9transport8coalesce8Buffered9poll_send17h2d829ca493de859eE* .text.unlikely._ZN11a2a_sidecar9transport8coalesce8Buffered9poll_send17h2d829ca493de859eE*
+    .text._ZN11a2a_sidecar9transport8greeting9Greetings4next28_$u7b$$u7b$closure$u7d$$u7d$17he5286fcc2e6d0128E* .text.hot._ZN11a2a_sidecar9transport8greeting9Greetings4next28_$u7b$$u7b$closure$u7d$$u7d$17he5286fcc2e6d0128E* .text.unlikely._ZN11a2a_sidecar9transport8greeting9Greetings4next28_$u7b$$u7b$closure$u7d$$u7d$17he5286fcc2e6d0128E*
+    .text._ZN11x509_parser10extensions24parse_extension_sequence17h3ec0e4ddf0e4c0b6E* .text.hot._ZN11x509_parser10extensions24parse_extension_sequence17h3ec0e4ddf0e4c0b6E* .text.unlikely._ZN11x509_parser10extensions24parse_extension_sequence17h3ec0e4ddf0e4c0b6E*
+    .text._ZN11x509_parser10extensions6parser18parse_keyusage_ext17h5256d41dafb79649E* .text.hot._ZN11x509_parser10extensions6parser18parse_keyusage_ext17h5256d41dafb79649E* .text.unlikely._ZN11x509_parser10extensions6parser18parse_keyusage_ext17h5256d41dafb79649E*
+    .text._ZN11x509_parser10extensions6parser23parse_keyidentifier_ext17h99aa8bdb598370c3E* .text.hot._ZN11x509_parser10extensions6parser23parse_keyidentifier_ext17h99aa8bdb598370c3E* .text.unlikely._ZN11x509_parser10extensions6parser23parse_keyidentifier_ext17h99aa8bdb598370c3E*
+    .text._ZN11x509_parser10extensions6parser26parse_basicconstraints_ext17h7e28460870111700E* .text.hot._ZN11x509_parser10extensions6parser26parse_basicconstraints_ext17h7e28460870111700E* .text.unlikely._ZN11x509_parser10extensions6parser26parse_basicconstraints_ext17h7e28460870111700E*
+    .text._ZN11x509_parser10extensions6parser26parse_extendedkeyusage_ext17hcef0f465f6b90786E* .text.hot._ZN11x509_parser10extensions6parser26parse_extendedkeyusage_ext17hcef0f465f6b90786E* .text.unlikely._ZN11x509_parser10extensions6parser26parse_extendedkeyusage_ext17hcef0f465f6b90786E*
+    .text._ZN11x509_parser10extensions6parser32parse_authoritykeyidentifier_ext17hdac51cc8d5e97b47E* .text.hot._ZN11x509_parser10extensions6parser32parse_authoritykeyidentifier_ext17hdac51cc8d5e97b47E* .text.unlikely._ZN11x509_parser10extensions6parser32parse_authoritykeyidentifier_ext17hdac51cc8d5e97b47E*
+    .text._ZN11x509_parser10extensions6parser32parse_subjectalternativename_ext17hb91b26264615e4b3E* .text.hot._ZN11x509_parser10extensions6parser32parse_subjectalternativename_ext17hb91b26264615e4b3E* .text.unlikely._ZN11x509_parser10extensions6parser32parse_subjectalternativename_ext17hb91b26264615e4b3E*
+    .text._ZN11x509_parser4time20parse_choice_of_time17hd8201e5b9b810ee0E* .text.hot._ZN11x509_parser4time20parse_choice_of_time17hd8201e5b9b810ee0E* .text.unlikely._ZN11x509_parser4time20parse_choice_of_time17hd8201e5b9b810ee0E*
+    .text._ZN11x509_parser4x5091_130_$LT$impl$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$u20$for$u20$x509_parser..x509..AlgorithmIdentifier$GT$8from_der17hd756caad5edb5751E* .text.hot._ZN11x509_parser4x5091_130_$LT$impl$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$u20$for$u20$x509_parser..x509..AlgorithmIdentifier$GT$8from_der17hd756caad5edb5751E* .text.unlikely._ZN11x509_parser4x5091_130_$LT$impl$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$u20$for$u20$x509_parser..x509..AlgorithmIdentifier$GT$8from_der17hd756caad5edb5751E*
+    .text._ZN121_$LT$x509_parser..x509..SubjectPublicKeyInfo$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17hb260af07517e2e6eE* .text.hot._ZN121_$LT$x509_parser..x509..SubjectPublicKeyInfo$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17hb260af07517e2e6eE* .text.unlikely._ZN121_$LT$x509_parser..x509..SubjectPublicKeyInfo$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17hb260af07517e2e6eE*
+    .text._ZN122_$LT$x509_parser..x509..AttributeTypeAndValue$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17h5d148c83f36e49acE* .text.hot._ZN122_$LT$x509_parser..x509..AttributeTypeAndValue$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17h5d148c83f36e49acE* .text.unlikely._ZN122_$LT$x509_parser..x509..AttributeTypeAndValue$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17h5d148c83f36e49acE*
+    .text._ZN123_$LT$x509_parser..certificate..X509Certificate$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17h93d5182e068e3844E* .text.hot._ZN123_$LT$x509_parser..certificate..X509Certificate$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17h93d5182e068e3844E* .text.unlikely._ZN123_$LT$x509_parser..certificate..X509Certificate$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17h93d5182e068e3844E*
+    .text._ZN124_$LT$arc_swap..strategy..hybrid..HybridStrategy$LT$Cfg$GT$$u20$as$u20$arc_swap..strategy..sealed..InnerStrategy$LT$T$GT$$GT$16wait_for_readers17hd2b6ff83bb6a8257E* .text.hot._ZN124_$LT$arc_swap..strategy..hybrid..HybridStrategy$LT$Cfg$GT$$u20$as$u20$arc_swap..strategy..sealed..InnerStrategy$LT$T$GT$$GT$16wait_for_readers17hd2b6ff83bb6a8257E* .text.unlikely._ZN124_$LT$arc_swap..strategy..hybrid..HybridStrategy$LT$Cfg$GT$$u20$as$u20$arc_swap..strategy..sealed..InnerStrategy$LT$T$GT$$GT$16wait_for_readers17hd2b6ff83bb6a8257E*
+    .text._ZN124_$LT$tracing_subscriber..fmt..fmt_layer..Layer$LT$S$C$N$C$E$C$W$GT$$u20$as$u20$tracing_subscriber..layer..Layer$LT$S$GT$$GT$12downcast_raw17h45bf96d56ee61ec9E* .text.hot._ZN124_$LT$tracing_subscriber..fmt..fmt_layer..Layer$LT$S$C$N$C$E$C$W$GT$$u20$as$u20$tracing_subscriber..layer..Layer$LT$S$GT$$GT$12downcast_raw17h45bf96d56ee61ec9E* .text.unlikely._ZN124_$LT$tracing_subscriber..fmt..fmt_layer..Layer$LT$S$C$N$C$E$C$W$GT$$u20$as$u20$tracing_subscriber..layer..Layer$LT$S$GT$$GT$12downcast_raw17h45bf96d56ee61ec9E*
+    .text._ZN124_$LT$tracing_subscriber..fmt..fmt_layer..Layer$LT$S$C$N$C$E$C$W$GT$$u20$as$u20$tracing_subscriber..layer..Layer$LT$S$GT$$GT$8on_event17h1e8229088b04ac70E* .text.hot._ZN124_$LT$tracing_subscriber..fmt..fmt_layer..Layer$LT$S$C$N$C$E$C$W$GT$$u20$as$u20$tracing_subscriber..layer..Layer$LT$S$GT$$GT$8on_event17h1e8229088b04ac70E* .text.unlikely._ZN124_$LT$tracing_subscriber..fmt..fmt_layer..Layer$LT$S$C$N$C$E$C$W$GT$$u20$as$u20$tracing_subscriber..layer..Layer$LT$S$GT$$GT$8on_event17h1e8229088b04ac70E*
+    .text._ZN126_$LT$x509_parser..x509..RelativeDistinguishedName$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17h9166bfcee3c30b44E* .text.hot._ZN126_$LT$x509_parser..x509..RelativeDistinguishedName$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17h9166bfcee3c30b44E* .text.unlikely._ZN126_$LT$x509_parser..x509..RelativeDistinguishedName$u20$as$u20$asn1_rs..traits..FromDer$LT$x509_parser..error..X509Error$GT$$GT$8from_der17h9166bfcee3c30b44E*
+    .text._ZN129_$LT$clap_builder..builder..value_parser..PathBufValueParser$u20$as$u20$clap_builder..builder..value_parser..TypedValueParser$GT$5parse17h68ecdfce5e9a7b93E* .text.hot._ZN129_$LT$clap_builder..builder..value_parser..PathBufValueParser$u20$as$u20$clap_builder..builder..value_parser..TypedValueParser$GT$5parse17h68ecdfce5e9a7b93E* .text.unlikely._ZN129_$LT$clap_builder..builder..value_parser..PathBufValueParser$u20$as$u20$clap_builder..builder..value_parser..TypedValueParser$GT$5parse17h68ecdfce5e9a7b93E*
+    .text._ZN129_$LT$x509_parser..extensions..generalname..GeneralName$u20$as$u20$core..convert..TryFrom$LT$asn1_rs..asn1_types..any..Any$GT$$GT$8try_from17h800491a1a0a86899E* .text.hot._ZN129_$LT$x509_parser..extensions..generalname..GeneralName$u20$as$u20$core..convert..TryFrom$LT$asn1_rs..asn1_types..any..Any$GT$$GT$8try_from17h800491a1a0a86899E* .text.unlikely._ZN129_$LT$x509_parser..extensions..generalname..GeneralName$u20$as$u20$core..convert..TryFrom$LT$asn1_rs..asn1_types..any..Any$GT$$GT$8try_from17h800491a1a0a86899E*
+    .text._ZN12clap_builder4util8flat_map18Entry$LT$K$C$V$GT$9or_insert17h1a9f2bbff4338f9cE* .text.hot._ZN12clap_builder4util8flat_map18Entry$LT$K$C$V$GT$9or_insert17h1a9f2bbff4338f9cE* .text.unlikely._ZN12clap_builder4util8flat_map18Entry$LT$K$C$V$GT$9or_insert17h1a9f2bbff4338f9cE*
+    .text._ZN12clap_builder4util8flat_map20FlatMap$LT$K$C$V$GT$12remove_entry17h72c275deeefe1935E* .text.hot._ZN12clap_builder4util8flat_map20FlatMap$LT$K$C$V$GT$12remove_entry17h72c275deeefe1935E* .text.unlikely._ZN12clap_builder4util8flat_map20FlatMap$LT$K$C$V$GT$12remove_entry17h72c275deeefe1935E*
+    .text._ZN12clap_builder4util9any_value8AnyValue13downcast_into17h680300bb02d6a958E* .text.hot._ZN12clap_builder4util9any_value8AnyValue13downcast_into17h680300bb02d6a958E* .text.unlikely._ZN12clap_builder4util9any_value8AnyValue13downcast_into17h680300bb02d6a958E*
+    .text._ZN12clap_builder6output5usage5Usage23get_required_usage_from17h1bc4b530a341b4b3E* .text.hot._ZN12clap_builder6output5usage5Usage23get_required_usage_from17h1bc4b530a341b4b3E* .text.unlikely._ZN12clap_builder6output5usage5Usage23get_required_usage_from17h1bc4b530a341b4b3E*
+    .text._ZN12clap_builder6parser11arg_matcher10ArgMatcher10add_val_to17hd987be79957fe979E* .text.hot._ZN12clap_builder6parser11arg_matcher10ArgMatcher10add_val_to17hd987be79957fe979E* .text.unlikely._ZN12clap_builder6parser11arg_matcher10ArgMatcher10add_val_to17hd987be79957fe979E*
+    .text._ZN12clap_builder6parser11arg_matcher10ArgMatcher10subcommand17h32ce2587bc8a55b9E* .text.hot._ZN12clap_builder6parser11arg_matcher10ArgMatcher10subcommand17h32ce2587bc8a55b9E* .text.unlikely._ZN12clap_builder6parser11arg_matcher10ArgMatcher10subcommand17h32ce2587bc8a55b9E*
+    .text._ZN12clap_builder6parser11arg_matcher10ArgMatcher21fill_in_global_values17h2b04a6536a994c13E* .text.hot._ZN12clap_builder6parser11arg_matcher10ArgMatcher21fill_in_global_values17h2b04a6536a994c13E* .text.unlikely._ZN12clap_builder6parser11arg_matcher10ArgMatcher21fill_in_global_values17h2b04a6536a994c13E*
+    .text._ZN12clap_builder6parser6parser6Parser12add_defaults17hf0c19df75aa98e05E* .text.hot._ZN12clap_builder6parser6parser6Parser12add_defaults17hf0c19df75aa98e05E* .text.unlikely._ZN12clap_builder6parser6parser6Parser12add_defaults17hf0c19df75aa98e05E*
+    .text._ZN12clap_builder6parser6parser6Parser15parse_opt_value17h38dcce76b0d61861E* .text.hot._ZN12clap_builder6parser6parser6Parser15parse_opt_value17h38dcce76b0d61861E* .text.unlikely._ZN12clap_builder6parser6parser6Parser15parse_opt_value17h38dcce76b0d61861E*
+    .text._ZN12clap_builder6parser6parser6Parser15push_arg_values17hd6ab0e62201b2ae5E* .text.hot._ZN12clap_builder6parser6parser6Parser15push_arg_values17hd6ab0e62201b2ae5E* .text.unlikely._ZN12clap_builder6parser6parser6Parser15push_arg_values17hd6ab0e62201b2ae5E*
+    .text._ZN12clap_builder6parser6parser6Parser15resolve_pending17hb999148bec7c63beE* .text.hot._ZN12clap_builder6parser6parser6Parser15resolve_pending17hb999148bec7c63beE* .text.unlikely._ZN12clap_builder6parser6parser6Parser15resolve_pending17hb999148bec7c63beE*
+    .text._ZN12clap_builder6parser6parser6Parser16get_matches_with17hf69025bc050fb533E* .text.hot._ZN12clap_builder6parser6parser6Parser16get_matches_with17hf69025bc050fb533E* .text.unlikely._ZN12clap_builder6parser6parser6Parser16get_matches_with17hf69025bc050fb533E*
+    .text._ZN12clap_builder6parser6parser6Parser16start_custom_arg17h45d80ef0b81e439dE* .text.hot._ZN12clap_builder6parser6parser6Parser16start_custom_arg17h45d80ef0b81e439dE* .text.unlikely._ZN12clap_builder6parser6parser6Parser16start_custom_arg17h45d80ef0b81e439dE*
+    .text._ZN12clap_builder6parser6parser6Parser19possible_subcommand17h5406b784d3f621c2E* .text.hot._ZN12clap_builder6parser6parser6Parser19possible_subcommand17h5406b784d3f621c2E* .text.unlikely._ZN12clap_builder6parser6parser6Parser19possible_subcommand17h5406b784d3f621c2E*
+    .text._ZN12clap_builder6parser6parser6Parser5react17hbca7150357104b19E* .text.hot._ZN12clap_builder6parser6parser6Parser5react17hbca7150357104b19E* .text.unlikely._ZN12clap_builder6parser6parser6Parser5react17hbca7150357104b19E*
+    .text._ZN12clap_builder6parser6parser6Parser7add_env17h33f49dd021a900a6E* .text.hot._ZN12clap_builder6parser6parser6Parser7add_env17h33f49dd021a900a6E* .text.unlikely._ZN12clap_builder6parser6parser6Parser7add_env17h33f49dd021a900a6E*
+    .text._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17h0ad23fe79fb72918E* .text.hot._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17h0ad23fe79fb72918E* .text.unlikely._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17h0ad23fe79fb72918E*
+    .text._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17hb17b21b466edbf29E* .text.hot._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17hb17b21b466edbf29E* .text.unlikely._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17hb17b21b466edbf29E*
+    .text._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17hbdbd713841109bf4E* .text.hot._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17hbdbd713841109bf4E* .text.unlikely._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17hbdbd713841109bf4E*
+    .text._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17hd60dd47186e5139dE* .text.hot._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17hd60dd47186e5139dE* .text.unlikely._ZN12clap_builder6parser7matches11arg_matches10ArgMatches14try_remove_one17hd60dd47186e5139dE*
+    .text._ZN12clap_builder6parser7matches11arg_matches50unwrap_downcast_into$u7b$$u7b$reify.shim$u7d$$u7d$17hba1807308e68f77eE* .text.hot._ZN12clap_builder6parser7matches11arg_matches50unwrap_downcast_into$u7b$$u7b$reify.shim$u7d$$u7d$17hba1807308e68f77eE* .text.unlikely._ZN12clap_builder6parser7matches11arg_matches50unwrap_downcast_into$u7b$$u7b$reify.shim$u7d$$u7d$17hba1807308e68f77eE*
+    .text._ZN12clap_builder6parser7matches11matched_arg10MatchedArg13new_val_group17h4f4ce6f7499510ffE* .text.hot._ZN12clap_builder6parser7matches11matched_arg10MatchedArg13new_val_group17h4f4ce6f7499510ffE* .text.unlikely._ZN12clap_builder6parser7matches11matched_arg10MatchedArg13new_val_group17h4f4ce6f7499510ffE*
+    .text._ZN12clap_builder6parser7matches11matched_arg10MatchedArg17into_vals_flatten17h80632bca8d9e7ac1E* .text.hot._ZN12clap_builder6parser7matches11matched_arg10MatchedArg17into_vals_flatten17h80632bca8d9e7ac1E* .text.unlikely._ZN12clap_builder6parser7matches11matched_arg10MatchedArg17into_vals_flatten17h80632bca8d9e7ac1E*
+    .text._ZN12clap_builder6parser9validator23gather_direct_conflicts17he49b6bb39179416dE* .text.hot._ZN12clap_builder6parser9validator23gather_direct_conflicts17he49b6bb39179416dE* .text.unlikely._ZN12clap_builder6parser9validator23gather_direct_conflicts17he49b6bb39179416dE*
+    .text._ZN12clap_builder6parser9validator9Conflicts16gather_conflicts17hc634e1ffc7b427f2E* .text.hot._ZN12clap_builder6parser9validator9Conflicts16gather_conflicts17hc634e1ffc7b427f2E* .text.unlikely._ZN12clap_builder6parser9validator9Conflicts16gather_conflicts17hc634e1ffc7b427f2E*
+    .text._ZN12clap_builder6parser9validator9Validator8validate17h1c3ed457573b3a8aE* .text.hot._ZN12clap_builder6parser9validator9Validator8validate17h1c3ed457573b3a8aE* .text.unlikely._ZN12clap_builder6parser9validator9Validator8validate17h1c3ed457573b3a8aE*
+    .text._ZN12clap_builder7builder3arg3Arg12value_parser17hbcd4f51727b7a18cE* .text.hot._ZN12clap_builder7builder3arg3Arg12value_parser17hbcd4f51727b7a18cE* .text.unlikely._ZN12clap_builder7builder3arg3Arg12value_parser17hbcd4f51727b7a18cE*
+    .text._ZN12clap_builder7builder7command7Command11_build_self17hae35d75fa558d839E* .text.hot._ZN12clap_builder7builder7command7Command11_build_self17hae35d75fa558d839E* .text.unlikely._ZN12clap_builder7builder7command7Command11_build_self17hae35d75fa558d839E*
+    .text._ZN12clap_builder7builder7command7Command14required_graph17h8f345eefb75bafa7E* .text.hot._ZN12clap_builder7builder7command7Command14required_graph17h8f345eefb75bafa7E* .text.unlikely._ZN12clap_builder7builder7command7Command14required_graph17h8f345eefb75bafa7E*
+    .text._ZN12clap_builder7builder7command7Command17_build_subcommand17h0e048e97b0824360E* .text.hot._ZN12clap_builder7builder7command7Command17_build_subcommand17h0e048e97b0824360E* .text.unlikely._ZN12clap_builder7builder7command7Command17_build_subcommand17h0e048e97b0824360E*
+    .text._ZN12clap_builder7builder7command7Command21_propagate_subcommand17h0e1f1278521f9f7bE* .text.hot._ZN12clap_builder7builder7command7Command21_propagate_subcommand17h0e1f1278521f9f7bE* .text.unlikely._ZN12clap_builder7builder7command7Command21_propagate_subcommand17h0e1f1278521f9f7bE*
+    .text._ZN12clap_builder7builder7command7Command9_do_parse17h66f646716b9b3a33E* .text.hot._ZN12clap_builder7builder7command7Command9_do_parse17h66f646716b9b3a33E* .text.unlikely._ZN12clap_builder7builder7command7Command9_do_parse17h66f646716b9b3a33E*
+    .text._ZN12clap_builder7builder9arg_group8ArgGroup4args17h32b975036e21a689E* .text.hot._ZN12clap_builder7builder9arg_group8ArgGroup4args17h32b975036e21a689E* .text.unlikely._ZN12clap_builder7builder9arg_group8ArgGroup4args17h32b975036e21a689E*
+    .text._ZN12clap_builder7builder9arg_group8ArgGroup4args17hee41edee7e7a11eeE* .text.hot._ZN12clap_builder7builder9arg_group8ArgGroup4args17hee41edee7e7a11eeE* .text.unlikely._ZN12clap_builder7builder9arg_group8ArgGroup4args17hee41edee7e7a11eeE*
+    .text._ZN12serde_saphyr13parse_scalars14scalar_is_null17ha8b453af0cac3141E* .text.hot._ZN12serde_saphyr13parse_scalars14scalar_is_null17ha8b453af0cac3141E* .text.unlikely._ZN12serde_saphyr13parse_scalars14scalar_is_null17ha8b453af0cac3141E*
+    .text._ZN12serde_saphyr13parse_scalars16radix_and_digits17h60bfc5c7b4b46a73E* .text.hot._ZN12serde_saphyr13parse_scalars16radix_and_digits17h60bfc5c7b4b46a73E* .text.unlikely._ZN12serde_saphyr13parse_scalars16radix_and_digits17h60bfc5c7b4b46a73E*
+    .text._ZN12serde_saphyr13parse_scalars17parse_yaml12_bool17h398864178aac1b8eE* .text.hot._ZN12serde_saphyr13parse_scalars17parse_yaml12_bool17h398864178aac1b8eE* .text.unlikely._ZN12serde_saphyr13parse_scalars17parse_yaml12_bool17h398864178aac1b8eE*
+    .text._ZN12serde_saphyr13parse_scalars18parse_int_unsigned17hcf786941fcaaeeacE* .text.hot._ZN12serde_saphyr13parse_scalars18parse_int_unsigned17hcf786941fcaaeeacE* .text.unlikely._ZN12serde_saphyr13parse_scalars18parse_int_unsigned17hcf786941fcaaeeacE*
+    .text._ZN12serde_saphyr2de11live_events10LiveEvents17bump_depth_on_end17h10e4462010a6c65bE* .text.hot._ZN12serde_saphyr2de11live_events10LiveEvents17bump_depth_on_end17h10e4462010a6c65bE* .text.unlikely._ZN12serde_saphyr2de11live_events10LiveEvents17bump_depth_on_end17h10e4462010a6c65bE*
+    .text._ZN12serde_saphyr2de11live_events10LiveEvents21deliver_budget_report17h8feefb4ab492d55bE* .text.hot._ZN12serde_saphyr2de11live_events10LiveEvents21deliver_budget_report17h8feefb4ab492d55bE* .text.unlikely._ZN12serde_saphyr2de11live_events10LiveEvents21deliver_budget_report17h8feefb4ab492d55bE*
+    .text._ZN12serde_saphyr2de11live_events10LiveEvents24finalize_document_budget17h2e5456f6ac6848bdE* .text.hot._ZN12serde_saphyr2de11live_events10LiveEvents24finalize_document_budget17h2e5456f6ac6848bdE* .text.unlikely._ZN12serde_saphyr2de11live_events10LiveEvents24finalize_document_budget17h2e5456f6ac6848bdE*
+    .text._ZN12serde_saphyr2de11live_events10LiveEvents6finish17ha3997a79507eea6aE* .text.hot._ZN12serde_saphyr2de11live_events10LiveEvents6finish17ha3997a79507eea6aE* .text.unlikely._ZN12serde_saphyr2de11live_events10LiveEvents6finish17ha3997a79507eea6aE*
+    .text._ZN12serde_saphyr2de11live_events10LiveEvents6record17h0ac2d14f072fd062E* .text.hot._ZN12serde_saphyr2de11live_events10LiveEvents6record17h0ac2d14f072fd062E* .text.unlikely._ZN12serde_saphyr2de11live_events10LiveEvents6record17h0ac2d14f072fd062E*
+    .text._ZN12serde_saphyr2de11live_events10LiveEvents9next_impl17h5aa256f3f2c738eaE* .text.hot._ZN12serde_saphyr2de11live_events10LiveEvents9next_impl17h5aa256f3f2c738eaE* .text.unlikely._ZN12serde_saphyr2de11live_events10LiveEvents9next_impl17h5aa256f3f2c738eaE*
+    .text._ZN12serde_saphyr2de11live_events12GranitParser4next17h1d648c7f9fcc172cE* .text.hot._ZN12serde_saphyr2de11live_events12GranitParser4next17h1d648c7f9fcc172cE* .text.unlikely._ZN12serde_saphyr2de11live_events12GranitParser4next17h1d648c7f9fcc172cE*
+    .text._ZN12serde_saphyr2de11live_events22validate_node_tag_kind17hf85cad233fc8d5adE* .text.hot._ZN12serde_saphyr2de11live_events22validate_node_tag_kind17hf85cad233fc8d5adE* .text.unlikely._ZN12serde_saphyr2de11live_events22validate_node_tag_kind17hf85cad233fc8d5adE*
+    .text._ZN12serde_saphyr2de12deserializer10ScalarView13redaction_ctx17h973dfc594799c7f8E* .text.hot._ZN12serde_saphyr2de12deserializer10ScalarView13redaction_ctx17h973dfc594799c7f8E* .text.unlikely._ZN12serde_saphyr2de12deserializer10ScalarView13redaction_ctx17h973dfc594799c7f8E*
+    .text._ZN12serde_saphyr2de12deserializer13ParsedInteger5visit17h1c8e0bf956334aaaE* .text.hot._ZN12serde_saphyr2de12deserializer13ParsedInteger5visit17h1c8e0bf956334aaaE* .text.unlikely._ZN12serde_saphyr2de12deserializer13ParsedInteger5visit17h1c8e0bf956334aaaE*
+    .text._ZN12serde_saphyr2de12deserializer16YamlDeserializer16expect_map_start17h81367b102fad067cE* .text.hot._ZN12serde_saphyr2de12deserializer16YamlDeserializer16expect_map_start17h81367b102fad067cE* .text.unlikely._ZN12serde_saphyr2de12deserializer16YamlDeserializer16expect_map_start17h81367b102fad067cE*
+    .text._ZN12serde_saphyr2de12deserializer16YamlDeserializer16expect_seq_start17h57e4caeee434ea57E* .text.hot._ZN12serde_saphyr2de12deserializer16YamlDeserializer16expect_seq_start17h57e4caeee434ea57E* .text.unlikely._ZN12serde_saphyr2de12deserializer16YamlDeserializer16expect_seq_start17h57e4caeee434ea57E*
+    .text._ZN12serde_saphyr2de12deserializer16YamlDeserializer16take_scalar_view17h86fa97f8ad0c22e2E* .text.hot._ZN12serde_saphyr2de12deserializer16YamlDeserializer16take_scalar_view17h86fa97f8ad0c22e2E* .text.unlikely._ZN12serde_saphyr2de12deserializer16YamlDeserializer16take_scalar_view17h86fa97f8ad0c22e2E*
+    .text._ZN12serde_saphyr2de12deserializer16YamlDeserializer21take_empty_collection17h8de3d13f47ed47e9E* .text.hot._ZN12serde_saphyr2de12deserializer16YamlDeserializer21take_empty_collection17h8de3d13f47ed47e9E* .text.unlikely._ZN12serde_saphyr2de12deserializer16YamlDeserializer21take_empty_collection17h8de3d13f47ed47e9E*
+    .text._ZN12serde_saphyr2de12deserializer16YamlDeserializer22deserialize_any_scalar17hd845e1cc38a7d545E* .text.hot._ZN12serde_saphyr2de12deserializer16YamlDeserializer22deserialize_any_scalar17hd845e1cc38a7d545E* .text.unlikely._ZN12serde_saphyr2de12deserializer16YamlDeserializer22deserialize_any_scalar17hd845e1cc38a7d545E*
+    .text._ZN12serde_saphyr2de12deserializer24drain_remaining_sequence17hadc946502e27e421E* .text.hot._ZN12serde_saphyr2de12deserializer24drain_remaining_sequence17hadc946502e27e421E* .text.unlikely._ZN12serde_saphyr2de12deserializer24drain_remaining_sequence17hadc946502e27e421E*
+    .text._ZN12serde_saphyr2de4tags5SfTag17from_optional_cow17hb911fc4db664f10eE* .text.hot._ZN12serde_saphyr2de4tags5SfTag17from_optional_cow17hb911fc4db664f10eE* .text.unlikely._ZN12serde_saphyr2de4tags5SfTag17from_optional_cow17hb911fc4db664f10eE*
+    .text._ZN12serde_saphyr2de6budget14BudgetEnforcer13record_anchor17h53ac482713ba7e8aE* .text.hot._ZN12serde_saphyr2de6budget14BudgetEnforcer13record_anchor17h53ac482713ba7e8aE* .text.unlikely._ZN12serde_saphyr2de6budget14BudgetEnforcer13record_anchor17h53ac482713ba7e8aE*
+    .text._ZN12serde_saphyr2de6budget14BudgetEnforcer14observe_scalar17h300f7fd5d1103aafE* .text.hot._ZN12serde_saphyr2de6budget14BudgetEnforcer14observe_scalar17h300f7fd5d1103aafE* .text.unlikely._ZN12serde_saphyr2de6budget14BudgetEnforcer14observe_scalar17h300f7fd5d1103aafE*
+    .text._ZN12serde_saphyr2de6budget14BudgetEnforcer15enter_container17h30ac2f71ef03d8a9E* .text.hot._ZN12serde_saphyr2de6budget14BudgetEnforcer15enter_container17h30ac2f71ef03d8a9E* .text.unlikely._ZN12serde_saphyr2de6budget14BudgetEnforcer15enter_container17h30ac2f71ef03d8a9E*
+    .text._ZN12serde_saphyr2de6events2Ev23resolve_recursive_alias17h279daaf3573dc532E* .text.hot._ZN12serde_saphyr2de6events2Ev23resolve_recursive_alias17h279daaf3573dc532E* .text.unlikely._ZN12serde_saphyr2de6events2Ev23resolve_recursive_alias17h279daaf3573dc532E*
+    .text._ZN12serde_saphyr2de6events6Events24alias_reference_location17hc9059630605104b8E* .text.hot._ZN12serde_saphyr2de6events6Events24alias_reference_location17hc9059630605104b8E* .text.unlikely._ZN12serde_saphyr2de6events6Events24alias_reference_location17hc9059630605104b8E*
+    .text._ZN12serde_saphyr2de6events6Events35take_leading_comments_for_next_node17h004bb2994d46e0b9E* .text.hot._ZN12serde_saphyr2de6events6Events35take_leading_comments_for_next_node17h004bb2994d46e0b9E* .text.unlikely._ZN12serde_saphyr2de6events6Events35take_leading_comments_for_next_node17h004bb2994d46e0b9E*
+    .text._ZN12serde_saphyr2de9key_nodes18capture_node_inner17hbca48cf0eaaaa5fdE* .text.hot._ZN12serde_saphyr2de9key_nodes18capture_node_inner17hbca48cf0eaaaa5fdE* .text.unlikely._ZN12serde_saphyr2de9key_nodes18capture_node_inner17hbca48cf0eaaaa5fdE*
+    .text._ZN12serde_saphyr2de9key_nodes7KeyNode11fingerprint17haaf95cfe10ce4995E* .text.hot._ZN12serde_saphyr2de9key_nodes7KeyNode11fingerprint17haaf95cfe10ce4995E* .text.unlikely._ZN12serde_saphyr2de9key_nodes7KeyNode11fingerprint17haaf95cfe10ce4995E*
+    .text._ZN12tokio_rustls6common20Stream$LT$IO$C$C$GT$8write_io17hd863d547d84df6f6E* .text.hot._ZN12tokio_rustls6common20Stream$LT$IO$C$C$GT$8write_io17hd863d547d84df6f6E* .text.unlikely._ZN12tokio_rustls6common20Stream$LT$IO$C$C$GT$8write_io17hd863d547d84df6f6E*
+    .text._ZN12tokio_rustls6common20Stream$LT$IO$C$C$GT$8write_io17hee4576acff277479E* .text.hot._ZN12tokio_rustls6common20Stream$LT$IO$C$C$GT$8write_io17hee4576acff277479E* .text.unlikely._ZN12tokio_rustls6common20Stream$LT$IO$C$C$GT$8write_io17hee4576acff277479E*
+    .text._ZN12tracing_core8callsite15DefaultCallsite8register17h4f28bbbb67b2e610E* .text.hot._ZN12tracing_core8callsite15DefaultCallsite8register17h4f28bbbb67b2e610E* .text.unlikely._ZN12tracing_core8callsite15DefaultCallsite8register17h4f28bbbb67b2e610E*
+    .text._ZN12tracing_core8callsite25rebuild_callsite_interest17ha731be21e4747438E* .text.hot._ZN12tracing_core8callsite25rebuild_callsite_interest17ha731be21e4747438E* .text.unlikely._ZN12tracing_core8callsite25rebuild_callsite_interest17ha731be21e4747438E*
+    .text._ZN132_$LT$rustls..msgs..handshake..ServerNamePayload$u20$as$u20$core..convert..From$LT$$RF$rustls_pki_types..server_name..DnsName$GT$$GT$4from17h585cf75eba47cd39E* .text.hot._ZN132_$LT$rustls..msgs..handshake..ServerNamePayload$u20$as$u20$core..convert..From$LT$$RF$rustls_pki_types..server_name..DnsName$GT$$GT$4from17h585cf75eba47cd39E* .text.unlikely._ZN132_$LT$rustls..msgs..handshake..ServerNamePayload$u20$as$u20$core..convert..From$LT$$RF$rustls_pki_types..server_name..DnsName$GT$$GT$4from17h585cf75eba47cd39E*
+    .text._ZN13granit_parser11char_traits18find_non_printable17hb8a507a1bf6789b0E* .text.hot._ZN13granit_parser11char_traits18find_non_printable17hb8a507a1bf6789b0E* .text.unlikely._ZN13granit_parser11char_traits18find_non_printable17hb8a507a1bf6789b0E*
+    .text._ZN13granit_parser5input5Input21skip_ws_to_eol_blanks17h4098ba66d732043fE* .text.hot._ZN13granit_parser5input5Input21skip_ws_to_eol_blanks17h4098ba66d732043fE* .text.unlikely._ZN13granit_parser5input5Input21skip_ws_to_eol_blanks17h4098ba66d732043fE*
+    .text._ZN13granit_parser5input8buffered22BufferedInput$LT$T$GT$14fill_lookahead17hdeb9050c3af58695E* .text.hot._ZN13granit_parser5input8buffered22BufferedInput$LT$T$GT$14fill_lookahead17hdeb9050c3af58695E* .text.unlikely._ZN13granit_parser5input8buffered22BufferedInput$LT$T$GT$14fill_lookahead17hdeb9050c3af58695E*
+    .text._ZN13granit_parser5input8buffered22BufferedInput$LT$T$GT$21read_front_and_refill17h8daca725df9de765E* .text.hot._ZN13granit_parser5input8buffered22BufferedInput$LT$T$GT$21read_front_and_refill17h8daca725df9de765E* .text.unlikely._ZN13granit_parser5input8buffered22BufferedInput$LT$T$GT$21read_front_and_refill17h8daca725df9de765E*
+    .text._ZN13granit_parser6parser15Parser$LT$T$GT$10parse_node17h923a04c812c9c095E* .text.hot._ZN13granit_parser6parser15Parser$LT$T$GT$10parse_node17h923a04c812c9c095E* .text.unlikely._ZN13granit_parser6parser15Parser$LT$T$GT$10parse_node17h923a04c812c9c095E*
+    .text._ZN13granit_parser6parser15Parser$LT$T$GT$12with_options17ha84ee1b357def2ceE* .text.hot._ZN13granit_parser6parser15Parser$LT$T$GT$12with_options17ha84ee1b357def2ceE* .text.unlikely._ZN13granit_parser6parser15Parser$LT$T$GT$12with_options17ha84ee1b357def2ceE*
+    .text._ZN13granit_parser6parser15Parser$LT$T$GT$14document_start17hee70ed7a9f5f2269E* .text.hot._ZN13granit_parser6parser15Parser$LT$T$GT$14document_start17hee70ed7a9f5f2269E* .text.unlikely._ZN13granit_parser6parser15Parser$LT$T$GT$14document_start17hee70ed7a9f5f2269E*
+    .text._ZN13granit_parser6parser15Parser$LT$T$GT$15scan_next_token17hd3f91fab2e6cf51aE* .text.hot._ZN13granit_parser6parser15Parser$LT$T$GT$15scan_next_token17hd3f91fab2e6cf51aE* .text.unlikely._ZN13granit_parser6parser15Parser$LT$T$GT$15scan_next_token17hd3f91fab2e6cf51aE*
+    .text._ZN13granit_parser6parser15Parser$LT$T$GT$16flow_mapping_key17h815ff65256d80c69E* .text.hot._ZN13granit_parser6parser15Parser$LT$T$GT$16flow_mapping_key17h815ff65256d80c69E* .text.unlikely._ZN13granit_parser6parser15Parser$LT$T$GT$16flow_mapping_key17h815ff65256d80c69E*
+    .text._ZN13granit_parser6parser15Parser$LT$T$GT$18flow_mapping_value17h4aceb9890fdd0b17E* .text.hot._ZN13granit_parser6parser15Parser$LT$T$GT$18flow_mapping_value17h4aceb9890fdd0b17E* .text.unlikely._ZN13granit_parser6parser15Parser$LT$T$GT$18flow_mapping_value17h4aceb9890fdd0b17E*
+    .text._ZN13granit_parser6parser15Parser$LT$T$GT$19clear_document_tags17h8345cc02d43cd7a5E* .text.hot._ZN13granit_parser6parser15Parser$LT$T$GT$19clear_document_tags17h8345cc02d43cd7a5E* .text.unlikely._ZN13granit_parser6parser15Parser$LT$T$GT$19clear_document_tags17h8345cc02d43cd7a5E*
+    .text._ZN13granit_parser6parser15Parser$LT$T$GT$19flow_sequence_entry17ha988148bf4e201b8E* .text.hot._ZN13granit_parser6parser15Parser$LT$T$GT$19flow_sequence_entry17ha988148bf4e201b8E* .text.unlikely._ZN13granit_parser6parser15Parser$LT$T$GT$19flow_sequence_entry17ha988148bf4e201b8E*
+    .text._ZN13granit_parser6parser15Parser$LT$T$GT$25parser_process_directives17hdbc72005b6653b16E* .text.hot._ZN13granit_parser6parser15Parser$LT$T$GT$25parser_process_directives17hdbc72005b6653b16E* .text.unlikely._ZN13granit_parser6parser15Parser$LT$T$GT$25parser_process_directives17hdbc72005b6653b16E*
+    .text._ZN13granit_parser7scanner16Scanner$LT$T$GT$11fetch_value17h5416e38335acdc8cE* .text.hot._ZN13granit_parser7scanner16Scanner$LT$T$GT$11fetch_value17h5416e38335acdc8cE* .text.unlikely._ZN13granit_parser7scanner16Scanner$LT$T$GT$11fetch_value17h5416e38335acdc8cE*
+    .text._ZN13granit_parser7scanner16Scanner$LT$T$GT$11roll_indent17h625a53c69ee4584dE* .text.hot._ZN13granit_parser7scanner16Scanner$LT$T$GT$11roll_indent17h625a53c69ee4584dE* .text.unlikely._ZN13granit_parser7scanner16Scanner$LT$T$GT$11roll_indent17h625a53c69ee4584dE*
+    .text._ZN13granit_parser7scanner16Scanner$LT$T$GT$13unroll_indent17h69720b843b425ffdE* .text.hot._ZN13granit_parser7scanner16Scanner$LT$T$GT$13unroll_indent17h69720b843b425ffdE* .text.unlikely._ZN13granit_parser7scanner16Scanner$LT$T$GT$13unroll_indent17h69720b843b425ffdE*
+    .text._ZN13granit_parser7scanner16Scanner$LT$T$GT$17fetch_flow_scalar17h8e76cd41b433126dE* .text.hot._ZN13granit_parser7scanner16Scanner$LT$T$GT$17fetch_flow_scalar17h8e76cd41b433126dE* .text.unlikely._ZN13granit_parser7scanner16Scanner$LT$T$GT$17fetch_flow_scalar17h8e76cd41b433126dE*
+    .text._ZN13granit_parser7scanner16Scanner$LT$T$GT$18fetch_plain_scalar17heed775f60beee8a0E* .text.hot._ZN13granit_parser7scanner16Scanner$LT$T$GT$18fetch_plain_scalar17heed775f60beee8a0E* .text.unlikely._ZN13granit_parser7scanner16Scanner$LT$T$GT$18fetch_plain_scalar17heed775f60beee8a0E*
+    .text._ZN13granit_parser7scanner16Scanner$LT$T$GT$18skip_to_next_token17h7788f40886dc2abfE* .text.hot._ZN13granit_parser7scanner16Scanner$LT$T$GT$18skip_to_next_token17h7788f40886dc2abfE* .text.unlikely._ZN13granit_parser7scanner16Scanner$LT$T$GT$18skip_to_next_token17h7788f40886dc2abfE*
+    .text._ZN13granit_parser7scanner16Scanner$LT$T$GT$20end_implicit_mapping17h30d775f066de6062E* .text.hot._ZN13granit_parser7scanner16Scanner$LT$T$GT$20end_implicit_mapping17h30d775f066de6062E* .text.unlikely._ZN13granit_parser7scanner16Scanner$LT$T$GT$20end_implicit_mapping17h30d775f066de6062E*
+    .text._ZN13granit_parser7scanner16Scanner$LT$T$GT$25fetch_flow_collection_end17h64de83675e0769a2E* .text.hot._ZN13granit_parser7scanner16Scanner$LT$T$GT$25fetch_flow_collection_end17h64de83675e0769a2E* .text.unlikely._ZN13granit_parser7scanner16Scanner$LT$T$GT$25fetch_flow_collection_end17h64de83675e0769a2E*
+    .text._ZN13granit_parser7scanner16Scanner$LT$T$GT$27fetch_flow_collection_start17hc494e83463701c6cE* .text.hot._ZN13granit_parser7scanner16Scanner$LT$T$GT$27fetch_flow_collection_start17hc494e83463701c6cE* .text.unlikely._ZN13granit_parser7scanner16Scanner$LT$T$GT$27fetch_flow_collection_start17hc494e83463701c6cE*
+    .text._ZN142_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend$LT$T$C$alloc..vec..into_iter..IntoIter$LT$T$C$A2$GT$$GT$$GT$11spec_extend17h3f4e57da4d4b44deE* .text.hot._ZN142_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend$LT$T$C$alloc..vec..into_iter..IntoIter$LT$T$C$A2$GT$$GT$$GT$11spec_extend17h3f4e57da4d4b44deE* .text.unlikely._ZN142_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend$LT$T$C$alloc..vec..into_iter..IntoIter$LT$T$C$A2$GT$$GT$$GT$11spec_extend17h3f4e57da4d4b44deE*
+    .text._ZN142_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend$LT$T$C$alloc..vec..into_iter..IntoIter$LT$T$C$A2$GT$$GT$$GT$11spec_extend17h9a90859297184600E* .text.hot._ZN142_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend$LT$T$C$alloc..vec..into_iter..IntoIter$LT$T$C$A2$GT$$GT$$GT$11spec_extend17h9a90859297184600E* .text.unlikely._ZN142_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend$LT$T$C$alloc..vec..into_iter..IntoIter$LT$T$C$A2$GT$$GT$$GT$11spec_extend17h9a90859297184600E*
+    .text._ZN142_$LT$rustls..client..hs..ExpectServerHello$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17hd5c6ef20a72f1d1aE* .text.hot._ZN142_$LT$rustls..client..hs..ExpectServerHello$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17hd5c6ef20a72f1d1aE* .text.unlikely._ZN142_$LT$rustls..client..hs..ExpectServerHello$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17hd5c6ef20a72f1d1aE*
+    .text._ZN142_$LT$rustls..client..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17hfef8f58574bb22a3E* .text.hot._ZN142_$LT$rustls..client..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17hfef8f58574bb22a3E* .text.unlikely._ZN142_$LT$rustls..client..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17hfef8f58574bb22a3E*
+    .text._ZN142_$LT$rustls..client..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h42d7c7f42ddfcd39E* .text.hot._ZN142_$LT$rustls..client..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h42d7c7f42ddfcd39E* .text.unlikely._ZN142_$LT$rustls..client..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h42d7c7f42ddfcd39E*
+    .text._ZN142_$LT$rustls..server..hs..ExpectClientHello$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17hbae9b7b544bf7f4eE* .text.hot._ZN142_$LT$rustls..server..hs..ExpectClientHello$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17hbae9b7b544bf7f4eE* .text.unlikely._ZN142_$LT$rustls..server..hs..ExpectClientHello$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17hbae9b7b544bf7f4eE*
+    .text._ZN142_$LT$rustls..server..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17hc5d25efda6f3b9cfE* .text.hot._ZN142_$LT$rustls..server..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17hc5d25efda6f3b9cfE* .text.unlikely._ZN142_$LT$rustls..server..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17hc5d25efda6f3b9cfE*
+    .text._ZN142_$LT$rustls..server..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17h679d899774183790E* .text.hot._ZN142_$LT$rustls..server..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17h679d899774183790E* .text.unlikely._ZN142_$LT$rustls..server..tls13..ExpectFinished$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17h679d899774183790E*
+    .text._ZN143_$LT$http..header..map..HeaderMap$LT$T$GT$$u20$as$u20$core..iter..traits..collect..Extend$LT$$LP$http..header..name..HeaderName$C$T$RP$$GT$$GT$6extend17h32c101ee30938f65E* .text.hot._ZN143_$LT$http..header..map..HeaderMap$LT$T$GT$$u20$as$u20$core..iter..traits..collect..Extend$LT$$LP$http..header..name..HeaderName$C$T$RP$$GT$$GT$6extend17h32c101ee30938f65E* .text.unlikely._ZN143_$LT$http..header..map..HeaderMap$LT$T$GT$$u20$as$u20$core..iter..traits..collect..Extend$LT$$LP$http..header..name..HeaderName$C$T$RP$$GT$$GT$6extend17h32c101ee30938f65E*
+    .text._ZN143_$LT$http..header..map..HeaderMap$LT$T$GT$$u20$as$u20$core..iter..traits..collect..Extend$LT$$LP$http..header..name..HeaderName$C$T$RP$$GT$$GT$6extend17hd9630efda1ec0edbE* .text.hot._ZN143_$LT$http..header..map..HeaderMap$LT$T$GT$$u20$as$u20$core..iter..traits..collect..Extend$LT$$LP$http..header..name..HeaderName$C$T$RP$$GT$$GT$6extend17hd9630efda1ec0edbE* .text.unlikely._ZN143_$LT$http..header..map..HeaderMap$LT$T$GT$$u20$as$u20$core..iter..traits..collect..Extend$LT$$LP$http..header..name..HeaderName$C$T$RP$$GT$$GT$6extend17hd9630efda1ec0edbE*
+    .text._ZN145_$LT$rustls..client..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h1e5f6069123472a7E* .text.hot._ZN145_$LT$rustls..client..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h1e5f6069123472a7E* .text.unlikely._ZN145_$LT$rustls..client..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h1e5f6069123472a7E*
+    .text._ZN145_$LT$rustls..client..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h024c4995f0f6e2c0E* .text.hot._ZN145_$LT$rustls..client..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h024c4995f0f6e2c0E* .text.unlikely._ZN145_$LT$rustls..client..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h024c4995f0f6e2c0E*
+    .text._ZN145_$LT$rustls..server..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17hb5338fb3c9317869E* .text.hot._ZN145_$LT$rustls..server..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17hb5338fb3c9317869E* .text.unlikely._ZN145_$LT$rustls..server..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17hb5338fb3c9317869E*
+    .text._ZN145_$LT$rustls..server..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17h55b0477c02ca4cb3E* .text.hot._ZN145_$LT$rustls..server..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17h55b0477c02ca4cb3E* .text.unlikely._ZN145_$LT$rustls..server..tls13..ExpectCertificate$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17h55b0477c02ca4cb3E*
+    .text._ZN151_$LT$rustls..client..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h1f3a9ef687478a68E* .text.hot._ZN151_$LT$rustls..client..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h1f3a9ef687478a68E* .text.unlikely._ZN151_$LT$rustls..client..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h1f3a9ef687478a68E*
+    .text._ZN151_$LT$rustls..client..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h551c2fcdb9398c0fE* .text.hot._ZN151_$LT$rustls..client..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h551c2fcdb9398c0fE* .text.unlikely._ZN151_$LT$rustls..client..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h551c2fcdb9398c0fE*
+    .text._ZN151_$LT$rustls..server..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17ha1fa35b90684dd8bE* .text.hot._ZN151_$LT$rustls..server..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17ha1fa35b90684dd8bE* .text.unlikely._ZN151_$LT$rustls..server..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$10into_owned17ha1fa35b90684dd8bE*
+    .text._ZN151_$LT$rustls..server..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17had9984b6382a4a20E* .text.hot._ZN151_$LT$rustls..server..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17had9984b6382a4a20E* .text.unlikely._ZN151_$LT$rustls..server..tls13..ExpectCertificateVerify$u20$as$u20$rustls..common_state..State$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$6handle17had9984b6382a4a20E*
+    .text._ZN152_$LT$rustls..client..tls13..ExpectCertificateRequest$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h33bb6e0fa81c3d79E* .text.hot._ZN152_$LT$rustls..client..tls13..ExpectCertificateRequest$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h33bb6e0fa81c3d79E* .text.unlikely._ZN152_$LT$rustls..client..tls13..ExpectCertificateRequest$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h33bb6e0fa81c3d79E*
+    .text._ZN153_$LT$rustls..client..tls13..ExpectEncryptedExtensions$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h7cf2c4a70a951cc9E* .text.hot._ZN153_$LT$rustls..client..tls13..ExpectEncryptedExtensions$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h7cf2c4a70a951cc9E* .text.unlikely._ZN153_$LT$rustls..client..tls13..ExpectEncryptedExtensions$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h7cf2c4a70a951cc9E*
+    .text._ZN153_$LT$rustls..client..tls13..ExpectEncryptedExtensions$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h610ca1fd5aab43eaE* .text.hot._ZN153_$LT$rustls..client..tls13..ExpectEncryptedExtensions$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h610ca1fd5aab43eaE* .text.unlikely._ZN153_$LT$rustls..client..tls13..ExpectEncryptedExtensions$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h610ca1fd5aab43eaE*
+    .text._ZN154_$LT$rustls..client..tls13..ExpectCertificateOrCertReq$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h15869e230f167174E* .text.hot._ZN154_$LT$rustls..client..tls13..ExpectCertificateOrCertReq$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h15869e230f167174E* .text.unlikely._ZN154_$LT$rustls..client..tls13..ExpectCertificateOrCertReq$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10into_owned17h15869e230f167174E*
+    .text._ZN154_$LT$rustls..client..tls13..ExpectCertificateOrCertReq$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h58a4ee69e0e8ff4cE* .text.hot._ZN154_$LT$rustls..client..tls13..ExpectCertificateOrCertReq$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h58a4ee69e0e8ff4cE* .text.unlikely._ZN154_$LT$rustls..client..tls13..ExpectCertificateOrCertReq$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17h58a4ee69e0e8ff4cE*
+    .text._ZN161_$LT$rustls..client..hs..ExpectServerHelloOrHelloRetryRequest$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17hc04ca768ea1fd92aE* .text.hot._ZN161_$LT$rustls..client..hs..ExpectServerHelloOrHelloRetryRequest$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17hc04ca768ea1fd92aE* .text.unlikely._ZN161_$LT$rustls..client..hs..ExpectServerHelloOrHelloRetryRequest$u20$as$u20$rustls..common_state..State$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$6handle17hc04ca768ea1fd92aE*
+    .text._ZN163_$LT$$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$..deserialize_map..MA$u20$as$u20$serde_core..de..MapAccess$GT$13next_key_seed17hcd48b25ac743007eE* .text.hot._ZN163_$LT$$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$..deserialize_map..MA$u20$as$u20$serde_core..de..MapAccess$GT$13next_key_seed17hcd48b25ac743007eE* .text.unlikely._ZN163_$LT$$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$..deserialize_map..MA$u20$as$u20$serde_core..de..MapAccess$GT$13next_key_seed17hcd48b25ac743007eE*
+    .text._ZN16rustls_pki_types11TrustAnchor8to_owned17h2a049ffaf31e0b82E* .text.hot._ZN16rustls_pki_types11TrustAnchor8to_owned17h2a049ffaf31e0b82E* .text.unlikely._ZN16rustls_pki_types11TrustAnchor8to_owned17h2a049ffaf31e0b82E*
+    .text._ZN16rustls_pki_types11server_name7DnsName8to_owned17hffdf1da3398ca287E* .text.hot._ZN16rustls_pki_types11server_name7DnsName8to_owned17hffdf1da3398ca287E* .text.unlikely._ZN16rustls_pki_types11server_name7DnsName8to_owned17hffdf1da3398ca287E*
+    .text._ZN16rustls_pki_types11server_name8validate17hb297dbce90751dd8E* .text.hot._ZN16rustls_pki_types11server_name8validate17hb297dbce90751dd8E* .text.unlikely._ZN16rustls_pki_types11server_name8validate17hb297dbce90751dd8E*
+    .text._ZN16rustls_pki_types13PrivateKeyDer9clone_key17hddf6e4dc432e61e0E* .text.hot._ZN16rustls_pki_types13PrivateKeyDer9clone_key17hddf6e4dc432e61e0E* .text.unlikely._ZN16rustls_pki_types13PrivateKeyDer9clone_key17hddf6e4dc432e61e0E*
+    .text._ZN16rustls_pki_types3pem4read17h222db69bed812745E* .text.hot._ZN16rustls_pki_types3pem4read17h222db69bed812745E* .text.unlikely._ZN16rustls_pki_types3pem4read17h222db69bed812745E*
+    .text._ZN171_$LT$$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$..collect_str..Adapter$LT$W$C$F$GT$$u20$as$u20$core..fmt..Write$GT$9write_str17hc194d11fa042f2afE* .text.hot._ZN171_$LT$$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$..collect_str..Adapter$LT$W$C$F$GT$$u20$as$u20$core..fmt..Write$GT$9write_str17hc194d11fa042f2afE* .text.unlikely._ZN171_$LT$$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$..collect_str..Adapter$LT$W$C$F$GT$$u20$as$u20$core..fmt..Write$GT$9write_str17hc194d11fa042f2afE*
+    .text._ZN171_$LT$$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$..collect_str..Adapter$LT$W$C$F$GT$$u20$as$u20$core..fmt..Write$GT$9write_str17hcabd1c24e5080f4fE* .text.hot._ZN171_$LT$$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$..collect_str..Adapter$LT$W$C$F$GT$$u20$as$u20$core..fmt..Write$GT$9write_str17hcabd1c24e5080f4fE* .text.unlikely._ZN171_$LT$$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$..collect_str..Adapter$LT$W$C$F$GT$$u20$as$u20$core..fmt..Write$GT$9write_str17hcabd1c24e5080f4fE*
+    .text._ZN17crossbeam_channel5waker9SyncWaker6notify17h3ece092f6f6bda44E* .text.hot._ZN17crossbeam_channel5waker9SyncWaker6notify17h3ece092f6f6bda44E* .text.unlikely._ZN17crossbeam_channel5waker9SyncWaker6notify17h3ece092f6f6bda44E*
+    .text._ZN17crossbeam_channel5waker9SyncWaker8register17h5f1eb46dfb2355c2E* .text.hot._ZN17crossbeam_channel5waker9SyncWaker8register17h5f1eb46dfb2355c2E* .text.unlikely._ZN17crossbeam_channel5waker9SyncWaker8register17h5f1eb46dfb2355c2E*
+    .text._ZN17crossbeam_channel7context7Context3new17h3e3eed2b1c97368eE* .text.hot._ZN17crossbeam_channel7context7Context3new17h3e3eed2b1c97368eE* .text.unlikely._ZN17crossbeam_channel7context7Context3new17h3e3eed2b1c97368eE*
+    .text._ZN17crossbeam_channel7flavors5array16Channel$LT$T$GT$10start_recv17h6e5453fbac6bc7e0E* .text.hot._ZN17crossbeam_channel7flavors5array16Channel$LT$T$GT$10start_recv17h6e5453fbac6bc7e0E* .text.unlikely._ZN17crossbeam_channel7flavors5array16Channel$LT$T$GT$10start_recv17h6e5453fbac6bc7e0E*
+    .text._ZN17crossbeam_channel7flavors5array16Channel$LT$T$GT$10start_send17h986361cbd2b1bf4cE* .text.hot._ZN17crossbeam_channel7flavors5array16Channel$LT$T$GT$10start_send17h986361cbd2b1bf4cE* .text.unlikely._ZN17crossbeam_channel7flavors5array16Channel$LT$T$GT$10start_send17h986361cbd2b1bf4cE*
+    .text._ZN17crossbeam_channel7flavors5array16Channel$LT$T$GT$4recv28_$u7b$$u7b$closure$u7d$$u7d$17h5296e7927d840509E* .text.hot._ZN17crossbeam_channel7flavors5array16Channel$LT$T$GT$4recv28_$u7b$$u7b$closure$u7d$$u7d$17h5296e7927d840509E* .text.unlikely._ZN17crossbeam_channel7flavors5array16Channel$LT$T$GT$4recv28_$u7b$$u7b$closure$u7d$$u7d$17h5296e7927d840509E*
+    .text._ZN17prometheus_client7metrics6family23Family$LT$S$C$M$C$C$GT$13get_or_create17h643976439d90dc3aE* .text.hot._ZN17prometheus_client7metrics6family23Family$LT$S$C$M$C$C$GT$13get_or_create17h643976439d90dc3aE* .text.unlikely._ZN17prometheus_client7metrics6family23Family$LT$S$C$M$C$C$GT$13get_or_create17h643976439d90dc3aE*
+    .text._ZN17prometheus_client8registry10Descriptor3new17hd60b6f5b3d38eb97E* .text.hot._ZN17prometheus_client8registry10Descriptor3new17hd60b6f5b3d38eb97E* .text.unlikely._ZN17prometheus_client8registry10Descriptor3new17hd60b6f5b3d38eb97E*
+    .text._ZN17prometheus_client8registry8Registry13priv_register17h3b27ef8f3b9adcdbE* .text.hot._ZN17prometheus_client8registry8Registry13priv_register17h3b27ef8f3b9adcdbE* .text.unlikely._ZN17prometheus_client8registry8Registry13priv_register17h3b27ef8f3b9adcdbE*
+    .text._ZN17prometheus_client8registry8Registry13priv_register17hff474d7646873296E* .text.hot._ZN17prometheus_client8registry8Registry13priv_register17hff474d7646873296E* .text.unlikely._ZN17prometheus_client8registry8Registry13priv_register17hff474d7646873296E*
+    .text._ZN18tracing_subscriber5layer5Layer13event_enabled17h4ac04efdd9917d38E* .text.hot._ZN18tracing_subscriber5layer5Layer13event_enabled17h4ac04efdd9917d38E* .text.unlikely._ZN18tracing_subscriber5layer5Layer13event_enabled17h4ac04efdd9917d38E*
+    .text._ZN18tracing_subscriber5layer5Layer14max_level_hint17h4439d5adfb4d40f8E* .text.hot._ZN18tracing_subscriber5layer5Layer14max_level_hint17h4439d5adfb4d40f8E* .text.unlikely._ZN18tracing_subscriber5layer5Layer14max_level_hint17h4439d5adfb4d40f8E*
+    .text._ZN18tracing_subscriber5layer5Layer17register_callsite17h1c36ba513ddf1249E* .text.hot._ZN18tracing_subscriber5layer5Layer17register_callsite17h1c36ba513ddf1249E* .text.unlikely._ZN18tracing_subscriber5layer5Layer17register_callsite17h1c36ba513ddf1249E*
+    .text._ZN18tracing_subscriber5layer5Layer8on_layer17h4bf6398cb526fbfcE* .text.hot._ZN18tracing_subscriber5layer5Layer8on_layer17h4bf6398cb526fbfcE* .text.unlikely._ZN18tracing_subscriber5layer5Layer8on_layer17h4bf6398cb526fbfcE*
+    .text._ZN18tracing_subscriber6filter9directive74DirectiveSet$LT$tracing_subscriber..filter..directive..StaticDirective$GT$7enabled17h3e0fc3d96618e50cE* .text.hot._ZN18tracing_subscriber6filter9directive74DirectiveSet$LT$tracing_subscriber..filter..directive..StaticDirective$GT$7enabled17h3e0fc3d96618e50cE* .text.unlikely._ZN18tracing_subscriber6filter9directive74DirectiveSet$LT$tracing_subscriber..filter..directive..StaticDirective$GT$7enabled17h3e0fc3d96618e50cE*
+    .text._ZN20signal_hook_registry7vec_map19VecMap$LT$K$C$V$GT$6insert17h39b17f7bf7901023E* .text.hot._ZN20signal_hook_registry7vec_map19VecMap$LT$K$C$V$GT$6insert17h39b17f7bf7901023E* .text.unlikely._ZN20signal_hook_registry7vec_map19VecMap$LT$K$C$V$GT$6insert17h39b17f7bf7901023E*
+    .text._ZN2h25codec11framed_read12FrameDecoder3new17hfc4feccaeb36245bE* .text.hot._ZN2h25codec11framed_read12FrameDecoder3new17hfc4feccaeb36245bE* .text.unlikely._ZN2h25codec11framed_read12FrameDecoder3new17hfc4feccaeb36245bE*
+    .text._ZN2h25codec18Codec$LT$T$C$B$GT$24with_max_recv_frame_size17hab16f0701da86203E* .text.hot._ZN2h25codec18Codec$LT$T$C$B$GT$24with_max_recv_frame_size17hab16f0701da86203E* .text.unlikely._ZN2h25codec18Codec$LT$T$C$B$GT$24with_max_recv_frame_size17hab16f0701da86203E*
+    .text._ZN2h25codec18Codec$LT$T$C$B$GT$8shutdown17h03cd4a4243fc3f58E* .text.hot._ZN2h25codec18Codec$LT$T$C$B$GT$8shutdown17h03cd4a4243fc3f58E* .text.unlikely._ZN2h25codec18Codec$LT$T$C$B$GT$8shutdown17h03cd4a4243fc3f58E*
+    .text._ZN2h25frame7go_away6GoAway6encode17hd8b558476906a0e8E* .text.hot._ZN2h25frame7go_away6GoAway6encode17hd8b558476906a0e8E* .text.unlikely._ZN2h25frame7go_away6GoAway6encode17hd8b558476906a0e8E*
+    .text._ZN2h25frame8settings8Settings6encode17h74aa90489361d4a1E* .text.hot._ZN2h25frame8settings8Settings6encode17h74aa90489361d4a1E* .text.unlikely._ZN2h25frame8settings8Settings6encode17h74aa90489361d4a1E*
+    .text._ZN2h25hpack7decoder7Decoder17try_decode_string17h4f710ffb624ba66fE* .text.hot._ZN2h25hpack7decoder7Decoder17try_decode_string17h4f710ffb624ba66fE* .text.unlikely._ZN2h25hpack7decoder7Decoder17try_decode_string17h4f710ffb624ba66fE*
+    .text._ZN2h25proto10connection22DynConnection$LT$B$GT$14handle_go_away17h17d76dc6544027a7E* .text.hot._ZN2h25proto10connection22DynConnection$LT$B$GT$14handle_go_away17h17d76dc6544027a7E* .text.unlikely._ZN2h25proto10connection22DynConnection$LT$B$GT$14handle_go_away17h17d76dc6544027a7E*
+    .text._ZN2h25proto10connection22DynConnection$LT$B$GT$19handle_poll2_result17hec06b0866646d8a7E* .text.hot._ZN2h25proto10connection22DynConnection$LT$B$GT$19handle_poll2_result17hec06b0866646d8a7E* .text.unlikely._ZN2h25proto10connection22DynConnection$LT$B$GT$19handle_poll2_result17hec06b0866646d8a7E*
+    .text._ZN2h25proto10connection27Connection$LT$T$C$P$C$B$GT$22remote_go_away_if_idle17h799b087d110bf009E* .text.hot._ZN2h25proto10connection27Connection$LT$T$C$P$C$B$GT$22remote_go_away_if_idle17h799b087d110bf009E* .text.unlikely._ZN2h25proto10connection27Connection$LT$T$C$P$C$B$GT$22remote_go_away_if_idle17h799b087d110bf009E*
+    .text._ZN2h25proto7go_away6GoAway11go_away_now17h6a3c14c6e17b301cE* .text.hot._ZN2h25proto7go_away6GoAway11go_away_now17h6a3c14c6e17b301cE* .text.unlikely._ZN2h25proto7go_away6GoAway11go_away_now17h6a3c14c6e17b301cE*
+    .text._ZN2h25proto7go_away6GoAway7go_away17h94c9772d67174d8bE* .text.hot._ZN2h25proto7go_away6GoAway7go_away17h94c9772d67174d8bE* .text.unlikely._ZN2h25proto7go_away6GoAway7go_away17h94c9772d67174d8bE*
+    .text._ZN2h25proto7streams10prioritize10Prioritize11clear_queue17hbde7f7c77517783aE* .text.hot._ZN2h25proto7streams10prioritize10Prioritize11clear_queue17hbde7f7c77517783aE* .text.unlikely._ZN2h25proto7streams10prioritize10Prioritize11clear_queue17hbde7f7c77517783aE*
+    .text._ZN2h25proto7streams10prioritize10Prioritize13schedule_send17h02fe5526caca2efbE* .text.hot._ZN2h25proto7streams10prioritize10Prioritize13schedule_send17h02fe5526caca2efbE* .text.unlikely._ZN2h25proto7streams10prioritize10Prioritize13schedule_send17h02fe5526caca2efbE*
+    .text._ZN2h25proto7streams10prioritize10Prioritize19try_assign_capacity17h2efa3cf3046a5b5cE* .text.hot._ZN2h25proto7streams10prioritize10Prioritize19try_assign_capacity17h2efa3cf3046a5b5cE* .text.unlikely._ZN2h25proto7streams10prioritize10Prioritize19try_assign_capacity17h2efa3cf3046a5b5cE*
+    .text._ZN2h25proto7streams10prioritize10Prioritize25recv_stream_window_update17hf2d33586c7a8ab04E* .text.hot._ZN2h25proto7streams10prioritize10Prioritize25recv_stream_window_update17hf2d33586c7a8ab04E* .text.unlikely._ZN2h25proto7streams10prioritize10Prioritize25recv_stream_window_update17hf2d33586c7a8ab04E*
+    .text._ZN2h25proto7streams10prioritize10Prioritize26assign_connection_capacity17hfabfcf74d805c145E* .text.hot._ZN2h25proto7streams10prioritize10Prioritize26assign_connection_capacity17hfabfcf74d805c145E* .text.unlikely._ZN2h25proto7streams10prioritize10Prioritize26assign_connection_capacity17hfabfcf74d805c145E*
+    .text._ZN2h25proto7streams4recv4Recv10recv_reset17hc6af55f47f876cf6E* .text.hot._ZN2h25proto7streams4recv4Recv10recv_reset17hc6af55f47f876cf6E* .text.unlikely._ZN2h25proto7streams4recv4Recv10recv_reset17hc6af55f47f876cf6E*
+    .text._ZN2h25proto7streams4recv4Recv20apply_local_settings17h37cb7367e002430fE* .text.hot._ZN2h25proto7streams4recv4Recv20apply_local_settings17h37cb7367e002430fE* .text.unlikely._ZN2h25proto7streams4recv4Recv20apply_local_settings17h37cb7367e002430fE*
+    .text._ZN2h25proto7streams4recv4Recv24enqueue_reset_expiration17h822a43c9e0484dc8E* .text.hot._ZN2h25proto7streams4recv4Recv24enqueue_reset_expiration17h822a43c9e0484dc8E* .text.unlikely._ZN2h25proto7streams4recv4Recv24enqueue_reset_expiration17h822a43c9e0484dc8E*
+    .text._ZN2h25proto7streams4send4Send10poll_reset17h41b5015f448fc8e0E* .text.hot._ZN2h25proto7streams4send4Send10poll_reset17h41b5015f448fc8e0E* .text.unlikely._ZN2h25proto7streams4send4Send10poll_reset17h41b5015f448fc8e0E*
+    .text._ZN2h25proto7streams4send4Send13poll_capacity17hcea2fc6e92b6fb82E* .text.hot._ZN2h25proto7streams4send4Send13poll_capacity17hcea2fc6e92b6fb82E* .text.unlikely._ZN2h25proto7streams4send4Send13poll_capacity17hcea2fc6e92b6fb82E*
+    .text._ZN2h25proto7streams4send4Send21apply_remote_settings17h84a7c4375126aefbE* .text.hot._ZN2h25proto7streams4send4Send21apply_remote_settings17h84a7c4375126aefbE* .text.unlikely._ZN2h25proto7streams4send4Send21apply_remote_settings17h84a7c4375126aefbE*
+    .text._ZN2h25proto7streams4send4Send23schedule_implicit_reset17h077089eb1974aa69E* .text.hot._ZN2h25proto7streams4send4Send23schedule_implicit_reset17h077089eb1974aa69E* .text.unlikely._ZN2h25proto7streams4send4Send23schedule_implicit_reset17h077089eb1974aa69E*
+    .text._ZN2h25proto7streams4send4Send29recv_connection_window_update17h7cd4fe2790cb85f0E* .text.hot._ZN2h25proto7streams4send4Send29recv_connection_window_update17h7cd4fe2790cb85f0E* .text.unlikely._ZN2h25proto7streams4send4Send29recv_connection_window_update17h7cd4fe2790cb85f0E*
+    .text._ZN2h25proto7streams5store14Queue$LT$N$GT$3pop17h0de3451ac3422705E* .text.hot._ZN2h25proto7streams5store14Queue$LT$N$GT$3pop17h0de3451ac3422705E* .text.unlikely._ZN2h25proto7streams5store14Queue$LT$N$GT$3pop17h0de3451ac3422705E*
+    .text._ZN2h25proto7streams5store14Queue$LT$N$GT$3pop17h2f68afc770001d28E* .text.hot._ZN2h25proto7streams5store14Queue$LT$N$GT$3pop17h2f68afc770001d28E* .text.unlikely._ZN2h25proto7streams5store14Queue$LT$N$GT$3pop17h2f68afc770001d28E*
+    .text._ZN2h25proto7streams5store5Store8find_mut17h415d4003000f46ffE* .text.hot._ZN2h25proto7streams5store5Store8find_mut17h415d4003000f46ffE* .text.unlikely._ZN2h25proto7streams5store5Store8find_mut17h415d4003000f46ffE*
+    .text._ZN2h25proto7streams6counts6Counts16transition_after17h4e8fa0f3a531e8a0E* .text.hot._ZN2h25proto7streams6counts6Counts16transition_after17h4e8fa0f3a531e8a0E* .text.unlikely._ZN2h25proto7streams6counts6Counts16transition_after17h4e8fa0f3a531e8a0E*
+    .text._ZN2h25proto7streams6stream6Stream9set_reset17ha7712759e84399b0E* .text.hot._ZN2h25proto7streams6stream6Stream9set_reset17ha7712759e84399b0E* .text.unlikely._ZN2h25proto7streams6stream6Stream9set_reset17ha7712759e84399b0E*
+    .text._ZN2h25proto7streams7streams19DynStreams$LT$B$GT$17last_processed_id17hf408616dffd2e37cE* .text.hot._ZN2h25proto7streams7streams19DynStreams$LT$B$GT$17last_processed_id17hf408616dffd2e37cE* .text.unlikely._ZN2h25proto7streams7streams19DynStreams$LT$B$GT$17last_processed_id17hf408616dffd2e37cE*
+    .text._ZN2h25proto7streams7streams19DynStreams$LT$B$GT$8recv_eof17he64a2dfb4e08e4f6E* .text.hot._ZN2h25proto7streams7streams19DynStreams$LT$B$GT$8recv_eof17he64a2dfb4e08e4f6E* .text.unlikely._ZN2h25proto7streams7streams19DynStreams$LT$B$GT$8recv_eof17he64a2dfb4e08e4f6E*
+    .text._ZN2h25proto7streams7streams5Inner3new17heafedb5508e5e53dE* .text.hot._ZN2h25proto7streams7streams5Inner3new17heafedb5508e5e53dE* .text.unlikely._ZN2h25proto7streams7streams5Inner3new17heafedb5508e5e53dE*
+    .text._ZN2h25proto7streams7streams7Actions12clear_queues17hfe1c1225e70a287bE* .text.hot._ZN2h25proto7streams7streams7Actions12clear_queues17hfe1c1225e70a287bE* .text.unlikely._ZN2h25proto7streams7streams7Actions12clear_queues17hfe1c1225e70a287bE*
+    .text._ZN2h26server7Builder9handshake17h46b9e68de65fef48E* .text.hot._ZN2h26server7Builder9handshake17h46b9e68de65fef48E* .text.unlikely._ZN2h26server7Builder9handshake17h46b9e68de65fef48E*
+    .text._ZN36_$LT$R$u20$as$u20$rand_core..Rng$GT$8next_u6417h20eba901c7e13b0aE* .text.hot._ZN36_$LT$R$u20$as$u20$rand_core..Rng$GT$8next_u6417h20eba901c7e13b0aE* .text.unlikely._ZN36_$LT$R$u20$as$u20$rand_core..Rng$GT$8next_u6417h20eba901c7e13b0aE*
+    .text._ZN36_$LT$T$u20$as$u20$core..any..Any$GT$7type_id17h4841a0cad9ad977cE* .text.hot._ZN36_$LT$T$u20$as$u20$core..any..Any$GT$7type_id17h4841a0cad9ad977cE* .text.unlikely._ZN36_$LT$T$u20$as$u20$core..any..Any$GT$7type_id17h4841a0cad9ad977cE*
+    .text._ZN3cel6common5value3Val10as_divider17h1c657e682d9f164cE* .text.hot._ZN3cel6common5value3Val10as_divider17h1c657e682d9f164cE* .text.unlikely._ZN3cel6common5value3Val10as_divider17h1c657e682d9f164cE*
+    .text._ZN3mio3sys4unix5waker5Waker4wake17hcc7a950aab471067E* .text.hot._ZN3mio3sys4unix5waker5Waker4wake17hcc7a950aab471067E* .text.unlikely._ZN3mio3sys4unix5waker5Waker4wake17hcc7a950aab471067E*
+    .text._ZN3nom10combinator13all_consuming28_$u7b$$u7b$closure$u7d$$u7d$17h691a1c0328e666a8E* .text.hot._ZN3nom10combinator13all_consuming28_$u7b$$u7b$closure$u7d$$u7d$17h691a1c0328e666a8E* .text.unlikely._ZN3nom10combinator13all_consuming28_$u7b$$u7b$closure$u7d$$u7d$17h691a1c0328e666a8E*
+    .text._ZN3pem13encode_config17h83b234a79357a9e3E* .text.hot._ZN3pem13encode_config17h83b234a79357a9e3E* .text.unlikely._ZN3pem13encode_config17h83b234a79357a9e3E*
+    .text._ZN3pem3Pem17new_from_captures17h48bf2c9c995dfab2E* .text.hot._ZN3pem3Pem17new_from_captures17h48bf2c9c995dfab2E* .text.unlikely._ZN3pem3Pem17new_from_captures17h48bf2c9c995dfab2E*
+    .text._ZN3pem6parser14parse_captures17h8a7ff9dfb4d5ad35E* .text.hot._ZN3pem6parser14parse_captures17h8a7ff9dfb4d5ad35E* .text.unlikely._ZN3pem6parser14parse_captures17h8a7ff9dfb4d5ad35E*
+    .text._ZN3std2io4Read8read_buf17h6d60b4ed143bb413E* .text.hot._ZN3std2io4Read8read_buf17h6d60b4ed143bb413E* .text.unlikely._ZN3std2io4Read8read_buf17h6d60b4ed143bb413E*
+    .text._ZN3std2io5Write9write_all17h2880ed480abf225fE* .text.hot._ZN3std2io5Write9write_all17h2880ed480abf225fE* .text.unlikely._ZN3std2io5Write9write_all17h2880ed480abf225fE*
+    .text._ZN3std2io5Write9write_all17h93417e9fc8a7a915E* .text.hot._ZN3std2io5Write9write_all17h93417e9fc8a7a915E* .text.unlikely._ZN3std2io5Write9write_all17h93417e9fc8a7a915E*
+    .text._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17h30126df3bc927771E* .text.hot._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17h30126df3bc927771E* .text.unlikely._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17h30126df3bc927771E*
+    .text._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17h65fc3a6794586d27E* .text.hot._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17h65fc3a6794586d27E* .text.unlikely._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17h65fc3a6794586d27E*
+    .text._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17h7d4d18755f02e230E* .text.hot._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17h7d4d18755f02e230E* .text.unlikely._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17h7d4d18755f02e230E*
+    .text._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hcc8c98baf2fcb861E* .text.hot._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hcc8c98baf2fcb861E* .text.unlikely._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hcc8c98baf2fcb861E*
+    .text._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hd92c5072e04659d6E* .text.hot._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hd92c5072e04659d6E* .text.unlikely._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hd92c5072e04659d6E*
+    .text._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hf3cb97e1e1da6c11E* .text.hot._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hf3cb97e1e1da6c11E* .text.unlikely._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hf3cb97e1e1da6c11E*
+    .text._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hfd71073b20ef515cE* .text.hot._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hfd71073b20ef515cE* .text.unlikely._ZN3std3sys12thread_local6native4lazy20Storage$LT$T$C$D$GT$16get_or_init_slow17hfd71073b20ef515cE*
+    .text._ZN3std3sys9backtrace28__rust_begin_short_backtrace17h264b778cae6b9049E* .text.hot._ZN3std3sys9backtrace28__rust_begin_short_backtrace17h264b778cae6b9049E* .text.unlikely._ZN3std3sys9backtrace28__rust_begin_short_backtrace17h264b778cae6b9049E*
+    .text._ZN3std3sys9backtrace28__rust_begin_short_backtrace17h3271e826c0dbaeb7E* .text.hot._ZN3std3sys9backtrace28__rust_begin_short_backtrace17h3271e826c0dbaeb7E* .text.unlikely._ZN3std3sys9backtrace28__rust_begin_short_backtrace17h3271e826c0dbaeb7E*
+    .text._ZN3std3sys9backtrace28__rust_begin_short_backtrace17hdb7cc329b5a6507dE* .text.hot._ZN3std3sys9backtrace28__rust_begin_short_backtrace17hdb7cc329b5a6507dE* .text.unlikely._ZN3std3sys9backtrace28__rust_begin_short_backtrace17hdb7cc329b5a6507dE*
+    .text._ZN3std4sync4mpmc15Sender$LT$T$GT$4send17h966dfac0ce7439c2E* .text.hot._ZN3std4sync4mpmc15Sender$LT$T$GT$4send17h966dfac0ce7439c2E* .text.unlikely._ZN3std4sync4mpmc15Sender$LT$T$GT$4send17h966dfac0ce7439c2E*
+    .text._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h6cce7448fa18011cE* .text.hot._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h6cce7448fa18011cE* .text.unlikely._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h6cce7448fa18011cE*
+    .text._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h7c65eee1c39abd6dE* .text.hot._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h7c65eee1c39abd6dE* .text.unlikely._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h7c65eee1c39abd6dE*
+    .text._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h8010de1c574a6310E* .text.hot._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h8010de1c574a6310E* .text.unlikely._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h8010de1c574a6310E*
+    .text._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h84d4e77230368defE* .text.hot._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h84d4e77230368defE* .text.unlikely._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h84d4e77230368defE*
+    .text._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h8b35339e39c82cc0E* .text.hot._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h8b35339e39c82cc0E* .text.unlikely._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17h8b35339e39c82cc0E*
+    .text._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17haf6319973ad19ca7E* .text.hot._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17haf6319973ad19ca7E* .text.unlikely._ZN3std4sync4once4Once15call_once_force28_$u7b$$u7b$closure$u7d$$u7d$17haf6319973ad19ca7E*
+    .text._ZN3std4sync4once4Once9call_once28_$u7b$$u7b$closure$u7d$$u7d$17h0492f9f84a28bf61E* .text.hot._ZN3std4sync4once4Once9call_once28_$u7b$$u7b$closure$u7d$$u7d$17h0492f9f84a28bf61E* .text.unlikely._ZN3std4sync4once4Once9call_once28_$u7b$$u7b$closure$u7d$$u7d$17h0492f9f84a28bf61E*
+    .text._ZN3std4sync4once4Once9call_once28_$u7b$$u7b$closure$u7d$$u7d$17h49353aa324dbad6fE* .text.hot._ZN3std4sync4once4Once9call_once28_$u7b$$u7b$closure$u7d$$u7d$17h49353aa324dbad6fE* .text.unlikely._ZN3std4sync4once4Once9call_once28_$u7b$$u7b$closure$u7d$$u7d$17h49353aa324dbad6fE*
+    .text._ZN3std4sync4once4Once9call_once28_$u7b$$u7b$closure$u7d$$u7d$17haaf549884190f615E* .text.hot._ZN3std4sync4once4Once9call_once28_$u7b$$u7b$closure$u7d$$u7d$17haaf549884190f615E* .text.unlikely._ZN3std4sync4once4Once9call_once28_$u7b$$u7b$closure$u7d$$u7d$17haaf549884190f615E*
+    .text._ZN3std4sync6poison5mutex14Mutex$LT$T$GT$4lock17h72cddb6e488a69afE* .text.hot._ZN3std4sync6poison5mutex14Mutex$LT$T$GT$4lock17h72cddb6e488a69afE* .text.unlikely._ZN3std4sync6poison5mutex14Mutex$LT$T$GT$4lock17h72cddb6e488a69afE*
+    .text._ZN3std4sync9once_lock17OnceLock$LT$T$GT$10initialize17he3370b67cf1d1be8E* .text.hot._ZN3std4sync9once_lock17OnceLock$LT$T$GT$10initialize17he3370b67cf1d1be8E* .text.unlikely._ZN3std4sync9once_lock17OnceLock$LT$T$GT$10initialize17he3370b67cf1d1be8E*
+    .text._ZN3std6thread5local17LocalKey$LT$T$GT$4with17ha2e9ac6ae8f7ac7aE* .text.hot._ZN3std6thread5local17LocalKey$LT$T$GT$4with17ha2e9ac6ae8f7ac7aE* .text.unlikely._ZN3std6thread5local17LocalKey$LT$T$GT$4with17ha2e9ac6ae8f7ac7aE*
+    .text._ZN42_$LT$$RF$T$u20$as$u20$core..fmt..Debug$GT$3fmt17h44dd480c01f597b5E* .text.hot._ZN42_$LT$$RF$T$u20$as$u20$core..fmt..Debug$GT$3fmt17h44dd480c01f597b5E* .text.unlikely._ZN42_$LT$$RF$T$u20$as$u20$core..fmt..Debug$GT$3fmt17h44dd480c01f597b5E*
+    .text._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h01860a8147e26e7cE* .text.hot._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h01860a8147e26e7cE* .text.unlikely._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h01860a8147e26e7cE*
+    .text._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h048158fe1b879b85E* .text.hot._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h048158fe1b879b85E* .text.unlikely._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h048158fe1b879b85E*
+    .text._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h06bb2c8c3e2db122E* .text.hot._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h06bb2c8c3e2db122E* .text.unlikely._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h06bb2c8c3e2db122E*
+    .text._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h0f60471e87ef9495E* .text.hot._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h0f60471e87ef9495E* .text.unlikely._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h0f60471e87ef9495E*
+    .text._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h2baf3ab62afc036fE* .text.hot._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h2baf3ab62afc036fE* .text.unlikely._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h2baf3ab62afc036fE*
+    .text._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h4c6e8a447eb7b511E* .text.hot._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h4c6e8a447eb7b511E* .text.unlikely._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h4c6e8a447eb7b511E*
+    .text._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h7b1386f64a88060dE* .text.hot._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h7b1386f64a88060dE* .text.unlikely._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17h7b1386f64a88060dE*
+    .text._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17heb90f77c1480d067E* .text.hot._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17heb90f77c1480d067E* .text.unlikely._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display$GT$3fmt17heb90f77c1480d067E*
+    .text._ZN45_$LT$bool$u20$as$u20$webpki..der..FromDer$GT$8from_der17h403e592777fdcfd4E* .text.hot._ZN45_$LT$bool$u20$as$u20$webpki..der..FromDer$GT$8from_der17h403e592777fdcfd4E* .text.unlikely._ZN45_$LT$bool$u20$as$u20$webpki..der..FromDer$GT$8from_der17h403e592777fdcfd4E*
+    .text._ZN4core3fmt5Write9write_fmt17hf017153172808f73E* .text.hot._ZN4core3fmt5Write9write_fmt17hf017153172808f73E* .text.unlikely._ZN4core3fmt5Write9write_fmt17hf017153172808f73E*
+    .text._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h3cdb747315eea961E* .text.hot._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h3cdb747315eea961E* .text.unlikely._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h3cdb747315eea961E*
+    .text._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h40643cc937b4d118E* .text.hot._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h40643cc937b4d118E* .text.unlikely._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h40643cc937b4d118E*
+    .text._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h42867e01a7c07a9fE* .text.hot._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h42867e01a7c07a9fE* .text.unlikely._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h42867e01a7c07a9fE*
+    .text._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h9351c65771c9a4a6E* .text.hot._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h9351c65771c9a4a6E* .text.unlikely._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17h9351c65771c9a4a6E*
+    .text._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17hab536b527fe350ddE* .text.hot._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17hab536b527fe350ddE* .text.unlikely._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17hab536b527fe350ddE*
+    .text._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17hbe0fe2a8b33339bfE* .text.hot._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17hbe0fe2a8b33339bfE* .text.unlikely._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17hbe0fe2a8b33339bfE*
+    .text._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17hd2afb3649848c7d5E* .text.hot._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17hd2afb3649848c7d5E* .text.unlikely._ZN4core3ops8function6FnOnce40call_once$u7b$$u7b$vtable.shim$u7d$$u7d$17hd2afb3649848c7d5E*
+    .text._ZN4core3ops8function6FnOnce9call_once17h23ac17336e5ed5a1E* .text.hot._ZN4core3ops8function6FnOnce9call_once17h23ac17336e5ed5a1E* .text.unlikely._ZN4core3ops8function6FnOnce9call_once17h23ac17336e5ed5a1E*
+    .text._ZN4core3ptr103drop_in_place$LT$a2a_sidecar..transport..body..Watched$LT$a2a_sidecar..inbound..upload..Waiting$GT$$GT$17hc6b9431a6d6f897bE* .text.hot._ZN4core3ptr103drop_in_place$LT$a2a_sidecar..transport..body..Watched$LT$a2a_sidecar..inbound..upload..Waiting$GT$$GT$17hc6b9431a6d6f897bE* .text.unlikely._ZN4core3ptr103drop_in_place$LT$a2a_sidecar..transport..body..Watched$LT$a2a_sidecar..inbound..upload..Waiting$GT$$GT$17hc6b9431a6d6f897bE*
+    .text._ZN4core3ptr103drop_in_place$LT$h2..proto..streams..streams..Streams$LT$bytes..bytes..Bytes$C$h2..client..Peer$GT$$GT$17h665abaa5e5f97c52E* .text.hot._ZN4core3ptr103drop_in_place$LT$h2..proto..streams..streams..Streams$LT$bytes..bytes..Bytes$C$h2..client..Peer$GT$$GT$17h665abaa5e5f97c52E* .text.unlikely._ZN4core3ptr103drop_in_place$LT$h2..proto..streams..streams..Streams$LT$bytes..bytes..Bytes$C$h2..client..Peer$GT$$GT$17h665abaa5e5f97c52E*
+    .text._ZN4core3ptr103drop_in_place$LT$h2..proto..streams..streams..Streams$LT$bytes..bytes..Bytes$C$h2..server..Peer$GT$$GT$17h6fbd698ab6a1fa0eE* .text.hot._ZN4core3ptr103drop_in_place$LT$h2..proto..streams..streams..Streams$LT$bytes..bytes..Bytes$C$h2..server..Peer$GT$$GT$17h6fbd698ab6a1fa0eE* .text.unlikely._ZN4core3ptr103drop_in_place$LT$h2..proto..streams..streams..Streams$LT$bytes..bytes..Bytes$C$h2..server..Peer$GT$$GT$17h6fbd698ab6a1fa0eE*
+    .text._ZN4core3ptr104drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$$GT$17hebca517f3e350494E* .text.hot._ZN4core3ptr104drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$$GT$17hebca517f3e350494E* .text.unlikely._ZN4core3ptr104drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$$GT$17hebca517f3e350494E*
+    .text._ZN4core3ptr104drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..send..$u7b$$u7b$closure$u7d$$u7d$$GT$17h08a67e43d1f51cdeE* .text.hot._ZN4core3ptr104drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..send..$u7b$$u7b$closure$u7d$$u7d$$GT$17h08a67e43d1f51cdeE* .text.unlikely._ZN4core3ptr104drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..send..$u7b$$u7b$closure$u7d$$u7d$$GT$17h08a67e43d1f51cdeE*
+    .text._ZN4core3ptr105drop_in_place$LT$a2a_sidecar..transport..body..Watched$LT$a2a_sidecar..listen..exchange..Exchange$GT$$GT$17hb39abbf10d2ffc95E* .text.hot._ZN4core3ptr105drop_in_place$LT$a2a_sidecar..transport..body..Watched$LT$a2a_sidecar..listen..exchange..Exchange$GT$$GT$17hb39abbf10d2ffc95E* .text.unlikely._ZN4core3ptr105drop_in_place$LT$a2a_sidecar..transport..body..Watched$LT$a2a_sidecar..listen..exchange..Exchange$GT$$GT$17hb39abbf10d2ffc95E*
+    .text._ZN4core3ptr106drop_in_place$LT$a2a_sidecar..transport..body..Watched$LT$a2a_sidecar..outbound..attempt..Download$GT$$GT$17h0ed5e7328270db64E* .text.hot._ZN4core3ptr106drop_in_place$LT$a2a_sidecar..transport..body..Watched$LT$a2a_sidecar..outbound..attempt..Download$GT$$GT$17h0ed5e7328270db64E* .text.unlikely._ZN4core3ptr106drop_in_place$LT$a2a_sidecar..transport..body..Watched$LT$a2a_sidecar..outbound..attempt..Download$GT$$GT$17h0ed5e7328270db64E*
+    .text._ZN4core3ptr106drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$usize$GT$$GT$17h159d7fe407062fdcE* .text.hot._ZN4core3ptr106drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$usize$GT$$GT$17h159d7fe407062fdcE* .text.unlikely._ZN4core3ptr106drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$usize$GT$$GT$17h159d7fe407062fdcE*
+    .text._ZN4core3ptr106drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$usize$GT$$GT$17hd1ac106055f9e825E* .text.hot._ZN4core3ptr106drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$usize$GT$$GT$17hd1ac106055f9e825E* .text.unlikely._ZN4core3ptr106drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$usize$GT$$GT$17hd1ac106055f9e825E*
+    .text._ZN4core3ptr106drop_in_place$LT$indexmap..map..iter..IntoIter$LT$alloc..string..String$C$serde_json..value..Value$GT$$GT$17h6413143212825a9fE* .text.hot._ZN4core3ptr106drop_in_place$LT$indexmap..map..iter..IntoIter$LT$alloc..string..String$C$serde_json..value..Value$GT$$GT$17h6413143212825a9fE* .text.unlikely._ZN4core3ptr106drop_in_place$LT$indexmap..map..iter..IntoIter$LT$alloc..string..String$C$serde_json..value..Value$GT$$GT$17h6413143212825a9fE*
+    .text._ZN4core3ptr108drop_in_place$LT$rustls..conn..ConnectionCommon$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$17h3ad46f842857cb41E* .text.hot._ZN4core3ptr108drop_in_place$LT$rustls..conn..ConnectionCommon$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$17h3ad46f842857cb41E* .text.unlikely._ZN4core3ptr108drop_in_place$LT$rustls..conn..ConnectionCommon$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$17h3ad46f842857cb41E*
+    .text._ZN4core3ptr108drop_in_place$LT$rustls..conn..ConnectionCommon$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$17h2df1edcc93d2b0e4E* .text.hot._ZN4core3ptr108drop_in_place$LT$rustls..conn..ConnectionCommon$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$17h2df1edcc93d2b0e4E* .text.unlikely._ZN4core3ptr108drop_in_place$LT$rustls..conn..ConnectionCommon$LT$rustls..server..server_conn..ServerConnectionData$GT$$GT$17h2df1edcc93d2b0e4E*
+    .text._ZN4core3ptr109drop_in_place$LT$alloc..collections..vec_deque..VecDeque$LT$serde_saphyr..de..key_nodes..PendingEntry$GT$$GT$17hfcc4b78a2f9503dbE* .text.hot._ZN4core3ptr109drop_in_place$LT$alloc..collections..vec_deque..VecDeque$LT$serde_saphyr..de..key_nodes..PendingEntry$GT$$GT$17hfcc4b78a2f9503dbE* .text.unlikely._ZN4core3ptr109drop_in_place$LT$alloc..collections..vec_deque..VecDeque$LT$serde_saphyr..de..key_nodes..PendingEntry$GT$$GT$17hfcc4b78a2f9503dbE*
+    .text._ZN4core3ptr109drop_in_place$LT$alloc..vec..Vec$LT$http..header..map..Bucket$LT$http..header..value..HeaderValue$GT$$GT$$GT$17h0c687571741abe1eE* .text.hot._ZN4core3ptr109drop_in_place$LT$alloc..vec..Vec$LT$http..header..map..Bucket$LT$http..header..value..HeaderValue$GT$$GT$$GT$17h0c687571741abe1eE* .text.unlikely._ZN4core3ptr109drop_in_place$LT$alloc..vec..Vec$LT$http..header..map..Bucket$LT$http..header..value..HeaderValue$GT$$GT$$GT$17h0c687571741abe1eE*
+    .text._ZN4core3ptr109drop_in_place$LT$std..sync..poison..mutex..MutexGuard$LT$tower..retry..budget..tps_budget..Generation$GT$$GT$17h77dcfa1f88e93579E* .text.hot._ZN4core3ptr109drop_in_place$LT$std..sync..poison..mutex..MutexGuard$LT$tower..retry..budget..tps_budget..Generation$GT$$GT$17h77dcfa1f88e93579E* .text.unlikely._ZN4core3ptr109drop_in_place$LT$std..sync..poison..mutex..MutexGuard$LT$tower..retry..budget..tps_budget..Generation$GT$$GT$17h77dcfa1f88e93579E*
+    .text._ZN4core3ptr111drop_in_place$LT$a2a_sidecar..admin..Admin..serve..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h1588370cf9557925E* .text.hot._ZN4core3ptr111drop_in_place$LT$a2a_sidecar..admin..Admin..serve..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h1588370cf9557925E* .text.unlikely._ZN4core3ptr111drop_in_place$LT$a2a_sidecar..admin..Admin..serve..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h1588370cf9557925E*
+    .text._ZN4core3ptr111drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$$LP$u16$C$a2a_sidecar..envelope..address..Agent$RP$$GT$$GT$17h3c114076f4d94b57E* .text.hot._ZN4core3ptr111drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$$LP$u16$C$a2a_sidecar..envelope..address..Agent$RP$$GT$$GT$17h3c114076f4d94b57E* .text.unlikely._ZN4core3ptr111drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$$LP$u16$C$a2a_sidecar..envelope..address..Agent$RP$$GT$$GT$17h3c114076f4d94b57E*
+    .text._ZN4core3ptr112drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$$LP$u16$C$tokio..net..tcp..listener..TcpListener$RP$$GT$$GT$17h816010a174a0bb10E* .text.hot._ZN4core3ptr112drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$$LP$u16$C$tokio..net..tcp..listener..TcpListener$RP$$GT$$GT$17h816010a174a0bb10E* .text.unlikely._ZN4core3ptr112drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$$LP$u16$C$tokio..net..tcp..listener..TcpListener$RP$$GT$$GT$17h816010a174a0bb10E*
+    .text._ZN4core3ptr116drop_in_place$LT$core..option..Option$LT$$LP$granit_parser..parser..Event$C$granit_parser..scanner..Span$RP$$GT$$GT$17h9153ee9f8070eb85E* .text.hot._ZN4core3ptr116drop_in_place$LT$core..option..Option$LT$$LP$granit_parser..parser..Event$C$granit_parser..scanner..Span$RP$$GT$$GT$17h9153ee9f8070eb85E* .text.unlikely._ZN4core3ptr116drop_in_place$LT$core..option..Option$LT$$LP$granit_parser..parser..Event$C$granit_parser..scanner..Span$RP$$GT$$GT$17h9153ee9f8070eb85E*
+    .text._ZN4core3ptr117drop_in_place$LT$h2..server..Handshaking$LT$a2a_sidecar..transport..coalesce..Coalesced$C$bytes..bytes..Bytes$GT$$GT$17h888c7b4ac7096985E* .text.hot._ZN4core3ptr117drop_in_place$LT$h2..server..Handshaking$LT$a2a_sidecar..transport..coalesce..Coalesced$C$bytes..bytes..Bytes$GT$$GT$17h888c7b4ac7096985E* .text.unlikely._ZN4core3ptr117drop_in_place$LT$h2..server..Handshaking$LT$a2a_sidecar..transport..coalesce..Coalesced$C$bytes..bytes..Bytes$GT$$GT$17h888c7b4ac7096985E*
+    .text._ZN4core3ptr120drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$u16$C$alloc..collections..btree..set_val..SetValZST$GT$$GT$17ha2a50d1e612b7e31E* .text.hot._ZN4core3ptr120drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$u16$C$alloc..collections..btree..set_val..SetValZST$GT$$GT$17ha2a50d1e612b7e31E* .text.unlikely._ZN4core3ptr120drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$u16$C$alloc..collections..btree..set_val..SetValZST$GT$$GT$17ha2a50d1e612b7e31E*
+    .text._ZN4core3ptr124drop_in_place$LT$h2..proto..connection..Connection$LT$a2a_sidecar..transport..coalesce..Coalesced$C$h2..client..Peer$GT$$GT$17h6e690c4235b02f52E* .text.hot._ZN4core3ptr124drop_in_place$LT$h2..proto..connection..Connection$LT$a2a_sidecar..transport..coalesce..Coalesced$C$h2..client..Peer$GT$$GT$17h6e690c4235b02f52E* .text.unlikely._ZN4core3ptr124drop_in_place$LT$h2..proto..connection..Connection$LT$a2a_sidecar..transport..coalesce..Coalesced$C$h2..client..Peer$GT$$GT$17h6e690c4235b02f52E*
+    .text._ZN4core3ptr127drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter$LT$clap_builder..util..any_value..AnyValue$GT$$GT$$GT$17h95158f9ffe0f3569E* .text.hot._ZN4core3ptr127drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter$LT$clap_builder..util..any_value..AnyValue$GT$$GT$$GT$17h95158f9ffe0f3569E* .text.unlikely._ZN4core3ptr127drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter$LT$clap_builder..util..any_value..AnyValue$GT$$GT$$GT$17h95158f9ffe0f3569E*
+    .text._ZN4core3ptr128drop_in_place$LT$lock_api..mutex..Mutex$LT$parking_lot..raw_mutex..RawMutex$C$a2a_sidecar..transport..coalesce..Buffered$GT$$GT$17hdd9877a72c078ea7E* .text.hot._ZN4core3ptr128drop_in_place$LT$lock_api..mutex..Mutex$LT$parking_lot..raw_mutex..RawMutex$C$a2a_sidecar..transport..coalesce..Buffered$GT$$GT$17hdd9877a72c078ea7E* .text.unlikely._ZN4core3ptr128drop_in_place$LT$lock_api..mutex..Mutex$LT$parking_lot..raw_mutex..RawMutex$C$a2a_sidecar..transport..coalesce..Buffered$GT$$GT$17hdd9877a72c078ea7E*
+    .text._ZN4core3ptr130drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$alloc..borrow..Cow$LT$str$GT$$GT$$GT$17h848b6e7d669d5f09E* .text.hot._ZN4core3ptr130drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$alloc..borrow..Cow$LT$str$GT$$GT$$GT$17h848b6e7d669d5f09E* .text.unlikely._ZN4core3ptr130drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$alloc..borrow..Cow$LT$str$GT$$GT$$GT$17h848b6e7d669d5f09E*
+    .text._ZN4core3ptr130drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$alloc..borrow..Cow$LT$str$GT$$GT$$GT$17h883dcd0fb944ddb9E* .text.hot._ZN4core3ptr130drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$alloc..borrow..Cow$LT$str$GT$$GT$$GT$17h883dcd0fb944ddb9E* .text.unlikely._ZN4core3ptr130drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..borrow..Cow$LT$str$GT$$C$alloc..borrow..Cow$LT$str$GT$$GT$$GT$17h883dcd0fb944ddb9E*
+    .text._ZN4core3ptr130drop_in_place$LT$tokio..time..timeout..Timeout$LT$h2..server..Handshake$LT$a2a_sidecar..transport..coalesce..Coalesced$GT$$GT$$GT$17h331477851d9bfc67E* .text.hot._ZN4core3ptr130drop_in_place$LT$tokio..time..timeout..Timeout$LT$h2..server..Handshake$LT$a2a_sidecar..transport..coalesce..Coalesced$GT$$GT$$GT$17h331477851d9bfc67E* .text.unlikely._ZN4core3ptr130drop_in_place$LT$tokio..time..timeout..Timeout$LT$h2..server..Handshake$LT$a2a_sidecar..transport..coalesce..Coalesced$GT$$GT$$GT$17h331477851d9bfc67E*
+    .text._ZN4core3ptr131drop_in_place$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$17hbee3447fdf026e4bE* .text.hot._ZN4core3ptr131drop_in_place$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$17hbee3447fdf026e4bE* .text.unlikely._ZN4core3ptr131drop_in_place$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$17hbee3447fdf026e4bE*
+    .text._ZN4core3ptr131drop_in_place$LT$h2..codec..framed_write..Encoder$LT$h2..proto..streams..prioritize..Prioritized$LT$bytes..bytes..Bytes$GT$$GT$$GT$17h7e4d518e1ac66fc1E* .text.hot._ZN4core3ptr131drop_in_place$LT$h2..codec..framed_write..Encoder$LT$h2..proto..streams..prioritize..Prioritized$LT$bytes..bytes..Bytes$GT$$GT$$GT$17h7e4d518e1ac66fc1E* .text.unlikely._ZN4core3ptr131drop_in_place$LT$h2..codec..framed_write..Encoder$LT$h2..proto..streams..prioritize..Prioritized$LT$bytes..bytes..Bytes$GT$$GT$$GT$17h7e4d518e1ac66fc1E*
+    .text._ZN4core3ptr132drop_in_place$LT$alloc..collections..vec_deque..VecDeque$LT$alloc..vec..Vec$LT$serde_saphyr..de..key_nodes..PendingEntry$GT$$GT$$GT$17h3cf662e2f96cf6c2E* .text.hot._ZN4core3ptr132drop_in_place$LT$alloc..collections..vec_deque..VecDeque$LT$alloc..vec..Vec$LT$serde_saphyr..de..key_nodes..PendingEntry$GT$$GT$$GT$17h3cf662e2f96cf6c2E* .text.unlikely._ZN4core3ptr132drop_in_place$LT$alloc..collections..vec_deque..VecDeque$LT$alloc..vec..Vec$LT$serde_saphyr..de..key_nodes..PendingEntry$GT$$GT$$GT$17h3cf662e2f96cf6c2E*
+    .text._ZN4core3ptr133drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h7e088d27cbf6d977E* .text.hot._ZN4core3ptr133drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h7e088d27cbf6d977E* .text.unlikely._ZN4core3ptr133drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h7e088d27cbf6d977E*
+    .text._ZN4core3ptr133drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hf450486e700cb676E* .text.hot._ZN4core3ptr133drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hf450486e700cb676E* .text.unlikely._ZN4core3ptr133drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hf450486e700cb676E*
+    .text._ZN4core3ptr134drop_in_place$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$GT$17hd427f0559f0051f3E* .text.hot._ZN4core3ptr134drop_in_place$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$GT$17hd427f0559f0051f3E* .text.unlikely._ZN4core3ptr134drop_in_place$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$GT$17hd427f0559f0051f3E*
+    .text._ZN4core3ptr134drop_in_place$LT$tokio_util..task..abort_on_drop..AbortOnDropHandle$LT$core..result..Result$LT$$LP$$RP$$C$h2..error..Error$GT$$GT$$GT$17h68ebd92cdeffc905E* .text.hot._ZN4core3ptr134drop_in_place$LT$tokio_util..task..abort_on_drop..AbortOnDropHandle$LT$core..result..Result$LT$$LP$$RP$$C$h2..error..Error$GT$$GT$$GT$17h68ebd92cdeffc905E* .text.unlikely._ZN4core3ptr134drop_in_place$LT$tokio_util..task..abort_on_drop..AbortOnDropHandle$LT$core..result..Result$LT$$LP$$RP$$C$h2..error..Error$GT$$GT$$GT$17h68ebd92cdeffc905E*
+    .text._ZN4core3ptr138drop_in_place$LT$$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$..deserialize_map..MA$GT$17hd7d1e903edf4c82bE* .text.hot._ZN4core3ptr138drop_in_place$LT$$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$..deserialize_map..MA$GT$17hd7d1e903edf4c82bE* .text.unlikely._ZN4core3ptr138drop_in_place$LT$$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$..deserialize_map..MA$GT$17hd7d1e903edf4c82bE*
+    .text._ZN4core3ptr140drop_in_place$LT$tokio_rustls..client..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$17hebcfccf5e4658e45E* .text.hot._ZN4core3ptr140drop_in_place$LT$tokio_rustls..client..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$17hebcfccf5e4658e45E* .text.unlikely._ZN4core3ptr140drop_in_place$LT$tokio_rustls..client..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$17hebcfccf5e4658e45E*
+    .text._ZN4core3ptr140drop_in_place$LT$tokio_rustls..server..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$17h7fc63fe2df24a57dE* .text.hot._ZN4core3ptr140drop_in_place$LT$tokio_rustls..server..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$17h7fc63fe2df24a57dE* .text.unlikely._ZN4core3ptr140drop_in_place$LT$tokio_rustls..server..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$17h7fc63fe2df24a57dE*
+    .text._ZN4core3ptr141drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$$RF$$u5b$u8$u3b$$u20$32$u5d$$C$$RF$a2a_sidecar..envelope..address..Agent$GT$$GT$17hbac15ca7596b0541E* .text.hot._ZN4core3ptr141drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$$RF$$u5b$u8$u3b$$u20$32$u5d$$C$$RF$a2a_sidecar..envelope..address..Agent$GT$$GT$17hbac15ca7596b0541E* .text.unlikely._ZN4core3ptr141drop_in_place$LT$alloc..collections..btree..map..BTreeMap$LT$$RF$$u5b$u8$u3b$$u20$32$u5d$$C$$RF$a2a_sidecar..envelope..address..Agent$GT$$GT$17hbac15ca7596b0541E*
+    .text._ZN4core3ptr145drop_in_place$LT$core..result..Result$LT$core..result..Result$LT$$LP$$RP$$C$h2..error..Error$GT$$C$tokio..runtime..task..error..JoinError$GT$$GT$17h9460caa87b24ece6E* .text.hot._ZN4core3ptr145drop_in_place$LT$core..result..Result$LT$core..result..Result$LT$$LP$$RP$$C$h2..error..Error$GT$$C$tokio..runtime..task..error..JoinError$GT$$GT$17h9460caa87b24ece6E* .text.unlikely._ZN4core3ptr145drop_in_place$LT$core..result..Result$LT$core..result..Result$LT$$LP$$RP$$C$h2..error..Error$GT$$C$tokio..runtime..task..error..JoinError$GT$$GT$17h9460caa87b24ece6E*
+    .text._ZN4core3ptr161drop_in_place$LT$encoding_rs_io..DecodeReaderBytes$LT$serde_saphyr..de..buffered_input..CheckedReader$LT$$RF$$u5b$u8$u5d$$GT$$C$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17h4598aafcf1691307E* .text.hot._ZN4core3ptr161drop_in_place$LT$encoding_rs_io..DecodeReaderBytes$LT$serde_saphyr..de..buffered_input..CheckedReader$LT$$RF$$u5b$u8$u5d$$GT$$C$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17h4598aafcf1691307E* .text.unlikely._ZN4core3ptr161drop_in_place$LT$encoding_rs_io..DecodeReaderBytes$LT$serde_saphyr..de..buffered_input..CheckedReader$LT$$RF$$u5b$u8$u5d$$GT$$C$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17h4598aafcf1691307E*
+    .text._ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$alloc..vec..into_iter..IntoIter$LT$alloc..vec..Vec$LT$clap_builder..util..any_value..AnyValue$GT$$GT$$GT$$GT$17heb44fd6ce229fd5dE* .text.hot._ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$alloc..vec..into_iter..IntoIter$LT$alloc..vec..Vec$LT$clap_builder..util..any_value..AnyValue$GT$$GT$$GT$$GT$17heb44fd6ce229fd5dE* .text.unlikely._ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$alloc..vec..into_iter..IntoIter$LT$alloc..vec..Vec$LT$clap_builder..util..any_value..AnyValue$GT$$GT$$GT$$GT$17heb44fd6ce229fd5dE*
+    .text._ZN4core3ptr178drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$alloc..vec..into_iter..IntoIter$LT$core..option..Option$LT$clap_builder..builder..styled_str..StyledStr$GT$$GT$$GT$$GT$17h00bed79d281c69deE* .text.hot._ZN4core3ptr178drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$alloc..vec..into_iter..IntoIter$LT$core..option..Option$LT$clap_builder..builder..styled_str..StyledStr$GT$$GT$$GT$$GT$17h00bed79d281c69deE* .text.unlikely._ZN4core3ptr178drop_in_place$LT$core..iter..adapters..flatten..Flatten$LT$alloc..vec..into_iter..IntoIter$LT$core..option..Option$LT$clap_builder..builder..styled_str..StyledStr$GT$$GT$$GT$$GT$17h00bed79d281c69deE*
+    .text._ZN4core3ptr181drop_in_place$LT$core..result..Result$LT$$LP$http..request..Request$LT$h2..share..RecvStream$GT$$C$h2..server..SendResponse$LT$bytes..bytes..Bytes$GT$$RP$$C$h2..error..Error$GT$$GT$17h41c4e921dd8259b7E* .text.hot._ZN4core3ptr181drop_in_place$LT$core..result..Result$LT$$LP$http..request..Request$LT$h2..share..RecvStream$GT$$C$h2..server..SendResponse$LT$bytes..bytes..Bytes$GT$$RP$$C$h2..error..Error$GT$$GT$17h41c4e921dd8259b7E* .text.unlikely._ZN4core3ptr181drop_in_place$LT$core..result..Result$LT$$LP$http..request..Request$LT$h2..share..RecvStream$GT$$C$h2..server..SendResponse$LT$bytes..bytes..Bytes$GT$$RP$$C$h2..error..Error$GT$$GT$17h41c4e921dd8259b7E*
+    .text._ZN4core3ptr182drop_in_place$LT$granit_parser..input..buffered..FallibleBufferedInput$LT$serde_saphyr..de..buffered_input..ChunkedChars$LT$alloc..boxed..Box$LT$dyn$u20$std..io..Read$GT$$GT$$GT$$GT$17h4e40819c04c46250E* .text.hot._ZN4core3ptr182drop_in_place$LT$granit_parser..input..buffered..FallibleBufferedInput$LT$serde_saphyr..de..buffered_input..ChunkedChars$LT$alloc..boxed..Box$LT$dyn$u20$std..io..Read$GT$$GT$$GT$$GT$17h4e40819c04c46250E* .text.unlikely._ZN4core3ptr182drop_in_place$LT$granit_parser..input..buffered..FallibleBufferedInput$LT$serde_saphyr..de..buffered_input..ChunkedChars$LT$alloc..boxed..Box$LT$dyn$u20$std..io..Read$GT$$GT$$GT$$GT$17h4e40819c04c46250E*
+    .text._ZN4core3ptr185drop_in_place$LT$a2a_sidecar..transport..http2_client..Pool..connect$LT$a2a_sidecar..outbound..instance..Instance..open..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h64f29ac8ed6926e3E* .text.hot._ZN4core3ptr185drop_in_place$LT$a2a_sidecar..transport..http2_client..Pool..connect$LT$a2a_sidecar..outbound..instance..Instance..open..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h64f29ac8ed6926e3E* .text.unlikely._ZN4core3ptr185drop_in_place$LT$a2a_sidecar..transport..http2_client..Pool..connect$LT$a2a_sidecar..outbound..instance..Instance..open..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h64f29ac8ed6926e3E*
+    .text._ZN4core3ptr190drop_in_place$LT$hyper..client..dispatch..Sender$LT$http..request..Request$LT$a2a_sidecar..transport..body..Body$GT$$C$http..response..Response$LT$hyper..body..incoming..Incoming$GT$$GT$$GT$17hb32f20f78cabea6eE* .text.hot._ZN4core3ptr190drop_in_place$LT$hyper..client..dispatch..Sender$LT$http..request..Request$LT$a2a_sidecar..transport..body..Body$GT$$C$http..response..Response$LT$hyper..body..incoming..Incoming$GT$$GT$$GT$17hb32f20f78cabea6eE* .text.unlikely._ZN4core3ptr190drop_in_place$LT$hyper..client..dispatch..Sender$LT$http..request..Request$LT$a2a_sidecar..transport..body..Body$GT$$C$http..response..Response$LT$hyper..body..incoming..Incoming$GT$$GT$$GT$17hb32f20f78cabea6eE*
+    .text._ZN4core3ptr191drop_in_place$LT$hyper..proto..h1..conn..Conn$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..socket..Listening$GT$$C$bytes..bytes..Bytes$C$hyper..proto..h1..role..Client$GT$$GT$17h511953ad833bbb79E* .text.hot._ZN4core3ptr191drop_in_place$LT$hyper..proto..h1..conn..Conn$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..socket..Listening$GT$$C$bytes..bytes..Bytes$C$hyper..proto..h1..role..Client$GT$$GT$17h511953ad833bbb79E* .text.unlikely._ZN4core3ptr191drop_in_place$LT$hyper..proto..h1..conn..Conn$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..socket..Listening$GT$$C$bytes..bytes..Bytes$C$hyper..proto..h1..role..Client$GT$$GT$17h511953ad833bbb79E*
+    .text._ZN4core3ptr192drop_in_place$LT$hyper..client..dispatch..Receiver$LT$http..request..Request$LT$a2a_sidecar..transport..body..Body$GT$$C$http..response..Response$LT$hyper..body..incoming..Incoming$GT$$GT$$GT$17hfdcf97c8dd215030E* .text.hot._ZN4core3ptr192drop_in_place$LT$hyper..client..dispatch..Receiver$LT$http..request..Request$LT$a2a_sidecar..transport..body..Body$GT$$C$http..response..Response$LT$hyper..body..incoming..Incoming$GT$$GT$$GT$17hfdcf97c8dd215030E* .text.unlikely._ZN4core3ptr192drop_in_place$LT$hyper..client..dispatch..Receiver$LT$http..request..Request$LT$a2a_sidecar..transport..body..Body$GT$$C$http..response..Response$LT$hyper..body..incoming..Incoming$GT$$GT$$GT$17hfdcf97c8dd215030E*
+    .text._ZN4core3ptr193drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$alloc..boxed..Box$LT$dyn$u20$core..ops..function..FnOnce$LT$$LP$$RP$$GT$$u2b$Output$u20$$u3d$$u20$$LP$$RP$$u2b$core..marker..Send$GT$$GT$$GT$17h9904248012e6d334E* .text.hot._ZN4core3ptr193drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$alloc..boxed..Box$LT$dyn$u20$core..ops..function..FnOnce$LT$$LP$$RP$$GT$$u2b$Output$u20$$u3d$$u20$$LP$$RP$$u2b$core..marker..Send$GT$$GT$$GT$17h9904248012e6d334E* .text.unlikely._ZN4core3ptr193drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$alloc..boxed..Box$LT$dyn$u20$core..ops..function..FnOnce$LT$$LP$$RP$$GT$$u2b$Output$u20$$u3d$$u20$$LP$$RP$$u2b$core..marker..Send$GT$$GT$$GT$17h9904248012e6d334E*
+    .text._ZN4core3ptr193drop_in_place$LT$tokio_rustls..common..handshake..MidHandshake$LT$tokio_rustls..client..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$$GT$17h87c16c17dc221fa0E* .text.hot._ZN4core3ptr193drop_in_place$LT$tokio_rustls..common..handshake..MidHandshake$LT$tokio_rustls..client..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$$GT$17h87c16c17dc221fa0E* .text.unlikely._ZN4core3ptr193drop_in_place$LT$tokio_rustls..common..handshake..MidHandshake$LT$tokio_rustls..client..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$$GT$17h87c16c17dc221fa0E*
+    .text._ZN4core3ptr193drop_in_place$LT$tokio_rustls..common..handshake..MidHandshake$LT$tokio_rustls..server..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$$GT$17h7c5b2998acd3cfb7E* .text.hot._ZN4core3ptr193drop_in_place$LT$tokio_rustls..common..handshake..MidHandshake$LT$tokio_rustls..server..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$$GT$17h7c5b2998acd3cfb7E* .text.unlikely._ZN4core3ptr193drop_in_place$LT$tokio_rustls..common..handshake..MidHandshake$LT$tokio_rustls..server..TlsStream$LT$tokio..io..util..buf_reader..BufReader$LT$tokio..net..tcp..stream..TcpStream$GT$$GT$$GT$$GT$17h7c5b2998acd3cfb7E*
+    .text._ZN4core3ptr202drop_in_place$LT$tokio_util..sync..cancellation_token..CancellationToken..run_until_cancelled$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h60d57d7327c6c3d8E* .text.hot._ZN4core3ptr202drop_in_place$LT$tokio_util..sync..cancellation_token..CancellationToken..run_until_cancelled$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h60d57d7327c6c3d8E* .text.unlikely._ZN4core3ptr202drop_in_place$LT$tokio_util..sync..cancellation_token..CancellationToken..run_until_cancelled$LT$tokio_util..sync..cancellation_token..WaitForCancellationFutureOwned$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h60d57d7327c6c3d8E*
+    .text._ZN4core3ptr204drop_in_place$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..socket..Listening$GT$$C$a2a_sidecar..transport..body..Body$GT$$GT$17hd1ca80bd96fe5c67E* .text.hot._ZN4core3ptr204drop_in_place$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..socket..Listening$GT$$C$a2a_sidecar..transport..body..Body$GT$$GT$17hd1ca80bd96fe5c67E* .text.unlikely._ZN4core3ptr204drop_in_place$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..socket..Listening$GT$$C$a2a_sidecar..transport..body..Body$GT$$GT$17hd1ca80bd96fe5c67E*
+    .text._ZN4core3ptr216drop_in_place$LT$a2a_sidecar..store..Store..run$LT$$LP$$RP$$C$a2a_sidecar..delivery..upkeep..$LT$impl$u20$a2a_sidecar..delivery..Delivery$GT$..keep_up..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hfbf25939f3c91460E* .text.hot._ZN4core3ptr216drop_in_place$LT$a2a_sidecar..store..Store..run$LT$$LP$$RP$$C$a2a_sidecar..delivery..upkeep..$LT$impl$u20$a2a_sidecar..delivery..Delivery$GT$..keep_up..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hfbf25939f3c91460E* .text.unlikely._ZN4core3ptr216drop_in_place$LT$a2a_sidecar..store..Store..run$LT$$LP$$RP$$C$a2a_sidecar..delivery..upkeep..$LT$impl$u20$a2a_sidecar..delivery..Delivery$GT$..keep_up..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hfbf25939f3c91460E*
+    .text._ZN4core3ptr223drop_in_place$LT$h2..codec..framed_read..FramedRead$LT$h2..codec..framed_write..FramedWrite$LT$a2a_sidecar..transport..coalesce..Coalesced$C$h2..proto..streams..prioritize..Prioritized$LT$bytes..bytes..Bytes$GT$$GT$$GT$$GT$17h237f31ee5d36de20E* .text.hot._ZN4core3ptr223drop_in_place$LT$h2..codec..framed_read..FramedRead$LT$h2..codec..framed_write..FramedWrite$LT$a2a_sidecar..transport..coalesce..Coalesced$C$h2..proto..streams..prioritize..Prioritized$LT$bytes..bytes..Bytes$GT$$GT$$GT$$GT$17h237f31ee5d36de20E* .text.unlikely._ZN4core3ptr223drop_in_place$LT$h2..codec..framed_read..FramedRead$LT$h2..codec..framed_write..FramedWrite$LT$a2a_sidecar..transport..coalesce..Coalesced$C$h2..proto..streams..prioritize..Prioritized$LT$bytes..bytes..Bytes$GT$$GT$$GT$$GT$17h237f31ee5d36de20E*
+    .text._ZN4core3ptr235drop_in_place$LT$alloc..boxed..Box$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http2_server..answer..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$$GT$17h38f9f22b9f39ac42E* .text.hot._ZN4core3ptr235drop_in_place$LT$alloc..boxed..Box$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http2_server..answer..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$$GT$17h38f9f22b9f39ac42E* .text.unlikely._ZN4core3ptr235drop_in_place$LT$alloc..boxed..Box$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http2_server..answer..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$$GT$17h38f9f22b9f39ac42E*
+    .text._ZN4core3ptr247drop_in_place$LT$tokio..sync..mpsc..unbounded..UnboundedReceiver$LT$hyper..client..dispatch..Envelope$LT$http..request..Request$LT$a2a_sidecar..transport..body..Body$GT$$C$http..response..Response$LT$hyper..body..incoming..Incoming$GT$$GT$$GT$$GT$17h05791516d6f80552E* .text.hot._ZN4core3ptr247drop_in_place$LT$tokio..sync..mpsc..unbounded..UnboundedReceiver$LT$hyper..client..dispatch..Envelope$LT$http..request..Request$LT$a2a_sidecar..transport..body..Body$GT$$C$http..response..Response$LT$hyper..body..incoming..Incoming$GT$$GT$$GT$$GT$17h05791516d6f80552E* .text.unlikely._ZN4core3ptr247drop_in_place$LT$tokio..sync..mpsc..unbounded..UnboundedReceiver$LT$hyper..client..dispatch..Envelope$LT$http..request..Request$LT$a2a_sidecar..transport..body..Body$GT$$C$http..response..Response$LT$hyper..body..incoming..Incoming$GT$$GT$$GT$$GT$17h05791516d6f80552E*
+    .text._ZN4core3ptr249drop_in_place$LT$a2a_sidecar..transport..greeting..respond$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$LT$i32$GT$$GT$17h5ee6dd2e8f5ca0fbE* .text.hot._ZN4core3ptr249drop_in_place$LT$a2a_sidecar..transport..greeting..respond$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$LT$i32$GT$$GT$17h5ee6dd2e8f5ca0fbE* .text.unlikely._ZN4core3ptr249drop_in_place$LT$a2a_sidecar..transport..greeting..respond$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$LT$i32$GT$$GT$17h5ee6dd2e8f5ca0fbE*
+    .text._ZN4core3ptr249drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h8980e5653c314e1fE* .text.hot._ZN4core3ptr249drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h8980e5653c314e1fE* .text.unlikely._ZN4core3ptr249drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h8980e5653c314e1fE*
+    .text._ZN4core3ptr249drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17heec69c89ad45fc01E* .text.hot._ZN4core3ptr249drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17heec69c89ad45fc01E* .text.unlikely._ZN4core3ptr249drop_in_place$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17heec69c89ad45fc01E*
+    .text._ZN4core3ptr251drop_in_place$LT$a2a_sidecar..store..Store..insist$LT$$LP$$RP$$C$a2a_sidecar..workflow..upkeep..$LT$impl$u20$a2a_sidecar..workflow..Workflows$GT$..keep_time..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h47df81bd94faabc0E* .text.hot._ZN4core3ptr251drop_in_place$LT$a2a_sidecar..store..Store..insist$LT$$LP$$RP$$C$a2a_sidecar..workflow..upkeep..$LT$impl$u20$a2a_sidecar..workflow..Workflows$GT$..keep_time..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h47df81bd94faabc0E* .text.unlikely._ZN4core3ptr251drop_in_place$LT$a2a_sidecar..store..Store..insist$LT$$LP$$RP$$C$a2a_sidecar..workflow..upkeep..$LT$impl$u20$a2a_sidecar..workflow..Workflows$GT$..keep_time..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h47df81bd94faabc0E*
+    .text._ZN4core3ptr268drop_in_place$LT$a2a_sidecar..transport..http2_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http2$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h532a0f4d9a3d4ae2E* .text.hot._ZN4core3ptr268drop_in_place$LT$a2a_sidecar..transport..http2_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http2$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h532a0f4d9a3d4ae2E* .text.unlikely._ZN4core3ptr268drop_in_place$LT$a2a_sidecar..transport..http2_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http2$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h532a0f4d9a3d4ae2E*
+    .text._ZN4core3ptr272drop_in_place$LT$a2a_sidecar..transport..http2_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http2_for$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h60d30efcd3601640E* .text.hot._ZN4core3ptr272drop_in_place$LT$a2a_sidecar..transport..http2_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http2_for$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h60d30efcd3601640E* .text.unlikely._ZN4core3ptr272drop_in_place$LT$a2a_sidecar..transport..http2_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http2_for$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h60d30efcd3601640E*
+    .text._ZN4core3ptr274drop_in_place$LT$alloc..boxed..Box$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$$GT$17h40aee40fd09eb827E* .text.hot._ZN4core3ptr274drop_in_place$LT$alloc..boxed..Box$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$$GT$17h40aee40fd09eb827E* .text.unlikely._ZN4core3ptr274drop_in_place$LT$alloc..boxed..Box$LT$tokio..runtime..task..core..Cell$LT$a2a_sidecar..transport..http2_client..Connection..open..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$$GT$17h40aee40fd09eb827E*
+    .text._ZN4core3ptr301drop_in_place$LT$a2a_sidecar..transport..http2_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http2_for$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hd1ccedbd4acc6d1fE* .text.hot._ZN4core3ptr301drop_in_place$LT$a2a_sidecar..transport..http2_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http2_for$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hd1ccedbd4acc6d1fE* .text.unlikely._ZN4core3ptr301drop_in_place$LT$a2a_sidecar..transport..http2_server..$LT$impl$u20$a2a_sidecar..transport..server..Server$GT$..http2_for$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$17hd1ccedbd4acc6d1fE*
+    .text._ZN4core3ptr320drop_in_place$LT$tokio..runtime..task..core..Cell$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..socket..Listening$GT$$C$a2a_sidecar..transport..body..Body$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17hb6b40c5c5b65d33dE* .text.hot._ZN4core3ptr320drop_in_place$LT$tokio..runtime..task..core..Cell$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..socket..Listening$GT$$C$a2a_sidecar..transport..body..Body$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17hb6b40c5c5b65d33dE* .text.unlikely._ZN4core3ptr320drop_in_place$LT$tokio..runtime..task..core..Cell$LT$hyper..client..conn..http1..upgrades..UpgradeableConnection$LT$hyper_util..rt..tokio..TokioIo$LT$a2a_sidecar..transport..socket..Listening$GT$$C$a2a_sidecar..transport..body..Body$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17hb6b40c5c5b65d33dE*
+    .text._ZN4core3ptr32drop_in_place$LT$want..Taker$GT$17hea397c7b0549f35aE* .text.hot._ZN4core3ptr32drop_in_place$LT$want..Taker$GT$17hea397c7b0549f35aE* .text.unlikely._ZN4core3ptr32drop_in_place$LT$want..Taker$GT$17hea397c7b0549f35aE*
+    .text._ZN4core3ptr356drop_in_place$LT$a2a_sidecar..transport..server..handler$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..answer_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h18d41d77a8ba0838E* .text.hot._ZN4core3ptr356drop_in_place$LT$a2a_sidecar..transport..server..handler$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..answer_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h18d41d77a8ba0838E* .text.unlikely._ZN4core3ptr356drop_in_place$LT$a2a_sidecar..transport..server..handler$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..answer_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h18d41d77a8ba0838E*
+    .text._ZN4core3ptr35drop_in_place$LT$http..uri..Uri$GT$17h6711727ea647eb1aE* .text.hot._ZN4core3ptr35drop_in_place$LT$http..uri..Uri$GT$17h6711727ea647eb1aE* .text.unlikely._ZN4core3ptr35drop_in_place$LT$http..uri..Uri$GT$17h6711727ea647eb1aE*
+    .text._ZN4core3ptr37drop_in_place$LT$h2..error..Error$GT$17hcb8c4981ce7f8425E* .text.hot._ZN4core3ptr37drop_in_place$LT$h2..error..Error$GT$17hcb8c4981ce7f8425E* .text.unlikely._ZN4core3ptr37drop_in_place$LT$h2..error..Error$GT$17hcb8c4981ce7f8425E*
+    .text._ZN4core3ptr39drop_in_place$LT$rustls..quic..Quic$GT$17h0e5552e40cce25b1E* .text.hot._ZN4core3ptr39drop_in_place$LT$rustls..quic..Quic$GT$17h0e5552e40cce25b1E* .text.unlikely._ZN4core3ptr39drop_in_place$LT$rustls..quic..Quic$GT$17h0e5552e40cce25b1E*
+    .text._ZN4core3ptr40drop_in_place$LT$rcgen..error..Error$GT$17heb15c1d7e451c980E* .text.hot._ZN4core3ptr40drop_in_place$LT$rcgen..error..Error$GT$17heb15c1d7e451c980E* .text.unlikely._ZN4core3ptr40drop_in_place$LT$rcgen..error..Error$GT$17heb15c1d7e451c980E*
+    .text._ZN4core3ptr418drop_in_place$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_inbound..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17hfa3c63cd11ac61a8E* .text.hot._ZN4core3ptr418drop_in_place$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_inbound..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17hfa3c63cd11ac61a8E* .text.unlikely._ZN4core3ptr418drop_in_place$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_inbound..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$17hfa3c63cd11ac61a8E*
+    .text._ZN4core3ptr41drop_in_place$LT$rustls..error..Error$GT$17hd4efe79afdf5b14fE* .text.hot._ZN4core3ptr41drop_in_place$LT$rustls..error..Error$GT$17hd4efe79afdf5b14fE* .text.unlikely._ZN4core3ptr41drop_in_place$LT$rustls..error..Error$GT$17hd4efe79afdf5b14fE*
+    .text._ZN4core3ptr41drop_in_place$LT$webpki..error..Error$GT$17h1a80446d4ec5dd59E* .text.hot._ZN4core3ptr41drop_in_place$LT$webpki..error..Error$GT$17h1a80446d4ec5dd59E* .text.unlikely._ZN4core3ptr41drop_in_place$LT$webpki..error..Error$GT$17h1a80446d4ec5dd59E*
+    .text._ZN4core3ptr41drop_in_place$LT$webpki..error..Error$GT$17h4a9041be293775a5E* .text.hot._ZN4core3ptr41drop_in_place$LT$webpki..error..Error$GT$17h4a9041be293775a5E* .text.unlikely._ZN4core3ptr41drop_in_place$LT$webpki..error..Error$GT$17h4a9041be293775a5E*
+    .text._ZN4core3ptr42drop_in_place$LT$http..response..Parts$GT$17h800ad5057fb5768cE* .text.hot._ZN4core3ptr42drop_in_place$LT$http..response..Parts$GT$17h800ad5057fb5768cE* .text.unlikely._ZN4core3ptr42drop_in_place$LT$http..response..Parts$GT$17h800ad5057fb5768cE*
+    .text._ZN4core3ptr42drop_in_place$LT$std..io..error..Error$GT$17h84bb6156e7fc53a3E* .text.hot._ZN4core3ptr42drop_in_place$LT$std..io..error..Error$GT$17h84bb6156e7fc53a3E* .text.unlikely._ZN4core3ptr42drop_in_place$LT$std..io..error..Error$GT$17h84bb6156e7fc53a3E*
+    .text._ZN4core3ptr42drop_in_place$LT$std..io..error..Error$GT$17hd6c6437bed26fe18E* .text.hot._ZN4core3ptr42drop_in_place$LT$std..io..error..Error$GT$17hd6c6437bed26fe18E* .text.unlikely._ZN4core3ptr42drop_in_place$LT$std..io..error..Error$GT$17hd6c6437bed26fe18E*
+    .text._ZN4core3ptr43drop_in_place$LT$rusqlite..error..Error$GT$17hd745e1fef49c4a33E* .text.hot._ZN4core3ptr43drop_in_place$LT$rusqlite..error..Error$GT$17hd745e1fef49c4a33E* .text.unlikely._ZN4core3ptr43drop_in_place$LT$rusqlite..error..Error$GT$17hd745e1fef49c4a33E*
+    .text._ZN4core3ptr44drop_in_place$LT$h2..proto..error..Error$GT$17h746f696e021b6e89E* .text.hot._ZN4core3ptr44drop_in_place$LT$h2..proto..error..Error$GT$17h746f696e021b6e89E* .text.unlikely._ZN4core3ptr44drop_in_place$LT$h2..proto..error..Error$GT$17h746f696e021b6e89E*
+    .text._ZN4core3ptr459drop_in_place$LT$tokio..runtime..task..core..Stage$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_inbound..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$$GT$17hc19a903bc3119a32E* .text.hot._ZN4core3ptr459drop_in_place$LT$tokio..runtime..task..core..Stage$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_inbound..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$$GT$17hc19a903bc3119a32E* .text.unlikely._ZN4core3ptr459drop_in_place$LT$tokio..runtime..task..core..Stage$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_inbound..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$$GT$17hc19a903bc3119a32E*
+    .text._ZN4core3ptr45drop_in_place$LT$rcgen..DistinguishedName$GT$17hc1418799c4a3e0a7E* .text.hot._ZN4core3ptr45drop_in_place$LT$rcgen..DistinguishedName$GT$17hc1418799c4a3e0a7E* .text.unlikely._ZN4core3ptr45drop_in_place$LT$rcgen..DistinguishedName$GT$17hc1418799c4a3e0a7E*
+    .text._ZN4core3ptr45drop_in_place$LT$rcgen..key_pair..KeyPair$GT$17hb15db83537cd37a6E* .text.hot._ZN4core3ptr45drop_in_place$LT$rcgen..key_pair..KeyPair$GT$17hb15db83537cd37a6E* .text.unlikely._ZN4core3ptr45drop_in_place$LT$rcgen..key_pair..KeyPair$GT$17hb15db83537cd37a6E*
+    .text._ZN4core3ptr45drop_in_place$LT$serde_json..value..Value$GT$17ha773457af5de5af5E* .text.hot._ZN4core3ptr45drop_in_place$LT$serde_json..value..Value$GT$17ha773457af5de5af5E* .text.unlikely._ZN4core3ptr45drop_in_place$LT$serde_json..value..Value$GT$17ha773457af5de5af5E*
+    .text._ZN4core3ptr46drop_in_place$LT$a2a_sidecar..error..Error$GT$17h6dd672a470dbfe48E* .text.hot._ZN4core3ptr46drop_in_place$LT$a2a_sidecar..error..Error$GT$17h6dd672a470dbfe48E* .text.unlikely._ZN4core3ptr46drop_in_place$LT$a2a_sidecar..error..Error$GT$17h6dd672a470dbfe48E*
+    .text._ZN4core3ptr46drop_in_place$LT$h2..hpack..header..Header$GT$17hda6bf55a1716c8e6E* .text.hot._ZN4core3ptr46drop_in_place$LT$h2..hpack..header..Header$GT$17hda6bf55a1716c8e6E* .text.unlikely._ZN4core3ptr46drop_in_place$LT$h2..hpack..header..Header$GT$17hda6bf55a1716c8e6E*
+    .text._ZN4core3ptr48drop_in_place$LT$h2..hpack..encoder..Encoder$GT$17h8971574f79edb7c0E* .text.hot._ZN4core3ptr48drop_in_place$LT$h2..hpack..encoder..Encoder$GT$17h8971574f79edb7c0E* .text.unlikely._ZN4core3ptr48drop_in_place$LT$h2..hpack..encoder..Encoder$GT$17h8971574f79edb7c0E*
+    .text._ZN4core3ptr48drop_in_place$LT$x509_parser..x509..X509Name$GT$17hef52d939602a1760E* .text.hot._ZN4core3ptr48drop_in_place$LT$x509_parser..x509..X509Name$GT$17hef52d939602a1760E* .text.unlikely._ZN4core3ptr48drop_in_place$LT$x509_parser..x509..X509Name$GT$17hef52d939602a1760E*
+    .text._ZN4core3ptr49drop_in_place$LT$granit_parser..parser..Event$GT$17hc6d860c10a62955aE* .text.hot._ZN4core3ptr49drop_in_place$LT$granit_parser..parser..Event$GT$17hc6d860c10a62955aE* .text.unlikely._ZN4core3ptr49drop_in_place$LT$granit_parser..parser..Event$GT$17hc6d860c10a62955aE*
+    .text._ZN4core3ptr49drop_in_place$LT$serde_saphyr..de..events..Ev$GT$17h571430c09504c737E* .text.hot._ZN4core3ptr49drop_in_place$LT$serde_saphyr..de..events..Ev$GT$17h571430c09504c737E* .text.unlikely._ZN4core3ptr49drop_in_place$LT$serde_saphyr..de..events..Ev$GT$17h571430c09504c737E*
+    .text._ZN4core3ptr49drop_in_place$LT$serde_saphyr..de..events..Ev$GT$17hd5812d1263f91b21E* .text.hot._ZN4core3ptr49drop_in_place$LT$serde_saphyr..de..events..Ev$GT$17hd5812d1263f91b21E* .text.unlikely._ZN4core3ptr49drop_in_place$LT$serde_saphyr..de..events..Ev$GT$17hd5812d1263f91b21E*
+    .text._ZN4core3ptr51drop_in_place$LT$rusqlite..statement..Statement$GT$17h6e574f55b73ac09aE* .text.hot._ZN4core3ptr51drop_in_place$LT$rusqlite..statement..Statement$GT$17h6e574f55b73ac09aE* .text.unlikely._ZN4core3ptr51drop_in_place$LT$rusqlite..statement..Statement$GT$17h6e574f55b73ac09aE*
+    .text._ZN4core3ptr51drop_in_place$LT$rusqlite..statement..Statement$GT$17hcbac1b224f07b63dE* .text.hot._ZN4core3ptr51drop_in_place$LT$rusqlite..statement..Statement$GT$17hcbac1b224f07b63dE* .text.unlikely._ZN4core3ptr51drop_in_place$LT$rusqlite..statement..Statement$GT$17hcbac1b224f07b63dE*
+    .text._ZN4core3ptr51drop_in_place$LT$rustls..hash_hs..HandshakeHash$GT$17ha2dfde2bc075acc9E* .text.hot._ZN4core3ptr51drop_in_place$LT$rustls..hash_hs..HandshakeHash$GT$17ha2dfde2bc075acc9E* .text.unlikely._ZN4core3ptr51drop_in_place$LT$rustls..hash_hs..HandshakeHash$GT$17ha2dfde2bc075acc9E*
+    .text._ZN4core3ptr51drop_in_place$LT$rustls..msgs..message..Message$GT$17hffe8c5555bfa33dfE* .text.hot._ZN4core3ptr51drop_in_place$LT$rustls..msgs..message..Message$GT$17hffe8c5555bfa33dfE* .text.unlikely._ZN4core3ptr51drop_in_place$LT$rustls..msgs..message..Message$GT$17hffe8c5555bfa33dfE*
+    .text._ZN4core3ptr51drop_in_place$LT$rustls..vecbuf..ChunkVecBuffer$GT$17h0d82739fef76a5c6E* .text.hot._ZN4core3ptr51drop_in_place$LT$rustls..vecbuf..ChunkVecBuffer$GT$17h0d82739fef76a5c6E* .text.unlikely._ZN4core3ptr51drop_in_place$LT$rustls..vecbuf..ChunkVecBuffer$GT$17h0d82739fef76a5c6E*
+    .text._ZN4core3ptr52drop_in_place$LT$clap_builder..builder..arg..Arg$GT$17h3e9ebf4d9cf5e51cE* .text.hot._ZN4core3ptr52drop_in_place$LT$clap_builder..builder..arg..Arg$GT$17h3e9ebf4d9cf5e51cE* .text.unlikely._ZN4core3ptr52drop_in_place$LT$clap_builder..builder..arg..Arg$GT$17h3e9ebf4d9cf5e51cE*
+    .text._ZN4core3ptr534drop_in_place$LT$tokio..runtime..task..core..Cell$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_inbound..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h1a432be88e248537E* .text.hot._ZN4core3ptr534drop_in_place$LT$tokio..runtime..task..core..Cell$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_inbound..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h1a432be88e248537E* .text.unlikely._ZN4core3ptr534drop_in_place$LT$tokio..runtime..task..core..Cell$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_inbound..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$17h1a432be88e248537E*
+    .text._ZN4core3ptr53drop_in_place$LT$rusqlite..cache..CachedStatement$GT$17h7d58f87211e09ae4E* .text.hot._ZN4core3ptr53drop_in_place$LT$rusqlite..cache..CachedStatement$GT$17h7d58f87211e09ae4E* .text.unlikely._ZN4core3ptr53drop_in_place$LT$rusqlite..cache..CachedStatement$GT$17h7d58f87211e09ae4E*
+    .text._ZN4core3ptr53drop_in_place$LT$tokio..runtime..builder..Builder$GT$17hac0654568ca1f09aE* .text.hot._ZN4core3ptr53drop_in_place$LT$tokio..runtime..builder..Builder$GT$17hac0654568ca1f09aE* .text.unlikely._ZN4core3ptr53drop_in_place$LT$tokio..runtime..builder..Builder$GT$17hac0654568ca1f09aE*
+    .text._ZN4core3ptr54drop_in_place$LT$a2a_sidecar..config..yaml..Origin$GT$17h3373e1d594899b91E* .text.hot._ZN4core3ptr54drop_in_place$LT$a2a_sidecar..config..yaml..Origin$GT$17h3373e1d594899b91E* .text.unlikely._ZN4core3ptr54drop_in_place$LT$a2a_sidecar..config..yaml..Origin$GT$17h3373e1d594899b91E*
+    .text._ZN4core3ptr54drop_in_place$LT$granit_parser..scanner..TokenType$GT$17hcce7f7ec071e2046E* .text.hot._ZN4core3ptr54drop_in_place$LT$granit_parser..scanner..TokenType$GT$17hcce7f7ec071e2046E* .text.unlikely._ZN4core3ptr54drop_in_place$LT$granit_parser..scanner..TokenType$GT$17hcce7f7ec071e2046E*
+    .text._ZN4core3ptr54drop_in_place$LT$rustls..common_state..CommonState$GT$17he6725ad401297944E* .text.hot._ZN4core3ptr54drop_in_place$LT$rustls..common_state..CommonState$GT$17he6725ad401297944E* .text.unlikely._ZN4core3ptr54drop_in_place$LT$rustls..common_state..CommonState$GT$17he6725ad401297944E*
+    .text._ZN4core3ptr54drop_in_place$LT$webpki..verify_cert..VerifiedPath$GT$17h965a9f57bc5b8841E* .text.hot._ZN4core3ptr54drop_in_place$LT$webpki..verify_cert..VerifiedPath$GT$17h965a9f57bc5b8841E* .text.unlikely._ZN4core3ptr54drop_in_place$LT$webpki..verify_cert..VerifiedPath$GT$17h965a9f57bc5b8841E*
+    .text._ZN4core3ptr559drop_in_place$LT$alloc..boxed..Box$LT$tokio..runtime..task..core..Cell$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_inbound..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$$GT$17h8c3d4ca2b385b85dE* .text.hot._ZN4core3ptr559drop_in_place$LT$alloc..boxed..Box$LT$tokio..runtime..task..core..Cell$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_inbound..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$$GT$17h8c3d4ca2b385b85dE* .text.unlikely._ZN4core3ptr559drop_in_place$LT$alloc..boxed..Box$LT$tokio..runtime..task..core..Cell$LT$tokio_util..task..task_tracker..TrackedFuture$LT$a2a_sidecar..transport..server..Server..accept$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_peer..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..serve_inbound..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$$GT$$GT$17h8c3d4ca2b385b85dE*
+    .text._ZN4core3ptr55drop_in_place$LT$$u5b$serde_json..value..Value$u5d$$GT$17h78cb27902a26b088E* .text.hot._ZN4core3ptr55drop_in_place$LT$$u5b$serde_json..value..Value$u5d$$GT$17h78cb27902a26b088E* .text.unlikely._ZN4core3ptr55drop_in_place$LT$$u5b$serde_json..value..Value$u5d$$GT$17h78cb27902a26b088E*
+    .text._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..listen..inbound..Peer$GT$17hff496de863693c5cE* .text.hot._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..listen..inbound..Peer$GT$17hff496de863693c5cE* .text.unlikely._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..listen..inbound..Peer$GT$17hff496de863693c5cE*
+    .text._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..transport..body..Body$GT$17h06c2b349181a4b21E* .text.hot._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..transport..body..Body$GT$17h06c2b349181a4b21E* .text.unlikely._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..transport..body..Body$GT$17h06c2b349181a4b21E*
+    .text._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..transport..call..Head$GT$17h576644f8a4e41252E* .text.hot._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..transport..call..Head$GT$17h576644f8a4e41252E* .text.unlikely._ZN4core3ptr55drop_in_place$LT$a2a_sidecar..transport..call..Head$GT$17h576644f8a4e41252E*
+    .text._ZN4core3ptr569drop_in_place$LT$core..iter..adapters..map..Map$LT$core..iter..adapters..GenericShunt$LT$core..iter..adapters..map..Map$LT$core..iter..adapters..enumerate..Enumerate$LT$alloc..vec..into_iter..IntoIter$LT$serde_saphyr..spanned..Spanned$LT$a2a_sidecar..config..yaml..Node$GT$$GT$$GT$$C$a2a_sidecar..config..yaml..Node..into_value..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$core..result..Result$LT$core..convert..Infallible$C$a2a_sidecar..config..yaml..Invalid$GT$$GT$$C$$LT$serde_json..value..Value$u20$as$u20$core..convert..Into$LT$serde_json..value..Value$GT$$GT$..into$GT$$GT$17h2946d60d01448538E* .text.hot._ZN4core3ptr569drop_in_place$LT$core..iter..adapters..map..Map$LT$core..iter..adapters..GenericShunt$LT$core..iter..adapters..map..Map$LT$core..iter..adapters..enumerate..Enumerate$LT$alloc..vec..into_iter..IntoIter$LT$serde_saphyr..spanned..Spanned$LT$a2a_sidecar..config..yaml..Node$GT$$GT$$GT$$C$a2a_sidecar..config..yaml..Node..into_value..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$core..result..Result$LT$core..convert..Infallible$C$a2a_sidecar..config..yaml..Invalid$GT$$GT$$C$$LT$serde_json..value..Value$u20$as$u20$core..convert..Into$LT$serde_json..value..Value$GT$$GT$..into$GT$$GT$17h2946d60d01448538E* .text.unlikely._ZN4core3ptr569drop_in_place$LT$core..iter..adapters..map..Map$LT$core..iter..adapters..GenericShunt$LT$core..iter..adapters..map..Map$LT$core..iter..adapters..enumerate..Enumerate$LT$alloc..vec..into_iter..IntoIter$LT$serde_saphyr..spanned..Spanned$LT$a2a_sidecar..config..yaml..Node$GT$$GT$$GT$$C$a2a_sidecar..config..yaml..Node..into_value..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$core..result..Result$LT$core..convert..Infallible$C$a2a_sidecar..config..yaml..Invalid$GT$$GT$$C$$LT$serde_json..value..Value$u20$as$u20$core..convert..Into$LT$serde_json..value..Value$GT$$GT$..into$GT$$GT$17h2946d60d01448538E*
+    .text._ZN4core3ptr57drop_in_place$LT$a2a_sidecar..transport..body..Source$GT$17h9fe6220e656a7981E* .text.hot._ZN4core3ptr57drop_in_place$LT$a2a_sidecar..transport..body..Source$GT$17h9fe6220e656a7981E* .text.unlikely._ZN4core3ptr57drop_in_place$LT$a2a_sidecar..transport..body..Source$GT$17h9fe6220e656a7981E*
+    .text._ZN4core3ptr57drop_in_place$LT$h2..codec..framed_read..FrameDecoder$GT$17h7da66da375b89477E* .text.hot._ZN4core3ptr57drop_in_place$LT$h2..codec..framed_read..FrameDecoder$GT$17h7da66da375b89477E* .text.unlikely._ZN4core3ptr57drop_in_place$LT$h2..codec..framed_read..FrameDecoder$GT$17h7da66da375b89477E*
+    .text._ZN4core3ptr57drop_in_place$LT$h2..proto..streams..streams..Actions$GT$17h8a66204e4254e9c9E* .text.hot._ZN4core3ptr57drop_in_place$LT$h2..proto..streams..streams..Actions$GT$17h8a66204e4254e9c9E* .text.unlikely._ZN4core3ptr57drop_in_place$LT$h2..proto..streams..streams..Actions$GT$17h8a66204e4254e9c9E*
+    .text._ZN4core3ptr57drop_in_place$LT$rustls..client..tls13..ExpectTraffic$GT$17he8d0c8a0b1749358E* .text.hot._ZN4core3ptr57drop_in_place$LT$rustls..client..tls13..ExpectTraffic$GT$17he8d0c8a0b1749358E* .text.unlikely._ZN4core3ptr57drop_in_place$LT$rustls..client..tls13..ExpectTraffic$GT$17he8d0c8a0b1749358E*
+    .text._ZN4core3ptr57drop_in_place$LT$rustls..server..tls13..ExpectTraffic$GT$17h72873a1f7f6c201cE* .text.hot._ZN4core3ptr57drop_in_place$LT$rustls..server..tls13..ExpectTraffic$GT$17h72873a1f7f6c201cE* .text.unlikely._ZN4core3ptr57drop_in_place$LT$rustls..server..tls13..ExpectTraffic$GT$17h72873a1f7f6c201cE*
+    .text._ZN4core3ptr57drop_in_place$LT$serde_saphyr..de..key_nodes..KeyNode$GT$17habc024683c563d30E* .text.hot._ZN4core3ptr57drop_in_place$LT$serde_saphyr..de..key_nodes..KeyNode$GT$17habc024683c563d30E* .text.unlikely._ZN4core3ptr57drop_in_place$LT$serde_saphyr..de..key_nodes..KeyNode$GT$17habc024683c563d30E*
+    .text._ZN4core3ptr58drop_in_place$LT$alloc..vec..Vec$LT$rcgen..SanType$GT$$GT$17ha0cd83b63091def6E* .text.hot._ZN4core3ptr58drop_in_place$LT$alloc..vec..Vec$LT$rcgen..SanType$GT$$GT$17ha0cd83b63091def6E* .text.unlikely._ZN4core3ptr58drop_in_place$LT$alloc..vec..Vec$LT$rcgen..SanType$GT$$GT$17ha0cd83b63091def6E*
+    .text._ZN4core3ptr58drop_in_place$LT$rcgen..certificate..CertificateParams$GT$17h6aec3410a6de4dd2E* .text.hot._ZN4core3ptr58drop_in_place$LT$rcgen..certificate..CertificateParams$GT$17h6aec3410a6de4dd2E* .text.unlikely._ZN4core3ptr58drop_in_place$LT$rcgen..certificate..CertificateParams$GT$17h6aec3410a6de4dd2E*
+    .text._ZN4core3ptr58drop_in_place$LT$rustls..msgs..message..MessagePayload$GT$17h2303cefa8b45db47E* .text.hot._ZN4core3ptr58drop_in_place$LT$rustls..msgs..message..MessagePayload$GT$17h2303cefa8b45db47E* .text.unlikely._ZN4core3ptr58drop_in_place$LT$rustls..msgs..message..MessagePayload$GT$17h2303cefa8b45db47E*
+    .text._ZN4core3ptr59drop_in_place$LT$der_parser..ber..ber..BerObjectContent$GT$17hedc6c34f9946b563E* .text.hot._ZN4core3ptr59drop_in_place$LT$der_parser..ber..ber..BerObjectContent$GT$17hedc6c34f9946b563E* .text.unlikely._ZN4core3ptr59drop_in_place$LT$der_parser..ber..ber..BerObjectContent$GT$17hedc6c34f9946b563E*
+    .text._ZN4core3ptr60drop_in_place$LT$a2a_sidecar..listen..exchange..Exchange$GT$17h4844384177f9a8b4E* .text.hot._ZN4core3ptr60drop_in_place$LT$a2a_sidecar..listen..exchange..Exchange$GT$17h4844384177f9a8b4E* .text.unlikely._ZN4core3ptr60drop_in_place$LT$a2a_sidecar..listen..exchange..Exchange$GT$17h4844384177f9a8b4E*
+    .text._ZN4core3ptr60drop_in_place$LT$clap_builder..builder..command..Command$GT$17h81571b1bb583579fE* .text.hot._ZN4core3ptr60drop_in_place$LT$clap_builder..builder..command..Command$GT$17h81571b1bb583579fE* .text.unlikely._ZN4core3ptr60drop_in_place$LT$clap_builder..builder..command..Command$GT$17h81571b1bb583579fE*
+    .text._ZN4core3ptr60drop_in_place$LT$serde_saphyr..anchor_store..AnchorStore$GT$17he990a0e434dcc2deE* .text.hot._ZN4core3ptr60drop_in_place$LT$serde_saphyr..anchor_store..AnchorStore$GT$17he990a0e434dcc2deE* .text.unlikely._ZN4core3ptr60drop_in_place$LT$serde_saphyr..anchor_store..AnchorStore$GT$17he990a0e434dcc2deE*
+    .text._ZN4core3ptr61drop_in_place$LT$a2a_sidecar..outbound..attempt..Download$GT$17h858839141b549d16E* .text.hot._ZN4core3ptr61drop_in_place$LT$a2a_sidecar..outbound..attempt..Download$GT$17h858839141b549d16E* .text.unlikely._ZN4core3ptr61drop_in_place$LT$a2a_sidecar..outbound..attempt..Download$GT$17h858839141b549d16E*
+    .text._ZN4core3ptr61drop_in_place$LT$rustls..crypto..aws_lc_rs..hash..Context$GT$17h53d62f0dc0d0f126E* .text.hot._ZN4core3ptr61drop_in_place$LT$rustls..crypto..aws_lc_rs..hash..Context$GT$17h53d62f0dc0d0f126E* .text.unlikely._ZN4core3ptr61drop_in_place$LT$rustls..crypto..aws_lc_rs..hash..Context$GT$17h53d62f0dc0d0f126E*
+    .text._ZN4core3ptr62drop_in_place$LT$clap_builder..parser..parser..ParseResult$GT$17h76d626ede1f0854eE* .text.hot._ZN4core3ptr62drop_in_place$LT$clap_builder..parser..parser..ParseResult$GT$17h76d626ede1f0854eE* .text.unlikely._ZN4core3ptr62drop_in_place$LT$clap_builder..parser..parser..ParseResult$GT$17h76d626ede1f0854eE*
+    .text._ZN4core3ptr62drop_in_place$LT$rustls..msgs..handshake..ClientExtensions$GT$17h1115b18f920bd295E* .text.hot._ZN4core3ptr62drop_in_place$LT$rustls..msgs..handshake..ClientExtensions$GT$17h1115b18f920bd295E* .text.unlikely._ZN4core3ptr62drop_in_place$LT$rustls..msgs..handshake..ClientExtensions$GT$17h1115b18f920bd295E*
+    .text._ZN4core3ptr62drop_in_place$LT$rustls..msgs..handshake..HandshakePayload$GT$17he7b077c8dff8125dE* .text.hot._ZN4core3ptr62drop_in_place$LT$rustls..msgs..handshake..HandshakePayload$GT$17he7b077c8dff8125dE* .text.unlikely._ZN4core3ptr62drop_in_place$LT$rustls..msgs..handshake..HandshakePayload$GT$17he7b077c8dff8125dE*
+    .text._ZN4core3ptr62drop_in_place$LT$rustls..msgs..handshake..ServerExtensions$GT$17h9088f59e8ecf7fccE* .text.hot._ZN4core3ptr62drop_in_place$LT$rustls..msgs..handshake..ServerExtensions$GT$17h9088f59e8ecf7fccE* .text.unlikely._ZN4core3ptr62drop_in_place$LT$rustls..msgs..handshake..ServerExtensions$GT$17h9088f59e8ecf7fccE*
+    .text._ZN4core3ptr62drop_in_place$LT$serde_saphyr..de..live_events..LiveEvents$GT$17h2eb86977382308b4E* .text.hot._ZN4core3ptr62drop_in_place$LT$serde_saphyr..de..live_events..LiveEvents$GT$17h2eb86977382308b4E* .text.unlikely._ZN4core3ptr62drop_in_place$LT$serde_saphyr..de..live_events..LiveEvents$GT$17h2eb86977382308b4E*
+    .text._ZN4core3ptr62drop_in_place$LT$x509_parser..certificate..X509Certificate$GT$17hae5935dc14ba5882E* .text.hot._ZN4core3ptr62drop_in_place$LT$x509_parser..certificate..X509Certificate$GT$17hae5935dc14ba5882E* .text.unlikely._ZN4core3ptr62drop_in_place$LT$x509_parser..certificate..X509Certificate$GT$17hae5935dc14ba5882E*
+    .text._ZN4core3ptr63drop_in_place$LT$rustls..client..common..ClientHelloDetails$GT$17hadeaa39fce6b511fE* .text.hot._ZN4core3ptr63drop_in_place$LT$rustls..client..common..ClientHelloDetails$GT$17hadeaa39fce6b511fE* .text.unlikely._ZN4core3ptr63drop_in_place$LT$rustls..client..common..ClientHelloDetails$GT$17hadeaa39fce6b511fE*
+    .text._ZN4core3ptr63drop_in_place$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$GT$17h22b4ec75a70835f1E* .text.hot._ZN4core3ptr63drop_in_place$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$GT$17h22b4ec75a70835f1E* .text.unlikely._ZN4core3ptr63drop_in_place$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$GT$17h22b4ec75a70835f1E*
+    .text._ZN4core3ptr64drop_in_place$LT$serde_saphyr..de..key_nodes..KeyFingerprint$GT$17hc61986286f937a80E* .text.hot._ZN4core3ptr64drop_in_place$LT$serde_saphyr..de..key_nodes..KeyFingerprint$GT$17hc61986286f937a80E* .text.unlikely._ZN4core3ptr64drop_in_place$LT$serde_saphyr..de..key_nodes..KeyFingerprint$GT$17hc61986286f937a80E*
+    .text._ZN4core3ptr64drop_in_place$LT$serde_saphyr..de..live_events..GranitParser$GT$17h4ea857ae505fec25E* .text.hot._ZN4core3ptr64drop_in_place$LT$serde_saphyr..de..live_events..GranitParser$GT$17h4ea857ae505fec25E* .text.unlikely._ZN4core3ptr64drop_in_place$LT$serde_saphyr..de..live_events..GranitParser$GT$17h4ea857ae505fec25E*
+    .text._ZN4core3ptr65drop_in_place$LT$rusqlite..util..param_cache..ParamIndexCache$GT$17h7c98e1d5e2abd677E* .text.hot._ZN4core3ptr65drop_in_place$LT$rusqlite..util..param_cache..ParamIndexCache$GT$17h7c98e1d5e2abd677E* .text.unlikely._ZN4core3ptr65drop_in_place$LT$rusqlite..util..param_cache..ParamIndexCache$GT$17h7c98e1d5e2abd677E*
+    .text._ZN4core3ptr65drop_in_place$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigner$GT$17h7a241f110b8ce411E* .text.hot._ZN4core3ptr65drop_in_place$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigner$GT$17h7a241f110b8ce411E* .text.unlikely._ZN4core3ptr65drop_in_place$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigner$GT$17h7a241f110b8ce411E*
+    .text._ZN4core3ptr69drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection$GT$17h69e68288a26d4e43E* .text.hot._ZN4core3ptr69drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection$GT$17h69e68288a26d4e43E* .text.unlikely._ZN4core3ptr69drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection$GT$17h69e68288a26d4e43E*
+    .text._ZN4core3ptr69drop_in_place$LT$serde_saphyr..de..deserializer..YamlDeserializer$GT$17hcfc94e0f9ad7554fE* .text.hot._ZN4core3ptr69drop_in_place$LT$serde_saphyr..de..deserializer..YamlDeserializer$GT$17hcfc94e0f9ad7554fE* .text.unlikely._ZN4core3ptr69drop_in_place$LT$serde_saphyr..de..deserializer..YamlDeserializer$GT$17hcfc94e0f9ad7554fE*
+    .text._ZN4core3ptr70drop_in_place$LT$x509_parser..extensions..generalname..GeneralName$GT$17h13bb3eb9e36deed5E* .text.hot._ZN4core3ptr70drop_in_place$LT$x509_parser..extensions..generalname..GeneralName$GT$17h13bb3eb9e36deed5E* .text.unlikely._ZN4core3ptr70drop_in_place$LT$x509_parser..extensions..generalname..GeneralName$GT$17h13bb3eb9e36deed5E*
+    .text._ZN4core3ptr71drop_in_place$LT$h2..client..SendRequest$LT$bytes..bytes..Bytes$GT$$GT$17ha24e769d3966c234E* .text.hot._ZN4core3ptr71drop_in_place$LT$h2..client..SendRequest$LT$bytes..bytes..Bytes$GT$$GT$17ha24e769d3966c234E* .text.unlikely._ZN4core3ptr71drop_in_place$LT$h2..client..SendRequest$LT$bytes..bytes..Bytes$GT$$GT$17ha24e769d3966c234E*
+    .text._ZN4core3ptr72drop_in_place$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$GT$17hc6bcfe50df4c2109E* .text.hot._ZN4core3ptr72drop_in_place$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$GT$17hc6bcfe50df4c2109E* .text.unlikely._ZN4core3ptr72drop_in_place$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdfExpander$GT$17hc6bcfe50df4c2109E*
+    .text._ZN4core3ptr73drop_in_place$LT$slab..Slab$LT$h2..proto..streams..stream..Stream$GT$$GT$17hf6e468e7f30840cfE* .text.hot._ZN4core3ptr73drop_in_place$LT$slab..Slab$LT$h2..proto..streams..stream..Stream$GT$$GT$17hf6e468e7f30840cfE* .text.unlikely._ZN4core3ptr73drop_in_place$LT$slab..Slab$LT$h2..proto..streams..stream..Stream$GT$$GT$17hf6e468e7f30840cfE*
+    .text._ZN4core3ptr74drop_in_place$LT$rustls..crypto..aws_lc_rs..tls12..GcmMessageEncrypter$GT$17h6ec56ca02e9fcf48E* .text.hot._ZN4core3ptr74drop_in_place$LT$rustls..crypto..aws_lc_rs..tls12..GcmMessageEncrypter$GT$17h6ec56ca02e9fcf48E* .text.unlikely._ZN4core3ptr74drop_in_place$LT$rustls..crypto..aws_lc_rs..tls12..GcmMessageEncrypter$GT$17h6ec56ca02e9fcf48E*
+    .text._ZN4core3ptr74drop_in_place$LT$rustls..msgs..handshake..CertificateRequestExtensions$GT$17h68cd49ee72d42f53E* .text.hot._ZN4core3ptr74drop_in_place$LT$rustls..msgs..handshake..CertificateRequestExtensions$GT$17h68cd49ee72d42f53E* .text.unlikely._ZN4core3ptr74drop_in_place$LT$rustls..msgs..handshake..CertificateRequestExtensions$GT$17h68cd49ee72d42f53E*
+    .text._ZN4core3ptr75drop_in_place$LT$alloc..vec..Vec$LT$der_parser..ber..ber..BerObject$GT$$GT$17hd39b086e74005592E* .text.hot._ZN4core3ptr75drop_in_place$LT$alloc..vec..Vec$LT$der_parser..ber..ber..BerObject$GT$$GT$17hd39b086e74005592E* .text.unlikely._ZN4core3ptr75drop_in_place$LT$alloc..vec..Vec$LT$der_parser..ber..ber..BerObject$GT$$GT$17hd39b086e74005592E*
+    .text._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..arg_matches..ArgMatches$GT$17h9a844aabab46be51E* .text.hot._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..arg_matches..ArgMatches$GT$17h9a844aabab46be51E* .text.unlikely._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..arg_matches..ArgMatches$GT$17h9a844aabab46be51E*
+    .text._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..matched_arg..MatchedArg$GT$17hac6b2feb5f366583E* .text.hot._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..matched_arg..MatchedArg$GT$17hac6b2feb5f366583E* .text.unlikely._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..matched_arg..MatchedArg$GT$17hac6b2feb5f366583E*
+    .text._ZN4core3ptr75drop_in_place$LT$rustls..client..handy..cache..ClientSessionMemoryCache$GT$17h58c53ae0cd59b30cE* .text.hot._ZN4core3ptr75drop_in_place$LT$rustls..client..handy..cache..ClientSessionMemoryCache$GT$17h58c53ae0cd59b30cE* .text.unlikely._ZN4core3ptr75drop_in_place$LT$rustls..client..handy..cache..ClientSessionMemoryCache$GT$17h58c53ae0cd59b30cE*
+    .text._ZN4core3ptr75drop_in_place$LT$rustls..server..handy..cache..ServerSessionMemoryCache$GT$17h0122e9e9ca3a48f9E* .text.hot._ZN4core3ptr75drop_in_place$LT$rustls..server..handy..cache..ServerSessionMemoryCache$GT$17h0122e9e9ca3a48f9E* .text.unlikely._ZN4core3ptr75drop_in_place$LT$rustls..server..handy..cache..ServerSessionMemoryCache$GT$17h0122e9e9ca3a48f9E*
+    .text._ZN4core3ptr75drop_in_place$LT$tokio_util..sync..cancellation_token..guard..DropGuard$GT$17hedf6a3664b6e1870E* .text.hot._ZN4core3ptr75drop_in_place$LT$tokio_util..sync..cancellation_token..guard..DropGuard$GT$17hedf6a3664b6e1870E* .text.unlikely._ZN4core3ptr75drop_in_place$LT$tokio_util..sync..cancellation_token..guard..DropGuard$GT$17hedf6a3664b6e1870E*
+    .text._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$a2a_sidecar..envelope..address..Topic$GT$$GT$17h302ec7be674dc222E* .text.hot._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$a2a_sidecar..envelope..address..Topic$GT$$GT$17h302ec7be674dc222E* .text.unlikely._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$a2a_sidecar..envelope..address..Topic$GT$$GT$17h302ec7be674dc222E*
+    .text._ZN4core3ptr83drop_in_place$LT$a2a_sidecar..admin..Admin..answer..$u7b$$u7b$closure$u7d$$u7d$$GT$17h4b994615c603228dE* .text.hot._ZN4core3ptr83drop_in_place$LT$a2a_sidecar..admin..Admin..answer..$u7b$$u7b$closure$u7d$$u7d$$GT$17h4b994615c603228dE* .text.unlikely._ZN4core3ptr83drop_in_place$LT$a2a_sidecar..admin..Admin..answer..$u7b$$u7b$closure$u7d$$u7d$$GT$17h4b994615c603228dE*
+    .text._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..command..Command$GT$$GT$17h9a2f2683839ad6b7E* .text.hot._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..command..Command$GT$$GT$17h9a2f2683839ad6b7E* .text.unlikely._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..command..Command$GT$$GT$17h9a2f2683839ad6b7E*
+    .text._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..command..Command$GT$$GT$17he6ffb783292508a5E* .text.hot._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..command..Command$GT$$GT$17he6ffb783292508a5E* .text.unlikely._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..command..Command$GT$$GT$17he6ffb783292508a5E*
+    .text._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..util..any_value..AnyValue$GT$$GT$17h80cea23eb935182aE* .text.hot._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..util..any_value..AnyValue$GT$$GT$17h80cea23eb935182aE* .text.unlikely._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..util..any_value..AnyValue$GT$$GT$17h80cea23eb935182aE*
+    .text._ZN4core3ptr83drop_in_place$LT$h2..proto..connection..ConnectionInner$LT$h2..client..Peer$GT$$GT$17hcb5ea2c45ab4a2fbE* .text.hot._ZN4core3ptr83drop_in_place$LT$h2..proto..connection..ConnectionInner$LT$h2..client..Peer$GT$$GT$17hcb5ea2c45ab4a2fbE* .text.unlikely._ZN4core3ptr83drop_in_place$LT$h2..proto..connection..ConnectionInner$LT$h2..client..Peer$GT$$GT$17hcb5ea2c45ab4a2fbE*
+    .text._ZN4core3ptr83drop_in_place$LT$h2..proto..connection..ConnectionInner$LT$h2..server..Peer$GT$$GT$17h2f7b7b641ab450f7E* .text.hot._ZN4core3ptr83drop_in_place$LT$h2..proto..connection..ConnectionInner$LT$h2..server..Peer$GT$$GT$17h2f7b7b641ab450f7E* .text.unlikely._ZN4core3ptr83drop_in_place$LT$h2..proto..connection..ConnectionInner$LT$h2..server..Peer$GT$$GT$17h2f7b7b641ab450f7E*
+    .text._ZN4core3ptr84drop_in_place$LT$alloc..vec..Vec$LT$$LP$i32$C$signal_hook_registry..Slot$RP$$GT$$GT$17h6ab4b9dc9ed0df97E* .text.hot._ZN4core3ptr84drop_in_place$LT$alloc..vec..Vec$LT$$LP$i32$C$signal_hook_registry..Slot$RP$$GT$$GT$17h6ab4b9dc9ed0df97E* .text.unlikely._ZN4core3ptr84drop_in_place$LT$alloc..vec..Vec$LT$$LP$i32$C$signal_hook_registry..Slot$RP$$GT$$GT$17h6ab4b9dc9ed0df97E*
+    .text._ZN4core3ptr84drop_in_place$LT$alloc..vec..drain..Drain$LT$crossbeam_channel..waker..Entry$GT$$GT$17h71d33639fae309fdE* .text.hot._ZN4core3ptr84drop_in_place$LT$alloc..vec..drain..Drain$LT$crossbeam_channel..waker..Entry$GT$$GT$17h71d33639fae309fdE* .text.unlikely._ZN4core3ptr84drop_in_place$LT$alloc..vec..drain..Drain$LT$crossbeam_channel..waker..Entry$GT$$GT$17h71d33639fae309fdE*
+    .text._ZN4core3ptr84drop_in_place$LT$crossbeam_channel..channel..Sender$LT$tracing_appender..Msg$GT$$GT$17h929143ab513553fdE* .text.hot._ZN4core3ptr84drop_in_place$LT$crossbeam_channel..channel..Sender$LT$tracing_appender..Msg$GT$$GT$17h929143ab513553fdE* .text.unlikely._ZN4core3ptr84drop_in_place$LT$crossbeam_channel..channel..Sender$LT$tracing_appender..Msg$GT$$GT$17h929143ab513553fdE*
+    .text._ZN4core3ptr85drop_in_place$LT$a2a_sidecar..transport..tls..accept..$u7b$$u7b$closure$u7d$$u7d$$GT$17h2c6ee5989ecf5dd6E* .text.hot._ZN4core3ptr85drop_in_place$LT$a2a_sidecar..transport..tls..accept..$u7b$$u7b$closure$u7d$$u7d$$GT$17h2c6ee5989ecf5dd6E* .text.unlikely._ZN4core3ptr85drop_in_place$LT$a2a_sidecar..transport..tls..accept..$u7b$$u7b$closure$u7d$$u7d$$GT$17h2c6ee5989ecf5dd6E*
+    .text._ZN4core3ptr86drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..arg_group..ArgGroup$GT$$GT$17h933ecdead2968b42E* .text.hot._ZN4core3ptr86drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..arg_group..ArgGroup$GT$$GT$17h933ecdead2968b42E* .text.unlikely._ZN4core3ptr86drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..arg_group..ArgGroup$GT$$GT$17h933ecdead2968b42E*
+    .text._ZN4core3ptr86drop_in_place$LT$h2..proto..streams..streams..StreamRef$LT$bytes..bytes..Bytes$GT$$GT$17h4db91f0e83b95142E* .text.hot._ZN4core3ptr86drop_in_place$LT$h2..proto..streams..streams..StreamRef$LT$bytes..bytes..Bytes$GT$$GT$17h4db91f0e83b95142E* .text.unlikely._ZN4core3ptr86drop_in_place$LT$h2..proto..streams..streams..StreamRef$LT$bytes..bytes..Bytes$GT$$GT$17h4db91f0e83b95142E*
+    .text._ZN4core3ptr87drop_in_place$LT$h2..proto..streams..streams..SendBuffer$LT$bytes..bytes..Bytes$GT$$GT$17h2fe1562a1ae6a8d5E* .text.hot._ZN4core3ptr87drop_in_place$LT$h2..proto..streams..streams..SendBuffer$LT$bytes..bytes..Bytes$GT$$GT$17h2fe1562a1ae6a8d5E* .text.unlikely._ZN4core3ptr87drop_in_place$LT$h2..proto..streams..streams..SendBuffer$LT$bytes..bytes..Bytes$GT$$GT$17h2fe1562a1ae6a8d5E*
+    .text._ZN4core3ptr885drop_in_place$LT$http_body_util..stream..StreamBody$LT$futures_util..stream..try_stream..MapOk$LT$futures_util..stream..stream..take_until..TakeUntil$LT$futures_util..stream..unfold..Unfold$LT$tokio..sync..watch..Receiver$LT$a2a_sidecar..transport..greeting..Greeting$GT$$C$a2a_sidecar..transport..greeting..respond$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..greeting..respond$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$LT$i32$GT$$GT$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$http_body..frame..Frame$LT$bytes..bytes..Bytes$GT$..data$GT$$GT$$GT$17h04da9c718fa59aa8E* .text.hot._ZN4core3ptr885drop_in_place$LT$http_body_util..stream..StreamBody$LT$futures_util..stream..try_stream..MapOk$LT$futures_util..stream..stream..take_until..TakeUntil$LT$futures_util..stream..unfold..Unfold$LT$tokio..sync..watch..Receiver$LT$a2a_sidecar..transport..greeting..Greeting$GT$$C$a2a_sidecar..transport..greeting..respond$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..greeting..respond$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$LT$i32$GT$$GT$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$http_body..frame..Frame$LT$bytes..bytes..Bytes$GT$..data$GT$$GT$$GT$17h04da9c718fa59aa8E* .text.unlikely._ZN4core3ptr885drop_in_place$LT$http_body_util..stream..StreamBody$LT$futures_util..stream..try_stream..MapOk$LT$futures_util..stream..stream..take_until..TakeUntil$LT$futures_util..stream..unfold..Unfold$LT$tokio..sync..watch..Receiver$LT$a2a_sidecar..transport..greeting..Greeting$GT$$C$a2a_sidecar..transport..greeting..respond$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$C$a2a_sidecar..transport..greeting..respond$LT$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$..$u7b$$u7b$closure$u7d$$u7d$$LT$i32$GT$$GT$$C$a2a_sidecar..listen..inbound..$LT$impl$u20$a2a_sidecar..listen..Node$GT$..closing..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$http_body..frame..Frame$LT$bytes..bytes..Bytes$GT$..data$GT$$GT$$GT$17h04da9c718fa59aa8E*
+    .text._ZN4core3ptr90drop_in_place$LT$a2a_sidecar..sidecar..route_center..join..$u7b$$u7b$closure$u7d$$u7d$$GT$17h0e9c9fb51997979cE* .text.hot._ZN4core3ptr90drop_in_place$LT$a2a_sidecar..sidecar..route_center..join..$u7b$$u7b$closure$u7d$$u7d$$GT$17h0e9c9fb51997979cE* .text.unlikely._ZN4core3ptr90drop_in_place$LT$a2a_sidecar..sidecar..route_center..join..$u7b$$u7b$closure$u7d$$u7d$$GT$17h0e9c9fb51997979cE*
+    .text._ZN4core3ptr91drop_in_place$LT$a2a_sidecar..transport..tls..connect_with..$u7b$$u7b$closure$u7d$$u7d$$GT$17hdabf996381e91ebbE* .text.hot._ZN4core3ptr91drop_in_place$LT$a2a_sidecar..transport..tls..connect_with..$u7b$$u7b$closure$u7d$$u7d$$GT$17hdabf996381e91ebbE* .text.unlikely._ZN4core3ptr91drop_in_place$LT$a2a_sidecar..transport..tls..connect_with..$u7b$$u7b$closure$u7d$$u7d$$GT$17hdabf996381e91ebbE*
+    .text._ZN4core3ptr91drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$rustls..client..tls13..KeyShare$GT$$GT$17h97e67d64ed0e5904E* .text.hot._ZN4core3ptr91drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$rustls..client..tls13..KeyShare$GT$$GT$17h97e67d64ed0e5904E* .text.unlikely._ZN4core3ptr91drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$rustls..client..tls13..KeyShare$GT$$GT$17h97e67d64ed0e5904E*
+    .text._ZN4core3ptr92drop_in_place$LT$a2a_sidecar..inbound..upload..Upload..mind..$u7b$$u7b$closure$u7d$$u7d$$GT$17h38e1f6891990e5a3E* .text.hot._ZN4core3ptr92drop_in_place$LT$a2a_sidecar..inbound..upload..Upload..mind..$u7b$$u7b$closure$u7d$$u7d$$GT$17h38e1f6891990e5a3E* .text.unlikely._ZN4core3ptr92drop_in_place$LT$a2a_sidecar..inbound..upload..Upload..mind..$u7b$$u7b$closure$u7d$$u7d$$GT$17h38e1f6891990e5a3E*
+    .text._ZN4core3ptr93drop_in_place$LT$alloc..collections..vec_deque..VecDeque$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17habf006e51ccdf1f0E* .text.hot._ZN4core3ptr93drop_in_place$LT$alloc..collections..vec_deque..VecDeque$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17habf006e51ccdf1f0E* .text.unlikely._ZN4core3ptr93drop_in_place$LT$alloc..collections..vec_deque..VecDeque$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17habf006e51ccdf1f0E*
+    .text._ZN4core3ptr94drop_in_place$LT$std..sync..poison..mutex..Mutex$LT$h2..proto..streams..streams..Inner$GT$$GT$17h64bc430c51b7d793E* .text.hot._ZN4core3ptr94drop_in_place$LT$std..sync..poison..mutex..Mutex$LT$h2..proto..streams..streams..Inner$GT$$GT$17h64bc430c51b7d793E* .text.unlikely._ZN4core3ptr94drop_in_place$LT$std..sync..poison..mutex..Mutex$LT$h2..proto..streams..streams..Inner$GT$$GT$17h64bc430c51b7d793E*
+    .text._ZN4core3ptr97drop_in_place$LT$a2a_sidecar..outbound..instance..Instance..open..$u7b$$u7b$closure$u7d$$u7d$$GT$17h2f2430cd7eac2dc1E* .text.hot._ZN4core3ptr97drop_in_place$LT$a2a_sidecar..outbound..instance..Instance..open..$u7b$$u7b$closure$u7d$$u7d$$GT$17h2f2430cd7eac2dc1E* .text.unlikely._ZN4core3ptr97drop_in_place$LT$a2a_sidecar..outbound..instance..Instance..open..$u7b$$u7b$closure$u7d$$u7d$$GT$17h2f2430cd7eac2dc1E*
+    .text._ZN4core3ptr98drop_in_place$LT$alloc..collections..btree..set..BTreeSet$LT$alloc..borrow..Cow$LT$str$GT$$GT$$GT$17h840ef3df6073ef40E* .text.hot._ZN4core3ptr98drop_in_place$LT$alloc..collections..btree..set..BTreeSet$LT$alloc..borrow..Cow$LT$str$GT$$GT$$GT$17h840ef3df6073ef40E* .text.unlikely._ZN4core3ptr98drop_in_place$LT$alloc..collections..btree..set..BTreeSet$LT$alloc..borrow..Cow$LT$str$GT$$GT$$GT$17h840ef3df6073ef40E*
+    .text._ZN4core3ptr99drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$a2a_sidecar..delivery..pending..Pending$GT$$GT$17h1091a5c71cd76aa6E* .text.hot._ZN4core3ptr99drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$a2a_sidecar..delivery..pending..Pending$GT$$GT$17h1091a5c71cd76aa6E* .text.unlikely._ZN4core3ptr99drop_in_place$LT$alloc..vec..into_iter..IntoIter$LT$a2a_sidecar..delivery..pending..Pending$GT$$GT$17h1091a5c71cd76aa6E*
+    .text._ZN4core3str21_$LT$impl$u20$str$GT$10split_once17ha07594c1784b232fE* .text.hot._ZN4core3str21_$LT$impl$u20$str$GT$10split_once17ha07594c1784b232fE* .text.unlikely._ZN4core3str21_$LT$impl$u20$str$GT$10split_once17ha07594c1784b232fE*
+    .text._ZN4core3str21_$LT$impl$u20$str$GT$12trim_matches17h2c1747cc6ee91ef4E* .text.hot._ZN4core3str21_$LT$impl$u20$str$GT$12trim_matches17h2c1747cc6ee91ef4E* .text.unlikely._ZN4core3str21_$LT$impl$u20$str$GT$12trim_matches17h2c1747cc6ee91ef4E*
+    .text._ZN4core4hash11BuildHasher8hash_one17h1b145e132e3c3e8fE* .text.hot._ZN4core4hash11BuildHasher8hash_one17h1b145e132e3c3e8fE* .text.unlikely._ZN4core4hash11BuildHasher8hash_one17h1b145e132e3c3e8fE*
+    .text._ZN4core4hash11BuildHasher8hash_one17h26a60df98fe31826E* .text.hot._ZN4core4hash11BuildHasher8hash_one17h26a60df98fe31826E* .text.unlikely._ZN4core4hash11BuildHasher8hash_one17h26a60df98fe31826E*
+    .text._ZN4core4hash11BuildHasher8hash_one17h29cdef67cab07fbcE* .text.hot._ZN4core4hash11BuildHasher8hash_one17h29cdef67cab07fbcE* .text.unlikely._ZN4core4hash11BuildHasher8hash_one17h29cdef67cab07fbcE*
+    .text._ZN4core4hash11BuildHasher8hash_one17h4631a97417a852a5E* .text.hot._ZN4core4hash11BuildHasher8hash_one17h4631a97417a852a5E* .text.unlikely._ZN4core4hash11BuildHasher8hash_one17h4631a97417a852a5E*
+    .text._ZN4core4hash11BuildHasher8hash_one17h6f7d462fc9b3b7f7E* .text.hot._ZN4core4hash11BuildHasher8hash_one17h6f7d462fc9b3b7f7E* .text.unlikely._ZN4core4hash11BuildHasher8hash_one17h6f7d462fc9b3b7f7E*
+    .text._ZN4core4hash11BuildHasher8hash_one17h895fd8716d158088E* .text.hot._ZN4core4hash11BuildHasher8hash_one17h895fd8716d158088E* .text.unlikely._ZN4core4hash11BuildHasher8hash_one17h895fd8716d158088E*
+    .text._ZN4core4hash11BuildHasher8hash_one17h977c88d52bca3c29E* .text.hot._ZN4core4hash11BuildHasher8hash_one17h977c88d52bca3c29E* .text.unlikely._ZN4core4hash11BuildHasher8hash_one17h977c88d52bca3c29E*
+    .text._ZN4core4hash11BuildHasher8hash_one17ha7e6d7e8f677ab8cE* .text.hot._ZN4core4hash11BuildHasher8hash_one17ha7e6d7e8f677ab8cE* .text.unlikely._ZN4core4hash11BuildHasher8hash_one17ha7e6d7e8f677ab8cE*
+    .text._ZN4core4hash11BuildHasher8hash_one17hc79d7cfc1be8be6fE* .text.hot._ZN4core4hash11BuildHasher8hash_one17hc79d7cfc1be8be6fE* .text.unlikely._ZN4core4hash11BuildHasher8hash_one17hc79d7cfc1be8be6fE*
+    .text._ZN4core4hash11BuildHasher8hash_one17hde3f8b0de5e8d83cE* .text.hot._ZN4core4hash11BuildHasher8hash_one17hde3f8b0de5e8d83cE* .text.unlikely._ZN4core4hash11BuildHasher8hash_one17hde3f8b0de5e8d83cE*
+    .text._ZN4core4iter6traits12double_ended19DoubleEndedIterator5rfind5check28_$u7b$$u7b$closure$u7d$$u7d$17h61e8744c88fd332cE* .text.hot._ZN4core4iter6traits12double_ended19DoubleEndedIterator5rfind5check28_$u7b$$u7b$closure$u7d$$u7d$17h61e8744c88fd332cE* .text.unlikely._ZN4core4iter6traits12double_ended19DoubleEndedIterator5rfind5check28_$u7b$$u7b$closure$u7d$$u7d$17h61e8744c88fd332cE*
+    .text._ZN4core4iter8adapters10filter_map19filter_map_try_fold28_$u7b$$u7b$closure$u7d$$u7d$17h04692d7639387bf4E* .text.hot._ZN4core4iter8adapters10filter_map19filter_map_try_fold28_$u7b$$u7b$closure$u7d$$u7d$17h04692d7639387bf4E* .text.unlikely._ZN4core4iter8adapters10filter_map19filter_map_try_fold28_$u7b$$u7b$closure$u7d$$u7d$17h04692d7639387bf4E*
+    .text._ZN4http3uri4path12PathAndQuery11from_shared17h9aa631f05b88be6aE* .text.hot._ZN4http3uri4path12PathAndQuery11from_shared17h9aa631f05b88be6aE* .text.unlikely._ZN4http3uri4path12PathAndQuery11from_shared17h9aa631f05b88be6aE*
+    .text._ZN4http6header3map18HeaderMap$LT$T$GT$11try_append217h047a3683eb0ff5b9E* .text.hot._ZN4http6header3map18HeaderMap$LT$T$GT$11try_append217h047a3683eb0ff5b9E* .text.unlikely._ZN4http6header3map18HeaderMap$LT$T$GT$11try_append217h047a3683eb0ff5b9E*
+    .text._ZN4http6header3map18HeaderMap$LT$T$GT$11try_insert217h7ee04594eada477aE* .text.hot._ZN4http6header3map18HeaderMap$LT$T$GT$11try_insert217h7ee04594eada477aE* .text.unlikely._ZN4http6header3map18HeaderMap$LT$T$GT$11try_insert217h7ee04594eada477aE*
+    .text._ZN4http6header3map18HeaderMap$LT$T$GT$11try_reserve17h13584d7576f49572E* .text.hot._ZN4http6header3map18HeaderMap$LT$T$GT$11try_reserve17h13584d7576f49572E* .text.unlikely._ZN4http6header3map18HeaderMap$LT$T$GT$11try_reserve17h13584d7576f49572E*
+    .text._ZN4http6header3map18HeaderMap$LT$T$GT$4find17h967269e264ff8554E* .text.hot._ZN4http6header3map18HeaderMap$LT$T$GT$4find17h967269e264ff8554E* .text.unlikely._ZN4http6header3map18HeaderMap$LT$T$GT$4find17h967269e264ff8554E*
+    .text._ZN4http6header3map18HeaderMap$LT$T$GT$6insert17h08bd66929f4a75b6E* .text.hot._ZN4http6header3map18HeaderMap$LT$T$GT$6insert17h08bd66929f4a75b6E* .text.unlikely._ZN4http6header3map18HeaderMap$LT$T$GT$6insert17h08bd66929f4a75b6E*
+    .text._ZN4http6header3map18HeaderMap$LT$T$GT$6remove17h019047696a19f72dE* .text.hot._ZN4http6header3map18HeaderMap$LT$T$GT$6remove17h019047696a19f72dE* .text.unlikely._ZN4http6header3map18HeaderMap$LT$T$GT$6remove17h019047696a19f72dE*
+    .text._ZN4http6header3map18HeaderMap$LT$T$GT$8try_grow17h990b5904df6af309E* .text.hot._ZN4http6header3map18HeaderMap$LT$T$GT$8try_grow17h990b5904df6af309E* .text.unlikely._ZN4http6header3map18HeaderMap$LT$T$GT$8try_grow17h990b5904df6af309E*
+    .text._ZN4http6header3map18HeaderMap$LT$T$GT$8try_grow17hc164debbf3984f17E* .text.hot._ZN4http6header3map18HeaderMap$LT$T$GT$8try_grow17hc164debbf3984f17E* .text.unlikely._ZN4http6header3map18HeaderMap$LT$T$GT$8try_grow17hc164debbf3984f17E*
+    .text._ZN4http6header4name10HeaderName14from_lowercase17h9741cbf81ffa4871E* .text.hot._ZN4http6header4name10HeaderName14from_lowercase17h9741cbf81ffa4871E* .text.unlikely._ZN4http6header4name10HeaderName14from_lowercase17h9741cbf81ffa4871E*
+    .text._ZN4http6header4name9parse_hdr17h45f322478888cb42E* .text.hot._ZN4http6header4name9parse_hdr17h45f322478888cb42E* .text.unlikely._ZN4http6header4name9parse_hdr17h45f322478888cb42E*
+    .text._ZN4rand4rngs6thread3rng17h7e831fca6bde8002E* .text.hot._ZN4rand4rngs6thread3rng17h7e831fca6bde8002E* .text.unlikely._ZN4rand4rngs6thread3rng17h7e831fca6bde8002E*
+    .text._ZN4sha26sha25611compress25617hda039f1bdf889d5cE* .text.hot._ZN4sha26sha25611compress25617hda039f1bdf889d5cE* .text.unlikely._ZN4sha26sha25611compress25617hda039f1bdf889d5cE*
+    .text._ZN4sha26sha25611shani_cpuid8init_get10init_inner17h0a9f5c5a528a0043E* .text.hot._ZN4sha26sha25611shani_cpuid8init_get10init_inner17h0a9f5c5a528a0043E* .text.unlikely._ZN4sha26sha25611shani_cpuid8init_get10init_inner17h0a9f5c5a528a0043E*
+    .text._ZN4time16offset_date_time14OffsetDateTime17checked_to_offset17h51ebc9c05b2aa500E* .text.hot._ZN4time16offset_date_time14OffsetDateTime17checked_to_offset17h51ebc9c05b2aa500E* .text.unlikely._ZN4time16offset_date_time14OffsetDateTime17checked_to_offset17h51ebc9c05b2aa500E*
+    .text._ZN50_$LT$$RF$mut$u20$W$u20$as$u20$core..fmt..Write$GT$9write_fmt17h44b71148f14e8b1fE* .text.hot._ZN50_$LT$$RF$mut$u20$W$u20$as$u20$core..fmt..Write$GT$9write_fmt17h44b71148f14e8b1fE* .text.unlikely._ZN50_$LT$$RF$mut$u20$W$u20$as$u20$core..fmt..Write$GT$9write_fmt17h44b71148f14e8b1fE*
+    .text._ZN50_$LT$$RF$mut$u20$W$u20$as$u20$core..fmt..Write$GT$9write_str17h248483ee494ad9e5E* .text.hot._ZN50_$LT$$RF$mut$u20$W$u20$as$u20$core..fmt..Write$GT$9write_str17h248483ee494ad9e5E* .text.unlikely._ZN50_$LT$$RF$mut$u20$W$u20$as$u20$core..fmt..Write$GT$9write_str17h248483ee494ad9e5E*
+    .text._ZN52_$LT$$RF$str$u20$as$u20$serde_core..de..Expected$GT$3fmt17h246828bd09e608c1E* .text.hot._ZN52_$LT$$RF$str$u20$as$u20$serde_core..de..Expected$GT$3fmt17h246828bd09e608c1E* .text.unlikely._ZN52_$LT$$RF$str$u20$as$u20$serde_core..de..Expected$GT$3fmt17h246828bd09e608c1E*
+    .text._ZN55_$LT$T$u20$as$u20$asn1_rs..traits..FromDer$LT$E$GT$$GT$8from_der17he029ec201431cb02E* .text.hot._ZN55_$LT$T$u20$as$u20$asn1_rs..traits..FromDer$LT$E$GT$$GT$8from_der17he029ec201431cb02E* .text.unlikely._ZN55_$LT$T$u20$as$u20$asn1_rs..traits..FromDer$LT$E$GT$$GT$8from_der17he029ec201431cb02E*
+    .text._ZN59_$LT$webpki..error..Error$u20$as$u20$core..clone..Clone$GT$5clone17hb0cc00d178772383E* .text.hot._ZN59_$LT$webpki..error..Error$u20$as$u20$core..clone..Clone$GT$5clone17hb0cc00d178772383E* .text.unlikely._ZN59_$LT$webpki..error..Error$u20$as$u20$core..clone..Clone$GT$5clone17hb0cc00d178772383E*
+    .text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$6insert17ha9e7ef19c2660bdeE* .text.hot._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$6insert17ha9e7ef19c2660bdeE* .text.unlikely._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$6insert17ha9e7ef19c2660bdeE*
+    .text._ZN5alloc11collections5btree3map25IntoIter$LT$K$C$V$C$A$GT$10dying_next17hc9e55ebe3661ac44E* .text.hot._ZN5alloc11collections5btree3map25IntoIter$LT$K$C$V$C$A$GT$10dying_next17hc9e55ebe3661ac44E* .text.unlikely._ZN5alloc11collections5btree3map25IntoIter$LT$K$C$V$C$A$GT$10dying_next17hc9e55ebe3661ac44E*
+    .text._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$10insert_mut17hdde68e987d3dfb06E* .text.hot._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$10insert_mut17hdde68e987d3dfb06E* .text.unlikely._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$10insert_mut17hdde68e987d3dfb06E*
+    .text._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h0d24371f749a9231E* .text.hot._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h0d24371f749a9231E* .text.unlikely._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h0d24371f749a9231E*
+    .text._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h1c4f4970c23d7a60E* .text.hot._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h1c4f4970c23d7a60E* .text.unlikely._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h1c4f4970c23d7a60E*
+    .text._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h81bc0c36204f8a59E* .text.hot._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h81bc0c36204f8a59E* .text.unlikely._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17h81bc0c36204f8a59E*
+    .text._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17hc647e1bf2a7fef90E* .text.hot._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17hc647e1bf2a7fef90E* .text.unlikely._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow17hc647e1bf2a7fef90E*
+    .text._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$9wrap_copy17h43b220d925c958e0E* .text.hot._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$9wrap_copy17h43b220d925c958e0E* .text.unlikely._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$9wrap_copy17h43b220d925c958e0E*
+    .text._ZN5alloc2rc15Rc$LT$T$C$A$GT$9drop_slow17h144ea198b2cf86e2E* .text.hot._ZN5alloc2rc15Rc$LT$T$C$A$GT$9drop_slow17h144ea198b2cf86e2E* .text.unlikely._ZN5alloc2rc15Rc$LT$T$C$A$GT$9drop_slow17h144ea198b2cf86e2E*
+    .text._ZN5alloc3str21_$LT$impl$u20$str$GT$7replace17hf7949bdc62860f83E* .text.hot._ZN5alloc3str21_$LT$impl$u20$str$GT$7replace17hf7949bdc62860f83E* .text.unlikely._ZN5alloc3str21_$LT$impl$u20$str$GT$7replace17hf7949bdc62860f83E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h15f422f0fd4a6823E* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h15f422f0fd4a6823E* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h15f422f0fd4a6823E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h1f5bca0ce59cf452E* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h1f5bca0ce59cf452E* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h1f5bca0ce59cf452E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h4592bbf2f8cf2438E* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h4592bbf2f8cf2438E* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h4592bbf2f8cf2438E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h51177b808c6046a5E* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h51177b808c6046a5E* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h51177b808c6046a5E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h5b1ed511b353965cE* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h5b1ed511b353965cE* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h5b1ed511b353965cE*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h6d76cf6a0f7e82d1E* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h6d76cf6a0f7e82d1E* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h6d76cf6a0f7e82d1E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h7b121179a1a9915fE* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h7b121179a1a9915fE* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h7b121179a1a9915fE*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h8aabd8c4819fa4aaE* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h8aabd8c4819fa4aaE* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h8aabd8c4819fa4aaE*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h98d626442071bf9eE* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h98d626442071bf9eE* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17h98d626442071bf9eE*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17ha11f72f9bb40928eE* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17ha11f72f9bb40928eE* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17ha11f72f9bb40928eE*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hb13cf96e70065569E* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hb13cf96e70065569E* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hb13cf96e70065569E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hbcbaf8f0a48d04e2E* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hbcbaf8f0a48d04e2E* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hbcbaf8f0a48d04e2E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hcd47ff353b9c2443E* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hcd47ff353b9c2443E* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hcd47ff353b9c2443E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hdb47d1f062f1a688E* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hdb47d1f062f1a688E* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hdb47d1f062f1a688E*
+    .text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hdd46db3cc138033dE* .text.hot._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hdd46db3cc138033dE* .text.unlikely._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow17hdd46db3cc138033dE*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h00d8e17dd543b6fdE* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h00d8e17dd543b6fdE* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h00d8e17dd543b6fdE*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h01ee3f9767ba06f6E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h01ee3f9767ba06f6E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h01ee3f9767ba06f6E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h028accbdb485a738E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h028accbdb485a738E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h028accbdb485a738E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h098fececdbf75186E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h098fececdbf75186E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h098fececdbf75186E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h10eef996d59f9c56E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h10eef996d59f9c56E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h10eef996d59f9c56E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h12ceac4de23e9993E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h12ceac4de23e9993E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h12ceac4de23e9993E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h135ba6cf183e67e7E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h135ba6cf183e67e7E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h135ba6cf183e67e7E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h14644403d8cd5700E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h14644403d8cd5700E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h14644403d8cd5700E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h15b63c963b1b67dfE* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h15b63c963b1b67dfE* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h15b63c963b1b67dfE*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h176d210c86233ce3E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h176d210c86233ce3E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h176d210c86233ce3E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h1800f8107953f331E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h1800f8107953f331E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h1800f8107953f331E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h252c9293dac852f1E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h252c9293dac852f1E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h252c9293dac852f1E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h25bbc4b56979fc8fE* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h25bbc4b56979fc8fE* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h25bbc4b56979fc8fE*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h27ae2547b2b5fba0E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h27ae2547b2b5fba0E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h27ae2547b2b5fba0E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h2c017777e9771135E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h2c017777e9771135E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h2c017777e9771135E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h3179773f819c3137E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h3179773f819c3137E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h3179773f819c3137E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h453ab073f1c4da36E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h453ab073f1c4da36E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h453ab073f1c4da36E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h4f3232cbedf8f5e9E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h4f3232cbedf8f5e9E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h4f3232cbedf8f5e9E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h516f92e6091099e7E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h516f92e6091099e7E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h516f92e6091099e7E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h53edca0caf268e17E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h53edca0caf268e17E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h53edca0caf268e17E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h55119659901bab57E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h55119659901bab57E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h55119659901bab57E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h563343c1752257e7E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h563343c1752257e7E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h563343c1752257e7E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h7a30c66580322400E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h7a30c66580322400E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h7a30c66580322400E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h82ebca0e6c1c1cd9E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h82ebca0e6c1c1cd9E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h82ebca0e6c1c1cd9E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h8decf96e525d1a51E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h8decf96e525d1a51E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h8decf96e525d1a51E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h97b3fc6889d493bbE* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h97b3fc6889d493bbE* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h97b3fc6889d493bbE*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17ha481ff2dae7690efE* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17ha481ff2dae7690efE* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17ha481ff2dae7690efE*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17ha88004aeb8889fe0E* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17ha88004aeb8889fe0E* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17ha88004aeb8889fe0E*
+    .text._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17hcb7949a7f897607bE* .text.hot._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17hcb7949a7f897607bE* .text.unlikely._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17hcb7949a7f897607bE*
+    .text._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h098fa6f49cf60075E* .text.hot._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h098fa6f49cf60075E* .text.unlikely._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17h098fa6f49cf60075E*
+    .text._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17hf8c316860e5e5452E* .text.hot._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17hf8c316860e5e5452E* .text.unlikely._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow17hf8c316860e5e5452E*
+    .text._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$7reserve21do_reserve_and_handle17h014753cb2cb724f1E* .text.hot._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$7reserve21do_reserve_and_handle17h014753cb2cb724f1E* .text.unlikely._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$7reserve21do_reserve_and_handle17h014753cb2cb724f1E*
+    .text._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$7reserve21do_reserve_and_handle17h86e4a45ab6ee67e2E* .text.hot._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$7reserve21do_reserve_and_handle17h86e4a45ab6ee67e2E* .text.unlikely._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$7reserve21do_reserve_and_handle17h86e4a45ab6ee67e2E*
+    .text._ZN5bytes5bytes5Bytes15copy_from_slice17hacba220f04219ad1E* .text.hot._ZN5bytes5bytes5Bytes15copy_from_slice17hacba220f04219ad1E* .text.unlikely._ZN5bytes5bytes5Bytes15copy_from_slice17hacba220f04219ad1E*
+    .text._ZN5rcgen11certificate11Certificate3pem17hf1d01b5c1e721e02E* .text.hot._ZN5rcgen11certificate11Certificate3pem17hf1d01b5c1e721e02E* .text.unlikely._ZN5rcgen11certificate11Certificate3pem17hf1d01b5c1e721e02E*
+    .text._ZN5rcgen11certificate17CertificateParams15write_key_usage17hfa6d097bc228cbc5E* .text.hot._ZN5rcgen11certificate17CertificateParams15write_key_usage17hfa6d097bc228cbc5E* .text.unlikely._ZN5rcgen11certificate17CertificateParams15write_key_usage17hfa6d097bc228cbc5E*
+    .text._ZN5rcgen11certificate17CertificateParams16write_extensions17hd1fb00f26de23141E* .text.hot._ZN5rcgen11certificate17CertificateParams16write_extensions17hd1fb00f26de23141E* .text.unlikely._ZN5rcgen11certificate17CertificateParams16write_extensions17hd1fb00f26de23141E*
+    .text._ZN5rcgen11certificate17CertificateParams19write_ca_extensions17h0f92e5c6ecf15a1eE* .text.hot._ZN5rcgen11certificate17CertificateParams19write_ca_extensions17h0f92e5c6ecf15a1eE* .text.unlikely._ZN5rcgen11certificate17CertificateParams19write_ca_extensions17h0f92e5c6ecf15a1eE*
+    .text._ZN5rcgen11certificate17CertificateParams23write_subject_alt_names17h82ec4006d0aed882E* .text.hot._ZN5rcgen11certificate17CertificateParams23write_subject_alt_names17h82ec4006d0aed882E* .text.unlikely._ZN5rcgen11certificate17CertificateParams23write_subject_alt_names17h82ec4006d0aed882E*
+    .text._ZN5rcgen11certificate17CertificateParams24write_extended_key_usage17h56668e7df7220932E* .text.hot._ZN5rcgen11certificate17CertificateParams24write_extended_key_usage17h56668e7df7220932E* .text.unlikely._ZN5rcgen11certificate17CertificateParams24write_extended_key_usage17h56668e7df7220932E*
+    .text._ZN5rcgen11certificate17CertificateParams3new17h38ecd15f0bba6f4dE* .text.hot._ZN5rcgen11certificate17CertificateParams3new17h38ecd15f0bba6f4dE* .text.unlikely._ZN5rcgen11certificate17CertificateParams3new17h38ecd15f0bba6f4dE*
+    .text._ZN5rcgen15KeyUsagePurpose8from_u1617hbe9eda0e13619552E* .text.hot._ZN5rcgen15KeyUsagePurpose8from_u1617hbe9eda0e13619552E* .text.unlikely._ZN5rcgen15KeyUsagePurpose8from_u1617hbe9eda0e13619552E*
+    .text._ZN5rcgen17DistinguishedName9from_name17hed01cb41705ebb07E* .text.hot._ZN5rcgen17DistinguishedName9from_name17hed01cb41705ebb07E* .text.unlikely._ZN5rcgen17DistinguishedName9from_name17hed01cb41705ebb07E*
+    .text._ZN5rcgen24write_distinguished_name17h7fb0a02dbce4dadbE* .text.hot._ZN5rcgen24write_distinguished_name17h7fb0a02dbce4dadbE* .text.unlikely._ZN5rcgen24write_distinguished_name17h7fb0a02dbce4dadbE*
+    .text._ZN5rcgen27write_dt_utc_or_generalized17hb1bc8c3c2fc896c8E* .text.hot._ZN5rcgen27write_dt_utc_or_generalized17hb1bc8c3c2fc896c8E* .text.unlikely._ZN5rcgen27write_dt_utc_or_generalized17hb1bc8c3c2fc896c8E*
+    .text._ZN5rcgen35write_x509_authority_key_identifier17h0d13d218b11ddf70E* .text.hot._ZN5rcgen35write_x509_authority_key_identifier17h0d13d218b11ddf70E* .text.unlikely._ZN5rcgen35write_x509_authority_key_identifier17h0d13d218b11ddf70E*
+    .text._ZN5rcgen8key_pair7KeyPair12generate_for17h11cadeab5ef83019E* .text.hot._ZN5rcgen8key_pair7KeyPair12generate_for17h11cadeab5ef83019E* .text.unlikely._ZN5rcgen8key_pair7KeyPair12generate_for17h11cadeab5ef83019E*
+    .text._ZN5rcgen8key_pair7KeyPair13serialize_pem17h54c01416b796ed7aE* .text.hot._ZN5rcgen8key_pair7KeyPair13serialize_pem17h54c01416b796ed7aE* .text.unlikely._ZN5rcgen8key_pair7KeyPair13serialize_pem17h54c01416b796ed7aE*
+    .text._ZN5rcgen9ring_like16ecdsa_from_pkcs817he62f58831ee4756fE* .text.hot._ZN5rcgen9ring_like16ecdsa_from_pkcs817he62f58831ee4756fE* .text.unlikely._ZN5rcgen9ring_like16ecdsa_from_pkcs817he62f58831ee4756fE*
+    .text._ZN5rcgen9ring_like26ecdsa_from_private_key_der17hb48e4adfd10b50baE* .text.hot._ZN5rcgen9ring_like26ecdsa_from_private_key_der17hb48e4adfd10b50baE* .text.unlikely._ZN5rcgen9ring_like26ecdsa_from_private_key_der17hb48e4adfd10b50baE*
+    .text._ZN5rcgen9sign_algo18SignatureAlgorithm15write_alg_ident17h02b2a2c30e8d9c03E* .text.hot._ZN5rcgen9sign_algo18SignatureAlgorithm15write_alg_ident17h02b2a2c30e8d9c03E* .text.unlikely._ZN5rcgen9sign_algo18SignatureAlgorithm15write_alg_ident17h02b2a2c30e8d9c03E*
+    .text._ZN5rcgen9sign_algo18SignatureAlgorithm19write_oids_sign_alg17h5d4e544109067dd4E* .text.hot._ZN5rcgen9sign_algo18SignatureAlgorithm19write_oids_sign_alg17h5d4e544109067dd4E* .text.unlikely._ZN5rcgen9sign_algo18SignatureAlgorithm19write_oids_sign_alg17h5d4e544109067dd4E*
+    .text._ZN5tokio2io12poll_evented20PollEvented$LT$E$GT$17new_with_interest17h52c5223b95ea013aE* .text.hot._ZN5tokio2io12poll_evented20PollEvented$LT$E$GT$17new_with_interest17h52c5223b95ea013aE* .text.unlikely._ZN5tokio2io12poll_evented20PollEvented$LT$E$GT$17new_with_interest17h52c5223b95ea013aE*
+    .text._ZN5tokio3net3tcp6stream9TcpStream9peer_addr17hadbfad38e8d0e8d5E* .text.hot._ZN5tokio3net3tcp6stream9TcpStream9peer_addr17hadbfad38e8d0e8d5E* .text.unlikely._ZN5tokio3net3tcp6stream9TcpStream9peer_addr17hadbfad38e8d0e8d5E*
+    .text._ZN5tokio3net3tcp8listener11TcpListener10local_addr17ha79418c623d74f59E* .text.hot._ZN5tokio3net3tcp8listener11TcpListener10local_addr17ha79418c623d74f59E* .text.unlikely._ZN5tokio3net3tcp8listener11TcpListener10local_addr17ha79418c623d74f59E*
+    .text._ZN5tokio4sync4mpsc4chan15Rx$LT$T$C$S$GT$4recv17hefd0a8ca6d946d3bE* .text.hot._ZN5tokio4sync4mpsc4chan15Rx$LT$T$C$S$GT$4recv17hefd0a8ca6d946d3bE* .text.unlikely._ZN5tokio4sync4mpsc4chan15Rx$LT$T$C$S$GT$4recv17hefd0a8ca6d946d3bE*
+    .text._ZN5tokio4sync4mpsc4list11Rx$LT$T$GT$3pop17hc6a5250b67711b47E* .text.hot._ZN5tokio4sync4mpsc4list11Rx$LT$T$GT$3pop17hc6a5250b67711b47E* .text.unlikely._ZN5tokio4sync4mpsc4list11Rx$LT$T$GT$3pop17hc6a5250b67711b47E*
+    .text._ZN5tokio4sync4mpsc4list11Rx$LT$T$GT$3pop17hfbbc94bbb943f443E* .text.hot._ZN5tokio4sync4mpsc4list11Rx$LT$T$GT$3pop17hfbbc94bbb943f443E* .text.unlikely._ZN5tokio4sync4mpsc4list11Rx$LT$T$GT$3pop17hfbbc94bbb943f443E*
+    .text._ZN5tokio4sync4task12atomic_waker11AtomicWaker15register_by_ref17h2ed8ca64ec74f688E* .text.hot._ZN5tokio4sync4task12atomic_waker11AtomicWaker15register_by_ref17h2ed8ca64ec74f688E* .text.unlikely._ZN5tokio4sync4task12atomic_waker11AtomicWaker15register_by_ref17h2ed8ca64ec74f688E*
+    .text._ZN5tokio4sync5mutex14Mutex$LT$T$GT$4lock28_$u7b$$u7b$closure$u7d$$u7d$17he3a3cded86cde606E* .text.hot._ZN5tokio4sync5mutex14Mutex$LT$T$GT$4lock28_$u7b$$u7b$closure$u7d$$u7d$17he3a3cded86cde606E* .text.unlikely._ZN5tokio4sync5mutex14Mutex$LT$T$GT$4lock28_$u7b$$u7b$closure$u7d$$u7d$17he3a3cded86cde606E*
+    .text._ZN5tokio4sync5watch10big_notify9BigNotify14notify_waiters17h991dc7aef109db25E* .text.hot._ZN5tokio4sync5watch10big_notify9BigNotify14notify_waiters17h991dc7aef109db25E* .text.unlikely._ZN5tokio4sync5watch10big_notify9BigNotify14notify_waiters17h991dc7aef109db25E*
+    .text._ZN5tokio4sync5watch12changed_impl28_$u7b$$u7b$closure$u7d$$u7d$17hbc1e060d7808cb59E* .text.hot._ZN5tokio4sync5watch12changed_impl28_$u7b$$u7b$closure$u7d$$u7d$17hbc1e060d7808cb59E* .text.unlikely._ZN5tokio4sync5watch12changed_impl28_$u7b$$u7b$closure$u7d$$u7d$17hbc1e060d7808cb59E*
+    .text._ZN5tokio4sync5watch17Receiver$LT$T$GT$7changed28_$u7b$$u7b$closure$u7d$$u7d$17hf0ab73a124546708E* .text.hot._ZN5tokio4sync5watch17Receiver$LT$T$GT$7changed28_$u7b$$u7b$closure$u7d$$u7d$17hf0ab73a124546708E* .text.unlikely._ZN5tokio4sync5watch17Receiver$LT$T$GT$7changed28_$u7b$$u7b$closure$u7d$$u7d$17hf0ab73a124546708E*
+    .text._ZN5tokio4sync6notify11NotifyGuard14notify_waiters17he899eca16c2812edE* .text.hot._ZN5tokio4sync6notify11NotifyGuard14notify_waiters17he899eca16c2812edE* .text.unlikely._ZN5tokio4sync6notify11NotifyGuard14notify_waiters17he899eca16c2812edE*
+    .text._ZN5tokio4sync6notify6Notify14notify_waiters17h73fb7b31370e864aE* .text.hot._ZN5tokio4sync6notify6Notify14notify_waiters17h73fb7b31370e864aE* .text.unlikely._ZN5tokio4sync6notify6Notify14notify_waiters17h73fb7b31370e864aE*
+    .text._ZN5tokio4sync7oneshot15Sender$LT$T$GT$4send17h1172233b579aead8E* .text.hot._ZN5tokio4sync7oneshot15Sender$LT$T$GT$4send17h1172233b579aead8E* .text.unlikely._ZN5tokio4sync7oneshot15Sender$LT$T$GT$4send17h1172233b579aead8E*
+    .text._ZN5tokio4time5clock5Clock3now17h5673b05bc455ee55E* .text.hot._ZN5tokio4time5clock5Clock3now17h5673b05bc455ee55E* .text.unlikely._ZN5tokio4time5clock5Clock3now17h5673b05bc455ee55E*
+    .text._ZN5tokio4time7instant7Instant25saturating_duration_since17h2b516914ad6f591fE* .text.hot._ZN5tokio4time7instant7Instant25saturating_duration_since17h2b516914ad6f591fE* .text.unlikely._ZN5tokio4time7instant7Instant25saturating_duration_since17h2b516914ad6f591fE*
+    .text._ZN5tokio4util4rand2rt16RngSeedGenerator9next_seed17h64403c7f5965d407E* .text.hot._ZN5tokio4util4rand2rt16RngSeedGenerator9next_seed17h64403c7f5965d407E* .text.unlikely._ZN5tokio4util4rand2rt16RngSeedGenerator9next_seed17h64403c7f5965d407E*
+    .text._ZN5tokio4util4rand7RngSeed3new17h6c13cd2580801c8aE* .text.hot._ZN5tokio4util4rand7RngSeed3new17h6c13cd2580801c8aE* .text.unlikely._ZN5tokio4util4rand7RngSeed3new17h6c13cd2580801c8aE*
+    .text._ZN5tokio6macros7support12thread_rng_n17h128233c592c86fadE* .text.hot._ZN5tokio6macros7support12thread_rng_n17h128233c592c86fadE* .text.unlikely._ZN5tokio6macros7support12thread_rng_n17h128233c592c86fadE*
+    .text._ZN5tokio6signal4unix18signal_with_handle17h6416d4bef49261a1E* .text.hot._ZN5tokio6signal4unix18signal_with_handle17h6416d4bef49261a1E* .text.unlikely._ZN5tokio6signal4unix18signal_with_handle17h6416d4bef49261a1E*
+    .text._ZN5tokio6signal4unix6signal17haac4e72169703525E* .text.hot._ZN5tokio6signal4unix6signal17haac4e72169703525E* .text.unlikely._ZN5tokio6signal4unix6signal17haac4e72169703525E*
+    .text._ZN5tokio6signal8registry7globals17hc72c59ef87c6cadaE* .text.hot._ZN5tokio6signal8registry7globals17hc72c59ef87c6cadaE* .text.unlikely._ZN5tokio6signal8registry7globals17hc72c59ef87c6cadaE*
+    .text._ZN5tokio7runtime4task3raw15try_read_output17h70861b4be5e880e5E* .text.hot._ZN5tokio7runtime4task3raw15try_read_output17h70861b4be5e880e5E* .text.unlikely._ZN5tokio7runtime4task3raw15try_read_output17h70861b4be5e880e5E*
+    .text._ZN5tokio7runtime4task3raw21drop_join_handle_slow17h40bf2e531b3cda42E* .text.hot._ZN5tokio7runtime4task3raw21drop_join_handle_slow17h40bf2e531b3cda42E* .text.unlikely._ZN5tokio7runtime4task3raw21drop_join_handle_slow17h40bf2e531b3cda42E*
+    .text._ZN5tokio7runtime4task3raw4poll17h037b4284588e7b04E* .text.hot._ZN5tokio7runtime4task3raw4poll17h037b4284588e7b04E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17h037b4284588e7b04E*
+    .text._ZN5tokio7runtime4task3raw4poll17h47ad041efa01ef21E* .text.hot._ZN5tokio7runtime4task3raw4poll17h47ad041efa01ef21E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17h47ad041efa01ef21E*
+    .text._ZN5tokio7runtime4task3raw4poll17h717675d6a36dee6eE* .text.hot._ZN5tokio7runtime4task3raw4poll17h717675d6a36dee6eE* .text.unlikely._ZN5tokio7runtime4task3raw4poll17h717675d6a36dee6eE*
+    .text._ZN5tokio7runtime4task3raw4poll17hae79d7c776eb6bb1E* .text.hot._ZN5tokio7runtime4task3raw4poll17hae79d7c776eb6bb1E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17hae79d7c776eb6bb1E*
+    .text._ZN5tokio7runtime4task3raw4poll17hfa008761e95a5a9fE* .text.hot._ZN5tokio7runtime4task3raw4poll17hfa008761e95a5a9fE* .text.unlikely._ZN5tokio7runtime4task3raw4poll17hfa008761e95a5a9fE*
+    .text._ZN5tokio7runtime4task3raw4poll17hfc83cbe1edb5c944E* .text.hot._ZN5tokio7runtime4task3raw4poll17hfc83cbe1edb5c944E* .text.unlikely._ZN5tokio7runtime4task3raw4poll17hfc83cbe1edb5c944E*
+    .text._ZN5tokio7runtime4task3raw7dealloc17hb58d445ef751fecfE* .text.hot._ZN5tokio7runtime4task3raw7dealloc17hb58d445ef751fecfE* .text.unlikely._ZN5tokio7runtime4task3raw7dealloc17hb58d445ef751fecfE*
+    .text._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h122acca159115c41E* .text.hot._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h122acca159115c41E* .text.unlikely._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h122acca159115c41E*
+    .text._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h27d797b4d39bec9fE* .text.hot._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h27d797b4d39bec9fE* .text.unlikely._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h27d797b4d39bec9fE*
+    .text._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h3c7a1d52d4c46792E* .text.hot._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h3c7a1d52d4c46792E* .text.unlikely._ZN5tokio7runtime4task4core17Core$LT$T$C$S$GT$9set_stage17h3c7a1d52d4c46792E*
+    .text._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h138884fc1d2379fbE* .text.hot._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h138884fc1d2379fbE* .text.unlikely._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h138884fc1d2379fbE*
+    .text._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h1a0e6954adc6fa8aE* .text.hot._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h1a0e6954adc6fa8aE* .text.unlikely._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17h1a0e6954adc6fa8aE*
+    .text._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17hc739538f2018d7c0E* .text.hot._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17hc739538f2018d7c0E* .text.unlikely._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17hc739538f2018d7c0E*
+    .text._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17hd2f1779d0eaea66eE* .text.hot._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17hd2f1779d0eaea66eE* .text.unlikely._ZN5tokio7runtime4task7harness20Harness$LT$T$C$S$GT$8complete17hd2f1779d0eaea66eE*
+    .text._ZN5tokio7runtime4task7harness52_$LT$impl$u20$tokio..runtime..task..raw..RawTask$GT$12remote_abort17h5fe0d75a812a78ceE* .text.hot._ZN5tokio7runtime4task7harness52_$LT$impl$u20$tokio..runtime..task..raw..RawTask$GT$12remote_abort17h5fe0d75a812a78ceE* .text.unlikely._ZN5tokio7runtime4task7harness52_$LT$impl$u20$tokio..runtime..task..raw..RawTask$GT$12remote_abort17h5fe0d75a812a78ceE*
+    .text._ZN5tokio7runtime6driver6Driver3new17hafee23a2aece7b82E* .text.hot._ZN5tokio7runtime6driver6Driver3new17hafee23a2aece7b82E* .text.unlikely._ZN5tokio7runtime6driver6Driver3new17hafee23a2aece7b82E*
+    .text._ZN5tokio7runtime6handle6Handle5enter17h618ed32370ab7eb6E* .text.hot._ZN5tokio7runtime6handle6Handle5enter17h618ed32370ab7eb6E* .text.unlikely._ZN5tokio7runtime6handle6Handle5enter17h618ed32370ab7eb6E*
+    .text._ZN5tokio7runtime6handle6Handle7current17h238f9ff790d3cafaE* .text.hot._ZN5tokio7runtime6handle6Handle7current17h238f9ff790d3cafaE* .text.unlikely._ZN5tokio7runtime6handle6Handle7current17h238f9ff790d3cafaE*
+    .text._ZN5tokio7runtime7builder7Builder3new17h08dd615ede3741ceE* .text.hot._ZN5tokio7runtime7builder7Builder3new17h08dd615ede3741ceE* .text.unlikely._ZN5tokio7runtime7builder7Builder3new17h08dd615ede3741ceE*
+    .text._ZN5tokio7runtime7builder7Builder5build17hb80120a819dab1ebE* .text.hot._ZN5tokio7runtime7builder7Builder5build17hb80120a819dab1ebE* .text.unlikely._ZN5tokio7runtime7builder7Builder5build17hb80120a819dab1ebE*
+    .text._ZN5tokio7runtime7context5defer17hd7c7e242aac357c0E* .text.hot._ZN5tokio7runtime7context5defer17hd7c7e242aac357c0E* .text.unlikely._ZN5tokio7runtime7context5defer17hd7c7e242aac357c0E*
+    .text._ZN5tokio7runtime7metrics5batch12MetricsBatch30end_processing_scheduled_tasks17hc9b355a0a58ac5c3E* .text.hot._ZN5tokio7runtime7metrics5batch12MetricsBatch30end_processing_scheduled_tasks17hc9b355a0a58ac5c3E* .text.unlikely._ZN5tokio7runtime7metrics5batch12MetricsBatch30end_processing_scheduled_tasks17hc9b355a0a58ac5c3E*
+    .text._ZN5tokio7runtime7metrics5batch12MetricsBatch32start_processing_scheduled_tasks17h909d034d1ba81353E* .text.hot._ZN5tokio7runtime7metrics5batch12MetricsBatch32start_processing_scheduled_tasks17h909d034d1ba81353E* .text.unlikely._ZN5tokio7runtime7metrics5batch12MetricsBatch32start_processing_scheduled_tasks17h909d034d1ba81353E*
+    .text._ZN5tokio7runtime7metrics6worker13WorkerMetrics13set_thread_id17h839b7c07cb23db0dE* .text.hot._ZN5tokio7runtime7metrics6worker13WorkerMetrics13set_thread_id17h839b7c07cb23db0dE* .text.unlikely._ZN5tokio7runtime7metrics6worker13WorkerMetrics13set_thread_id17h839b7c07cb23db0dE*
+    .text._ZN5tokio7runtime8blocking20create_blocking_pool17h32504274a9cc33b9E* .text.hot._ZN5tokio7runtime8blocking20create_blocking_pool17h32504274a9cc33b9E* .text.unlikely._ZN5tokio7runtime8blocking20create_blocking_pool17h32504274a9cc33b9E*
+    .text._ZN5tokio7runtime9scheduler14current_thread10drop_waker17h16bcbfc21ab7c05dE* .text.hot._ZN5tokio7runtime9scheduler14current_thread10drop_waker17h16bcbfc21ab7c05dE* .text.unlikely._ZN5tokio7runtime9scheduler14current_thread10drop_waker17h16bcbfc21ab7c05dE*
+    .text._ZN5tokio7runtime9scheduler14current_thread11clone_waker17h2dfd5cec1fd698ecE* .text.hot._ZN5tokio7runtime9scheduler14current_thread11clone_waker17h2dfd5cec1fd698ecE* .text.unlikely._ZN5tokio7runtime9scheduler14current_thread11clone_waker17h2dfd5cec1fd698ecE*
+    .text._ZN5tokio7runtime9scheduler14current_thread11wake_by_val17h3a3c0486adbb49e6E* .text.hot._ZN5tokio7runtime9scheduler14current_thread11wake_by_val17h3a3c0486adbb49e6E* .text.unlikely._ZN5tokio7runtime9scheduler14current_thread11wake_by_val17h3a3c0486adbb49e6E*
+    .text._ZN5tokio7runtime9scheduler14current_thread134_$LT$impl$u20$tokio..runtime..task..Schedule$u20$for$u20$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$8schedule28_$u7b$$u7b$closure$u7d$$u7d$17hb1d5e6f4300d0e2aE* .text.hot._ZN5tokio7runtime9scheduler14current_thread134_$LT$impl$u20$tokio..runtime..task..Schedule$u20$for$u20$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$8schedule28_$u7b$$u7b$closure$u7d$$u7d$17hb1d5e6f4300d0e2aE* .text.unlikely._ZN5tokio7runtime9scheduler14current_thread134_$LT$impl$u20$tokio..runtime..task..Schedule$u20$for$u20$alloc..sync..Arc$LT$tokio..runtime..scheduler..current_thread..Handle$GT$$GT$8schedule28_$u7b$$u7b$closure$u7d$$u7d$17hb1d5e6f4300d0e2aE*
+    .text._ZN5tokio7runtime9scheduler14current_thread6Handle11wake_by_ref17he4d038d6b78efecdE* .text.hot._ZN5tokio7runtime9scheduler14current_thread6Handle11wake_by_ref17he4d038d6b78efecdE* .text.unlikely._ZN5tokio7runtime9scheduler14current_thread6Handle11wake_by_ref17he4d038d6b78efecdE*
+    .text._ZN5tokio7runtime9scheduler14current_thread7Context13park_internal17hdcd3b25647e9e239E* .text.hot._ZN5tokio7runtime9scheduler14current_thread7Context13park_internal17hdcd3b25647e9e239E* .text.unlikely._ZN5tokio7runtime9scheduler14current_thread7Context13park_internal17hdcd3b25647e9e239E*
+    .text._ZN5tokio7runtime9scheduler5defer5Defer5defer17h80fd9cc46bbd9d8eE* .text.hot._ZN5tokio7runtime9scheduler5defer5Defer5defer17h80fd9cc46bbd9d8eE* .text.unlikely._ZN5tokio7runtime9scheduler5defer5Defer5defer17h80fd9cc46bbd9d8eE*
+    .text._ZN5yasna6writer9DERWriter11with_length17h2767c1ac42fe215dE* .text.hot._ZN5yasna6writer9DERWriter11with_length17h2767c1ac42fe215dE* .text.unlikely._ZN5yasna6writer9DERWriter11with_length17h2767c1ac42fe215dE*
+    .text._ZN5yasna6writer9DERWriter11write_bytes17ha0f3086ba9522262E* .text.hot._ZN5yasna6writer9DERWriter11write_bytes17ha0f3086ba9522262E* .text.unlikely._ZN5yasna6writer9DERWriter11write_bytes17ha0f3086ba9522262E*
+    .text._ZN5yasna6writer9DERWriter12write_length17hf113219bc4e8628eE* .text.hot._ZN5yasna6writer9DERWriter12write_length17hf113219bc4e8628eE* .text.unlikely._ZN5yasna6writer9DERWriter12write_length17hf113219bc4e8628eE*
+    .text._ZN5yasna6writer9DERWriter14write_sequence17h7456beb7e12215cfE* .text.hot._ZN5yasna6writer9DERWriter14write_sequence17h7456beb7e12215cfE* .text.unlikely._ZN5yasna6writer9DERWriter14write_sequence17h7456beb7e12215cfE*
+    .text._ZN5yasna6writer9DERWriter16write_ia5_string17h548cad7897c3d4d8E* .text.hot._ZN5yasna6writer9DERWriter16write_ia5_string17h548cad7897c3d4d8E* .text.unlikely._ZN5yasna6writer9DERWriter16write_ia5_string17h548cad7897c3d4d8E*
+    .text._ZN5yasna6writer9DERWriter16write_identifier17h686ad9e1571de2fcE* .text.hot._ZN5yasna6writer9DERWriter16write_identifier17h686ad9e1571de2fcE* .text.unlikely._ZN5yasna6writer9DERWriter16write_identifier17h686ad9e1571de2fcE*
+    .text._ZN5yasna6writer9DERWriter17write_utf8_string17he19a51407627ef99E* .text.hot._ZN5yasna6writer9DERWriter17write_utf8_string17he19a51407627ef99E* .text.unlikely._ZN5yasna6writer9DERWriter17write_utf8_string17he19a51407627ef99E*
+    .text._ZN5yasna6writer9DERWriter18write_bigint_bytes17hf3d38fb3fae7c34dE* .text.hot._ZN5yasna6writer9DERWriter18write_bigint_bytes17hf3d38fb3fae7c34dE* .text.unlikely._ZN5yasna6writer9DERWriter18write_bigint_bytes17hf3d38fb3fae7c34dE*
+    .text._ZN5yasna6writer9DERWriter18write_bitvec_bytes17h78cc8c81d2d0485bE* .text.hot._ZN5yasna6writer9DERWriter18write_bitvec_bytes17h78cc8c81d2d0485bE* .text.unlikely._ZN5yasna6writer9DERWriter18write_bitvec_bytes17h78cc8c81d2d0485bE*
+    .text._ZN5yasna6writer9DERWriter9write_oid17h78f4690362a53496E* .text.hot._ZN5yasna6writer9DERWriter9write_oid17h78f4690362a53496E* .text.unlikely._ZN5yasna6writer9DERWriter9write_oid17h78f4690362a53496E*
+    .text._ZN60_$LT$serde_core..format..Buf$u20$as$u20$core..fmt..Write$GT$9write_str17ha9ea0def2ea98e6cE* .text.hot._ZN60_$LT$serde_core..format..Buf$u20$as$u20$core..fmt..Write$GT$9write_str17ha9ea0def2ea98e6cE* .text.unlikely._ZN60_$LT$serde_core..format..Buf$u20$as$u20$core..fmt..Write$GT$9write_str17ha9ea0def2ea98e6cE*
+    .text._ZN61_$LT$$u5b$V$u5d$$u20$as$u20$alloc..slice..Concat$LT$T$GT$$GT$6concat17h5a094a5c3f7ac11dE* .text.hot._ZN61_$LT$$u5b$V$u5d$$u20$as$u20$alloc..slice..Concat$LT$T$GT$$GT$6concat17h5a094a5c3f7ac11dE* .text.unlikely._ZN61_$LT$$u5b$V$u5d$$u20$as$u20$alloc..slice..Concat$LT$T$GT$$GT$6concat17h5a094a5c3f7ac11dE*
+    .text._ZN63_$LT$h2..share..RecvStream$u20$as$u20$core..ops..drop..Drop$GT$4drop17hc7f7a39682ed0d0aE* .text.hot._ZN63_$LT$h2..share..RecvStream$u20$as$u20$core..ops..drop..Drop$GT$4drop17hc7f7a39682ed0d0aE* .text.unlikely._ZN63_$LT$h2..share..RecvStream$u20$as$u20$core..ops..drop..Drop$GT$4drop17hc7f7a39682ed0d0aE*
+    .text._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h0328a7c86a85813fE* .text.hot._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h0328a7c86a85813fE* .text.unlikely._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h0328a7c86a85813fE*
+    .text._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h57fcaca3f89d3e6aE* .text.hot._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h57fcaca3f89d3e6aE* .text.unlikely._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h57fcaca3f89d3e6aE*
+    .text._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h88afd6f7b2013e3fE* .text.hot._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h88afd6f7b2013e3fE* .text.unlikely._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h88afd6f7b2013e3fE*
+    .text._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h8b1784d03f632a36E* .text.hot._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h8b1784d03f632a36E* .text.unlikely._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h8b1784d03f632a36E*
+    .text._ZN67_$LT$core..fmt..Arguments$u20$as$u20$tracing_core..field..Value$GT$6record17h32600cf2933cca22E* .text.hot._ZN67_$LT$core..fmt..Arguments$u20$as$u20$tracing_core..field..Value$GT$6record17h32600cf2933cca22E* .text.unlikely._ZN67_$LT$core..fmt..Arguments$u20$as$u20$tracing_core..field..Value$GT$6record17h32600cf2933cca22E*
+    .text._ZN68_$LT$asn1_rs..header..Header$u20$as$u20$asn1_rs..traits..FromBer$GT$8from_ber17hf4061d9addf9a20eE* .text.hot._ZN68_$LT$asn1_rs..header..Header$u20$as$u20$asn1_rs..traits..FromBer$GT$8from_ber17hf4061d9addf9a20eE* .text.unlikely._ZN68_$LT$asn1_rs..header..Header$u20$as$u20$asn1_rs..traits..FromBer$GT$8from_ber17hf4061d9addf9a20eE*
+    .text._ZN68_$LT$asn1_rs..header..Header$u20$as$u20$asn1_rs..traits..FromDer$GT$8from_der17hb6c739a3c4139262E* .text.hot._ZN68_$LT$asn1_rs..header..Header$u20$as$u20$asn1_rs..traits..FromDer$GT$8from_der17hb6c739a3c4139262E* .text.unlikely._ZN68_$LT$asn1_rs..header..Header$u20$as$u20$asn1_rs..traits..FromDer$GT$8from_der17hb6c739a3c4139262E*
+    .text._ZN69_$LT$$RF$str$u20$as$u20$http..header..map..as_header_name..Sealed$GT$4find17h7d94b3e3b0bcbd21E* .text.hot._ZN69_$LT$$RF$str$u20$as$u20$http..header..map..as_header_name..Sealed$GT$4find17h7d94b3e3b0bcbd21E* .text.unlikely._ZN69_$LT$$RF$str$u20$as$u20$http..header..map..as_header_name..Sealed$GT$4find17h7d94b3e3b0bcbd21E*
+    .text._ZN69_$LT$aws_lc_rs..agreement..KeyInner$u20$as$u20$core..clone..Clone$GT$5clone17h0ae701df40b78bb7E* .text.hot._ZN69_$LT$aws_lc_rs..agreement..KeyInner$u20$as$u20$core..clone..Clone$GT$5clone17h0ae701df40b78bb7E* .text.unlikely._ZN69_$LT$aws_lc_rs..agreement..KeyInner$u20$as$u20$core..clone..Clone$GT$5clone17h0ae701df40b78bb7E*
+    .text._ZN69_$LT$rustls..key_log..NoKeyLog$u20$as$u20$rustls..key_log..KeyLog$GT$8will_log17h446d1591eca51eb7E* .text.hot._ZN69_$LT$rustls..key_log..NoKeyLog$u20$as$u20$rustls..key_log..KeyLog$GT$8will_log17h446d1591eca51eb7E* .text.unlikely._ZN69_$LT$rustls..key_log..NoKeyLog$u20$as$u20$rustls..key_log..KeyLog$GT$8will_log17h446d1591eca51eb7E*
+    .text._ZN6base646engine6Engine6encode5inner17h4ccf094844c2a340E* .text.hot._ZN6base646engine6Engine6encode5inner17h4ccf094844c2a340E* .text.unlikely._ZN6base646engine6Engine6encode5inner17h4ccf094844c2a340E*
+    .text._ZN6memchr4arch6x86_644avx26memchr3One9rfind_raw17hbe7cf02206c7a018E* .text.hot._ZN6memchr4arch6x86_644avx26memchr3One9rfind_raw17hbe7cf02206c7a018E* .text.unlikely._ZN6memchr4arch6x86_644avx26memchr3One9rfind_raw17hbe7cf02206c7a018E*
+    .text._ZN6memchr4arch6x86_646memchr11memrchr_raw6detect17ha1aa96a0bb5c25f2E* .text.hot._ZN6memchr4arch6x86_646memchr11memrchr_raw6detect17ha1aa96a0bb5c25f2E* .text.unlikely._ZN6memchr4arch6x86_646memchr11memrchr_raw6detect17ha1aa96a0bb5c25f2E*
+    .text._ZN6memchr4arch6x86_646memchr11memrchr_raw9find_avx217h5398df4999c6c3d9E* .text.hot._ZN6memchr4arch6x86_646memchr11memrchr_raw9find_avx217h5398df4999c6c3d9E* .text.unlikely._ZN6memchr4arch6x86_646memchr11memrchr_raw9find_avx217h5398df4999c6c3d9E*
+    .text._ZN6memchr4arch6x86_646memchr9count_raw6detect17hcc57f2ac97167fe3E* .text.hot._ZN6memchr4arch6x86_646memchr9count_raw6detect17hcc57f2ac97167fe3E* .text.unlikely._ZN6memchr4arch6x86_646memchr9count_raw6detect17hcc57f2ac97167fe3E*
+    .text._ZN6memchr4arch6x86_646memchr9count_raw9find_avx217h5dce74684d9c6febE* .text.hot._ZN6memchr4arch6x86_646memchr9count_raw9find_avx217h5dce74684d9c6febE* .text.unlikely._ZN6memchr4arch6x86_646memchr9count_raw9find_avx217h5dce74684d9c6febE*
+    .text._ZN6rustls12common_state11CommonState13process_alert17hc78dc8c3395ff019E* .text.hot._ZN6rustls12common_state11CommonState13process_alert17hc78dc8c3395ff019E* .text.unlikely._ZN6rustls12common_state11CommonState13process_alert17hc78dc8c3395ff019E*
+    .text._ZN6rustls12common_state11CommonState17queue_tls_message17hd9135d7ea91b2206E* .text.hot._ZN6rustls12common_state11CommonState17queue_tls_message17hd9135d7ea91b2206E* .text.unlikely._ZN6rustls12common_state11CommonState17queue_tls_message17hd9135d7ea91b2206E*
+    .text._ZN6rustls12common_state11CommonState17send_close_notify17h754b93e52de186e9E* .text.hot._ZN6rustls12common_state11CommonState17send_close_notify17h754b93e52de186e9E* .text.unlikely._ZN6rustls12common_state11CommonState17send_close_notify17h754b93e52de186e9E*
+    .text._ZN6rustls12common_state11CommonState20send_single_fragment17h769fb6ab337d2cb8E* .text.hot._ZN6rustls12common_state11CommonState20send_single_fragment17h769fb6ab337d2cb8E* .text.unlikely._ZN6rustls12common_state11CommonState20send_single_fragment17h769fb6ab337d2cb8E*
+    .text._ZN6rustls12common_state11CommonState22start_outgoing_traffic17hc9176265bd6cce6fE* .text.hot._ZN6rustls12common_state11CommonState22start_outgoing_traffic17hc9176265bd6cce6fE* .text.unlikely._ZN6rustls12common_state11CommonState22start_outgoing_traffic17hc9176265bd6cce6fE*
+    .text._ZN6rustls12common_state11CommonState8send_msg17hacd4282625eeb978E* .text.hot._ZN6rustls12common_state11CommonState8send_msg17hacd4282625eeb978E* .text.unlikely._ZN6rustls12common_state11CommonState8send_msg17hacd4282625eeb978E*
+    .text._ZN6rustls12common_state24HandshakeFlight$LT$_$GT$3add17h5b297ec4ba6755d2E* .text.hot._ZN6rustls12common_state24HandshakeFlight$LT$_$GT$3add17h5b297ec4ba6755d2E* .text.unlikely._ZN6rustls12common_state24HandshakeFlight$LT$_$GT$3add17h5b297ec4ba6755d2E*
+    .text._ZN6rustls12record_layer11RecordLayer16encrypt_outgoing17h5c65c3ed21ba08aeE* .text.hot._ZN6rustls12record_layer11RecordLayer16encrypt_outgoing17h5c65c3ed21ba08aeE* .text.unlikely._ZN6rustls12record_layer11RecordLayer16encrypt_outgoing17h5c65c3ed21ba08aeE*
+    .text._ZN6rustls4msgs4base89_$LT$impl$u20$rustls..msgs..codec..Codec$u20$for$u20$rustls_pki_types..CertificateDer$GT$6encode17h813c19a106a75777E* .text.hot._ZN6rustls4msgs4base89_$LT$impl$u20$rustls..msgs..codec..Codec$u20$for$u20$rustls_pki_types..CertificateDer$GT$6encode17h813c19a106a75777E* .text.unlikely._ZN6rustls4msgs4base89_$LT$impl$u20$rustls..msgs..codec..Codec$u20$for$u20$rustls_pki_types..CertificateDer$GT$6encode17h813c19a106a75777E*
+    .text._ZN6rustls4msgs5codec10ListLength4read17h3ea808165abbda03E* .text.hot._ZN6rustls4msgs5codec10ListLength4read17h3ea808165abbda03E* .text.unlikely._ZN6rustls4msgs5codec10ListLength4read17h3ea808165abbda03E*
+    .text._ZN6rustls4msgs5codec20LengthPrefixedBuffer3new17hd313dac73902b330E* .text.hot._ZN6rustls4msgs5codec20LengthPrefixedBuffer3new17hd313dac73902b330E* .text.unlikely._ZN6rustls4msgs5codec20LengthPrefixedBuffer3new17hd313dac73902b330E*
+    .text._ZN6rustls4msgs5codec6Reader4take17h1843ee07ff9b1f08E* .text.hot._ZN6rustls4msgs5codec6Reader4take17h1843ee07ff9b1f08E* .text.unlikely._ZN6rustls4msgs5codec6Reader4take17h1843ee07ff9b1f08E*
+    .text._ZN6rustls4msgs7message14MessagePayload6encode17h41e02b06f1ac5f0eE* .text.hot._ZN6rustls4msgs7message14MessagePayload6encode17h41e02b06f1ac5f0eE* .text.unlikely._ZN6rustls4msgs7message14MessagePayload6encode17h41e02b06f1ac5f0eE*
+    .text._ZN6rustls4msgs7message8outbound14OutboundChunks11copy_to_vec17h6fc426630d4ebc25E* .text.hot._ZN6rustls4msgs7message8outbound14OutboundChunks11copy_to_vec17h6fc426630d4ebc25E* .text.unlikely._ZN6rustls4msgs7message8outbound14OutboundChunks11copy_to_vec17h6fc426630d4ebc25E*
+    .text._ZN6rustls4msgs7message8outbound15PrefixedPayload13with_capacity17h9f5d22bd5baa6223E* .text.hot._ZN6rustls4msgs7message8outbound15PrefixedPayload13with_capacity17h9f5d22bd5baa6223E* .text.unlikely._ZN6rustls4msgs7message8outbound15PrefixedPayload13with_capacity17h9f5d22bd5baa6223E*
+    .text._ZN6rustls4msgs8deframer7buffers17DeframerVecBuffer4read17h03ab38e8a7d63964E* .text.hot._ZN6rustls4msgs8deframer7buffers17DeframerVecBuffer4read17h03ab38e8a7d63964E* .text.unlikely._ZN6rustls4msgs8deframer7buffers17DeframerVecBuffer4read17h03ab38e8a7d63964E*
+    .text._ZN6rustls4msgs8deframer9handshake17HandshakeDeframer13input_message17hf539e051f5c0d829E* .text.hot._ZN6rustls4msgs8deframer9handshake17HandshakeDeframer13input_message17hf539e051f5c0d829E* .text.unlikely._ZN6rustls4msgs8deframer9handshake17HandshakeDeframer13input_message17hf539e051f5c0d829E*
+    .text._ZN6rustls4msgs8deframer9handshake17HandshakeDeframer8coalesce17hc4fcdddc17b2eacfE* .text.hot._ZN6rustls4msgs8deframer9handshake17HandshakeDeframer8coalesce17hc4fcdddc17b2eacfE* .text.unlikely._ZN6rustls4msgs8deframer9handshake17HandshakeDeframer8coalesce17hc4fcdddc17b2eacfE*
+    .text._ZN6rustls4msgs9handshake16CertificateChain10into_owned17hcd8bca4803224fd2E* .text.hot._ZN6rustls4msgs9handshake16CertificateChain10into_owned17hcd8bca4803224fd2E* .text.unlikely._ZN6rustls4msgs9handshake16CertificateChain10into_owned17hcd8bca4803224fd2E*
+    .text._ZN6rustls4msgs9handshake16ClientExtensions12collect_used17h5e885cc1ad1861cfE* .text.hot._ZN6rustls4msgs9handshake16ClientExtensions12collect_used17h5e885cc1ad1861cfE* .text.unlikely._ZN6rustls4msgs9handshake16ClientExtensions12collect_used17h5e885cc1ad1861cfE*
+    .text._ZN6rustls4msgs9handshake16ClientExtensions33used_extensions_in_encoding_order17h5a9107e2d07abef4E* .text.hot._ZN6rustls4msgs9handshake16ClientExtensions33used_extensions_in_encoding_order17h5a9107e2d07abef4E* .text.unlikely._ZN6rustls4msgs9handshake16ClientExtensions33used_extensions_in_encoding_order17h5a9107e2d07abef4E*
+    .text._ZN6rustls4msgs9handshake16ServerExtensions12contains_any17h8dfa2d86b710444aE* .text.hot._ZN6rustls4msgs9handshake16ServerExtensions12contains_any17h8dfa2d86b710444aE* .text.unlikely._ZN6rustls4msgs9handshake16ServerExtensions12contains_any17h8dfa2d86b710444aE*
+    .text._ZN6rustls4msgs9handshake18ClientHelloPayload14payload_encode17h29942ff39d51ae2fE* .text.hot._ZN6rustls4msgs9handshake18ClientHelloPayload14payload_encode17h29942ff39d51ae2fE* .text.unlikely._ZN6rustls4msgs9handshake18ClientHelloPayload14payload_encode17h29942ff39d51ae2fE*
+    .text._ZN6rustls4msgs9handshake23CertificatePayloadTls133new17hd38afec4c8121e7cE* .text.hot._ZN6rustls4msgs9handshake23CertificatePayloadTls133new17hd38afec4c8121e7cE* .text.unlikely._ZN6rustls4msgs9handshake23CertificatePayloadTls133new17hd38afec4c8121e7cE*
+    .text._ZN6rustls4msgs9handshake23HandshakeMessagePayload14payload_encode17hf94cbcd565f1eddfE* .text.hot._ZN6rustls4msgs9handshake23HandshakeMessagePayload14payload_encode17hf94cbcd565f1eddfE* .text.unlikely._ZN6rustls4msgs9handshake23HandshakeMessagePayload14payload_encode17hf94cbcd565f1eddfE*
+    .text._ZN6rustls4x5099asn1_wrap17h9b28613bf7b6380fE* .text.hot._ZN6rustls4x5099asn1_wrap17h9b28613bf7b6380fE* .text.unlikely._ZN6rustls4x5099asn1_wrap17h9b28613bf7b6380fE*
+    .text._ZN6rustls5enums87_$LT$impl$u20$core..convert..From$LT$rustls..enums..CipherSuite$GT$$u20$for$u20$u16$GT$4from17h3910bfd4a2d3332fE* .text.hot._ZN6rustls5enums87_$LT$impl$u20$core..convert..From$LT$rustls..enums..CipherSuite$GT$$u20$for$u20$u16$GT$4from17h3910bfd4a2d3332fE* .text.unlikely._ZN6rustls5enums87_$LT$impl$u20$core..convert..From$LT$rustls..enums..CipherSuite$GT$$u20$for$u20$u16$GT$4from17h3910bfd4a2d3332fE*
+    .text._ZN6rustls5enums91_$LT$impl$u20$core..convert..From$LT$rustls..enums..AlertDescription$GT$$u20$for$u20$u8$GT$4from17h47453fb3e0753be8E* .text.hot._ZN6rustls5enums91_$LT$impl$u20$core..convert..From$LT$rustls..enums..AlertDescription$GT$$u20$for$u20$u8$GT$4from17h47453fb3e0753be8E* .text.unlikely._ZN6rustls5enums91_$LT$impl$u20$core..convert..From$LT$rustls..enums..AlertDescription$GT$$u20$for$u20$u8$GT$4from17h47453fb3e0753be8E*
+    .text._ZN6rustls5tls1312key_schedule11KeySchedule20derive_logged_secret17h339d7359d61ef539E* .text.hot._ZN6rustls5tls1312key_schedule11KeySchedule20derive_logged_secret17h339d7359d61ef539E* .text.unlikely._ZN6rustls5tls1312key_schedule11KeySchedule20derive_logged_secret17h339d7359d61ef539E*
+    .text._ZN6rustls5tls1312key_schedule11KeySchedule21derive_for_empty_hash17h4c1e36103444b5ffE* .text.hot._ZN6rustls5tls1312key_schedule11KeySchedule21derive_for_empty_hash17h4c1e36103444b5ffE* .text.unlikely._ZN6rustls5tls1312key_schedule11KeySchedule21derive_for_empty_hash17h4c1e36103444b5ffE*
+    .text._ZN6rustls5tls1312key_schedule16KeyScheduleSuite13set_encrypter17ha65bb532fb157f95E* .text.hot._ZN6rustls5tls1312key_schedule16KeyScheduleSuite13set_encrypter17ha65bb532fb157f95E* .text.unlikely._ZN6rustls5tls1312key_schedule16KeyScheduleSuite13set_encrypter17ha65bb532fb157f95E*
+    .text._ZN6rustls5tls1312key_schedule16KeyScheduleSuite16derive_decrypter17h9bf72abf46f04f63E* .text.hot._ZN6rustls5tls1312key_schedule16KeyScheduleSuite16derive_decrypter17h9bf72abf46f04f63E* .text.unlikely._ZN6rustls5tls1312key_schedule16KeyScheduleSuite16derive_decrypter17h9bf72abf46f04f63E*
+    .text._ZN6rustls5tls1312key_schedule16KeyScheduleSuite16sign_verify_data17h2e24eb3d45684bbcE* .text.hot._ZN6rustls5tls1312key_schedule16KeyScheduleSuite16sign_verify_data17h2e24eb3d45684bbcE* .text.unlikely._ZN6rustls5tls1312key_schedule16KeyScheduleSuite16sign_verify_data17h2e24eb3d45684bbcE*
+    .text._ZN6rustls5tls1312key_schedule23KeySchedulePreHandshake14into_handshake17h89eb1499ffd64b23E* .text.hot._ZN6rustls5tls1312key_schedule23KeySchedulePreHandshake14into_handshake17h89eb1499ffd64b23E* .text.unlikely._ZN6rustls5tls1312key_schedule23KeySchedulePreHandshake14into_handshake17h89eb1499ffd64b23E*
+    .text._ZN6rustls5tls1312key_schedule25KeyScheduleBeforeFinished12into_traffic17hdc37384fb67513f7E* .text.hot._ZN6rustls5tls1312key_schedule25KeyScheduleBeforeFinished12into_traffic17hdc37384fb67513f7E* .text.unlikely._ZN6rustls5tls1312key_schedule25KeyScheduleBeforeFinished12into_traffic17hdc37384fb67513f7E*
+    .text._ZN6rustls5tls1312key_schedule25KeyScheduleBeforeFinished3new17hae3349d312598942E* .text.hot._ZN6rustls5tls1312key_schedule25KeyScheduleBeforeFinished3new17hae3349d312598942E* .text.unlikely._ZN6rustls5tls1312key_schedule25KeyScheduleBeforeFinished3new17hae3349d312598942E*
+    .text._ZN6rustls5tls1312key_schedule25KeyScheduleHandshakeStart14into_handshake17h9df0bc57e9f8922bE* .text.hot._ZN6rustls5tls1312key_schedule25KeyScheduleHandshakeStart14into_handshake17h9df0bc57e9f8922bE* .text.unlikely._ZN6rustls5tls1312key_schedule25KeyScheduleHandshakeStart14into_handshake17h9df0bc57e9f8922bE*
+    .text._ZN6rustls5tls1312key_schedule26hkdf_expand_label_aead_key17he32c855da7ac4d42E* .text.hot._ZN6rustls5tls1312key_schedule26hkdf_expand_label_aead_key17he32c855da7ac4d42E* .text.unlikely._ZN6rustls5tls1312key_schedule26hkdf_expand_label_aead_key17he32c855da7ac4d42E*
+    .text._ZN6rustls6client11client_conn103_$LT$impl$u20$rustls..conn..ConnectionCore$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10for_client17h2b39b893459257dbE* .text.hot._ZN6rustls6client11client_conn103_$LT$impl$u20$rustls..conn..ConnectionCore$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10for_client17h2b39b893459257dbE* .text.unlikely._ZN6rustls6client11client_conn103_$LT$impl$u20$rustls..conn..ConnectionCore$LT$rustls..client..client_conn..ClientConnectionData$GT$$GT$10for_client17h2b39b893459257dbE*
+    .text._ZN6rustls6client2hs21process_alpn_protocol17h9463aad689a6c423E* .text.hot._ZN6rustls6client2hs21process_alpn_protocol17h9463aad689a6c423E* .text.unlikely._ZN6rustls6client2hs21process_alpn_protocol17h9463aad689a6c423E*
+    .text._ZN6rustls6client2hs27emit_client_hello_for_retry17hfed6aaaf9d775a1dE* .text.hot._ZN6rustls6client2hs27emit_client_hello_for_retry17hfed6aaaf9d775a1dE* .text.unlikely._ZN6rustls6client2hs27emit_client_hello_for_retry17hfed6aaaf9d775a1dE*
+    .text._ZN6rustls6client5tls1322emit_certificate_tls1317h896c304ad0a7b5fdE* .text.hot._ZN6rustls6client5tls1322emit_certificate_tls1317h896c304ad0a7b5fdE* .text.unlikely._ZN6rustls6client5tls1322emit_certificate_tls1317h896c304ad0a7b5fdE*
+    .text._ZN6rustls6client6common17ClientAuthDetails7resolve17hc26260efe1683eb6E* .text.hot._ZN6rustls6client6common17ClientAuthDetails7resolve17hc26260efe1683eb6E* .text.unlikely._ZN6rustls6client6common17ClientAuthDetails7resolve17hc26260efe1683eb6E*
+    .text._ZN6rustls6client6common18ClientHelloDetails34server_sent_unsolicited_extensions17h71c6f4b21e715aefE* .text.hot._ZN6rustls6client6common18ClientHelloDetails34server_sent_unsolicited_extensions17h71c6f4b21e715aefE* .text.unlikely._ZN6rustls6client6common18ClientHelloDetails34server_sent_unsolicited_extensions17h71c6f4b21e715aefE*
+    .text._ZN6rustls6client7builder140_$LT$impl$u20$rustls..builder..ConfigBuilder$LT$rustls..client..client_conn..ClientConfig$C$rustls..client..builder..WantsClientCert$GT$$GT$21with_client_auth_cert17h4e6ac2edff51fce1E* .text.hot._ZN6rustls6client7builder140_$LT$impl$u20$rustls..builder..ConfigBuilder$LT$rustls..client..client_conn..ClientConfig$C$rustls..client..builder..WantsClientCert$GT$$GT$21with_client_auth_cert17h4e6ac2edff51fce1E* .text.unlikely._ZN6rustls6client7builder140_$LT$impl$u20$rustls..builder..ConfigBuilder$LT$rustls..client..client_conn..ClientConfig$C$rustls..client..builder..WantsClientCert$GT$$GT$21with_client_auth_cert17h4e6ac2edff51fce1E*
+    .text._ZN6rustls6client7builder140_$LT$impl$u20$rustls..builder..ConfigBuilder$LT$rustls..client..client_conn..ClientConfig$C$rustls..client..builder..WantsClientCert$GT$$GT$25with_client_cert_resolver17h98f52a75ca8a62beE* .text.hot._ZN6rustls6client7builder140_$LT$impl$u20$rustls..builder..ConfigBuilder$LT$rustls..client..client_conn..ClientConfig$C$rustls..client..builder..WantsClientCert$GT$$GT$25with_client_cert_resolver17h98f52a75ca8a62beE* .text.unlikely._ZN6rustls6client7builder140_$LT$impl$u20$rustls..builder..ConfigBuilder$LT$rustls..client..client_conn..ClientConfig$C$rustls..client..builder..WantsClientCert$GT$$GT$25with_client_cert_resolver17h98f52a75ca8a62beE*
+    .text._ZN6rustls6crypto14CryptoProvider4fips17h07c29a48147fae42E* .text.hot._ZN6rustls6crypto14CryptoProvider4fips17h07c29a48147fae42E* .text.unlikely._ZN6rustls6crypto14CryptoProvider4fips17h07c29a48147fae42E*
+    .text._ZN6rustls6crypto16SupportedKxGroup18start_and_complete17hf700594f60f8f432E* .text.hot._ZN6rustls6crypto16SupportedKxGroup18start_and_complete17hf700594f60f8f432E* .text.unlikely._ZN6rustls6crypto16SupportedKxGroup18start_and_complete17hf700594f60f8f432E*
+    .text._ZN6rustls6crypto16SupportedKxGroup18usable_for_version17h3af2402931a639feE* .text.hot._ZN6rustls6crypto16SupportedKxGroup18usable_for_version17h3af2402931a639feE* .text.unlikely._ZN6rustls6crypto16SupportedKxGroup18usable_for_version17h3af2402931a639feE*
+    .text._ZN6rustls6crypto17ActiveKeyExchange16hybrid_component17h2218ad964417b0f2E* .text.hot._ZN6rustls6crypto17ActiveKeyExchange16hybrid_component17h2218ad964417b0f2E* .text.unlikely._ZN6rustls6crypto17ActiveKeyExchange16hybrid_component17h2218ad964417b0f2E*
+    .text._ZN6rustls6crypto6signer12CertifiedKey8from_der17h5a86e4f7c1c54d19E* .text.hot._ZN6rustls6crypto6signer12CertifiedKey8from_der17h5a86e4f7c1c54d19E* .text.unlikely._ZN6rustls6crypto6signer12CertifiedKey8from_der17h5a86e4f7c1c54d19E*
+    .text._ZN6rustls6crypto9aws_lc_rs4sign15EcdsaSigningKey3new17hd13ed7f43d5aadc0E* .text.hot._ZN6rustls6crypto9aws_lc_rs4sign15EcdsaSigningKey3new17hd13ed7f43d5aadc0E* .text.unlikely._ZN6rustls6crypto9aws_lc_rs4sign15EcdsaSigningKey3new17hd13ed7f43d5aadc0E*
+    .text._ZN6rustls6crypto9aws_lc_rs5tls1313AeadAlgorithm9decrypter17h80f979d5cb705553E* .text.hot._ZN6rustls6crypto9aws_lc_rs5tls1313AeadAlgorithm9decrypter17h80f979d5cb705553E* .text.unlikely._ZN6rustls6crypto9aws_lc_rs5tls1313AeadAlgorithm9decrypter17h80f979d5cb705553E*
+    .text._ZN6rustls6crypto9aws_lc_rs5tls1313AeadAlgorithm9encrypter17hd51c6339ce1d7f3eE* .text.hot._ZN6rustls6crypto9aws_lc_rs5tls1313AeadAlgorithm9encrypter17hd51c6339ce1d7f3eE* .text.unlikely._ZN6rustls6crypto9aws_lc_rs5tls1313AeadAlgorithm9encrypter17hd51c6339ce1d7f3eE*
+    .text._ZN6rustls6server11server_conn10connection16ServerConnection3new17h53d0eca7f2d41422E* .text.hot._ZN6rustls6server11server_conn10connection16ServerConnection3new17h53d0eca7f2d41422E* .text.unlikely._ZN6rustls6server11server_conn10connection16ServerConnection3new17h53d0eca7f2d41422E*
+    .text._ZN6rustls6server2hs19ExtensionProcessing14process_common17h0f7f2fbbabb5c4d6E* .text.hot._ZN6rustls6server2hs19ExtensionProcessing14process_common17h0f7f2fbbabb5c4d6E* .text.unlikely._ZN6rustls6server2hs19ExtensionProcessing14process_common17h0f7f2fbbabb5c4d6E*
+    .text._ZN6rustls6server2hs19ExtensionProcessing3new17h268937de0971cd04E* .text.hot._ZN6rustls6server2hs19ExtensionProcessing3new17h268937de0971cd04E* .text.unlikely._ZN6rustls6server2hs19ExtensionProcessing3new17h268937de0971cd04E*
+    .text._ZN6rustls6server5tls1312client_hello27CompleteClientHelloHandling19handle_client_hello17h898890f35519f9e6E* .text.hot._ZN6rustls6server5tls1312client_hello27CompleteClientHelloHandling19handle_client_hello17h898890f35519f9e6E* .text.unlikely._ZN6rustls6server5tls1312client_hello27CompleteClientHelloHandling19handle_client_hello17h898890f35519f9e6E*
+    .text._ZN6rustls6server7builder140_$LT$impl$u20$rustls..builder..ConfigBuilder$LT$rustls..server..server_conn..ServerConfig$C$rustls..server..builder..WantsServerCert$GT$$GT$16with_single_cert17hf4c1874147ab959bE* .text.hot._ZN6rustls6server7builder140_$LT$impl$u20$rustls..builder..ConfigBuilder$LT$rustls..server..server_conn..ServerConfig$C$rustls..server..builder..WantsServerCert$GT$$GT$16with_single_cert17hf4c1874147ab959bE* .text.unlikely._ZN6rustls6server7builder140_$LT$impl$u20$rustls..builder..ConfigBuilder$LT$rustls..server..server_conn..ServerConfig$C$rustls..server..builder..WantsServerCert$GT$$GT$16with_single_cert17hf4c1874147ab959bE*
+    .text._ZN6rustls6vecbuf14ChunkVecBuffer7is_full17h8c3082cdd9694e0dE* .text.hot._ZN6rustls6vecbuf14ChunkVecBuffer7is_full17h8c3082cdd9694e0dE* .text.unlikely._ZN6rustls6vecbuf14ChunkVecBuffer7is_full17h8c3082cdd9694e0dE*
+    .text._ZN6rustls6webpki15client_verifier25ClientCertVerifierBuilder5build17ha4ab9bfa1b292cb1E* .text.hot._ZN6rustls6webpki15client_verifier25ClientCertVerifierBuilder5build17ha4ab9bfa1b292cb1E* .text.unlikely._ZN6rustls6webpki15client_verifier25ClientCertVerifierBuilder5build17ha4ab9bfa1b292cb1E*
+    .text._ZN6rustls6webpki6verify22verify_tls13_signature17hd368200b556baec0E* .text.hot._ZN6rustls6webpki6verify22verify_tls13_signature17hd368200b556baec0E* .text.unlikely._ZN6rustls6webpki6verify22verify_tls13_signature17hd368200b556baec0E*
+    .text._ZN6rustls6webpki7anchors13RootCertStore3add17h82882cc553c38bc6E* .text.hot._ZN6rustls6webpki7anchors13RootCertStore3add17h82882cc553c38bc6E* .text.unlikely._ZN6rustls6webpki7anchors13RootCertStore3add17h82882cc553c38bc6E*
+    .text._ZN6rustls7builder55ConfigBuilder$LT$S$C$rustls..builder..WantsVersions$GT$22with_protocol_versions17h8f912e91651d7145E* .text.hot._ZN6rustls7builder55ConfigBuilder$LT$S$C$rustls..builder..WantsVersions$GT$22with_protocol_versions17h8f912e91651d7145E* .text.unlikely._ZN6rustls7builder55ConfigBuilder$LT$S$C$rustls..builder..WantsVersions$GT$22with_protocol_versions17h8f912e91651d7145E*
+    .text._ZN6rustls7hash_hs13HandshakeHash7add_raw17h8f2130a4530c238eE* .text.hot._ZN6rustls7hash_hs13HandshakeHash7add_raw17h8f2130a4530c238eE* .text.unlikely._ZN6rustls7hash_hs13HandshakeHash7add_raw17h8f2130a4530c238eE*
+    .text._ZN6rustls7hash_hs19HandshakeHashBuffer11add_message17hd271d2e1ebb3e804E* .text.hot._ZN6rustls7hash_hs19HandshakeHashBuffer11add_message17hd271d2e1ebb3e804E* .text.unlikely._ZN6rustls7hash_hs19HandshakeHashBuffer11add_message17hd271d2e1ebb3e804E*
+    .text._ZN6subtle9black_box17h01bcd58e94bcc2a8E* .text.hot._ZN6subtle9black_box17h01bcd58e94bcc2a8E* .text.unlikely._ZN6subtle9black_box17h01bcd58e94bcc2a8E*
+    .text._ZN6webpki10end_entity13EndEntityCert16verify_for_usage17h705f271ef8815532E* .text.hot._ZN6webpki10end_entity13EndEntityCert16verify_for_usage17h705f271ef8815532E* .text.unlikely._ZN6webpki10end_entity13EndEntityCert16verify_for_usage17h705f271ef8815532E*
+    .text._ZN6webpki11signed_data10SignedData8from_der17h900f076da2b8639bE* .text.hot._ZN6webpki11signed_data10SignedData8from_der17h900f076da2b8639bE* .text.unlikely._ZN6webpki11signed_data10SignedData8from_der17h900f076da2b8639bE*
+    .text._ZN6webpki11signed_data16verify_signature17h620b6c0e47fdfcbeE* .text.hot._ZN6webpki11signed_data16verify_signature17h620b6c0e47fdfcbeE* .text.unlikely._ZN6webpki11signed_data16verify_signature17h620b6c0e47fdfcbeE*
+    .text._ZN6webpki11signed_data18verify_signed_data17hb5ed604b5f7a84dcE* .text.hot._ZN6webpki11signed_data18verify_signed_data17hb5ed604b5f7a84dcE* .text.unlikely._ZN6webpki11signed_data18verify_signed_data17hb5ed604b5f7a84dcE*
+    .text._ZN6webpki11verify_cert21ChainOptions$LT$V$GT$17build_chain_inner17h3f72277e3e0be08fE* .text.hot._ZN6webpki11verify_cert21ChainOptions$LT$V$GT$17build_chain_inner17h3f72277e3e0be08fE* .text.unlikely._ZN6webpki11verify_cert21ChainOptions$LT$V$GT$17build_chain_inner17h3f72277e3e0be08fE*
+    .text._ZN6webpki12trust_anchor24anchor_from_trusted_cert17h8815a5d9ec6fab54E* .text.hot._ZN6webpki12trust_anchor24anchor_from_trusted_cert17h8815a5d9ec6fab54E* .text.unlikely._ZN6webpki12trust_anchor24anchor_from_trusted_cert17h8815a5d9ec6fab54E*
+    .text._ZN6webpki3der10expect_tag17h955ab66cdb3ef207E* .text.hot._ZN6webpki3der10expect_tag17h955ab66cdb3ef207E* .text.unlikely._ZN6webpki3der10expect_tag17h955ab66cdb3ef207E*
+    .text._ZN6webpki3der30bit_string_with_no_unused_bits17ha7f4f3b35945f177E* .text.hot._ZN6webpki3der30bit_string_with_no_unused_bits17ha7f4f3b35945f177E* .text.unlikely._ZN6webpki3der30bit_string_with_no_unused_bits17ha7f4f3b35945f177E*
+    .text._ZN6webpki4cert4Cert10from_input17h85d4338bc689176fE* .text.hot._ZN6webpki4cert4Cert10from_input17h85d4338bc689176fE* .text.unlikely._ZN6webpki4cert4Cert10from_input17h85d4338bc689176fE*
+    .text._ZN6webpki4time77_$LT$impl$u20$webpki..der..FromDer$u20$for$u20$rustls_pki_types..UnixTime$GT$8from_der17h1ce668e397b69cb7E* .text.hot._ZN6webpki4time77_$LT$impl$u20$webpki..der..FromDer$u20$for$u20$rustls_pki_types..UnixTime$GT$8from_der17h1ce668e397b69cb7E* .text.unlikely._ZN6webpki4time77_$LT$impl$u20$webpki..der..FromDer$u20$for$u20$rustls_pki_types..UnixTime$GT$8from_der17h1ce668e397b69cb7E*
+    .text._ZN70_$LT$a2a_sidecar..transport..body..Body$u20$as$u20$http_body..Body$GT$9size_hint17hfc0a22ad2ea0e725E* .text.hot._ZN70_$LT$a2a_sidecar..transport..body..Body$u20$as$u20$http_body..Body$GT$9size_hint17hfc0a22ad2ea0e725E* .text.unlikely._ZN70_$LT$a2a_sidecar..transport..body..Body$u20$as$u20$http_body..Body$GT$9size_hint17hfc0a22ad2ea0e725E*
+    .text._ZN70_$LT$serde_json..read..SliceRead$u20$as$u20$serde_json..read..Read$GT$9parse_str17hda79141b35e9f012E* .text.hot._ZN70_$LT$serde_json..read..SliceRead$u20$as$u20$serde_json..read..Read$GT$9parse_str17hda79141b35e9f012E* .text.unlikely._ZN70_$LT$serde_json..read..SliceRead$u20$as$u20$serde_json..read..Read$GT$9parse_str17hda79141b35e9f012E*
+    .text._ZN71_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h9560d73d5cef4089E* .text.hot._ZN71_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h9560d73d5cef4089E* .text.unlikely._ZN71_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h9560d73d5cef4089E*
+    .text._ZN71_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hb75a11b0d4b02d9eE* .text.hot._ZN71_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hb75a11b0d4b02d9eE* .text.unlikely._ZN71_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hb75a11b0d4b02d9eE*
+    .text._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17h05335a37a7e0108cE* .text.hot._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17h05335a37a7e0108cE* .text.unlikely._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17h05335a37a7e0108cE*
+    .text._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17h8a4f36e684f5a426E* .text.hot._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17h8a4f36e684f5a426E* .text.unlikely._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17h8a4f36e684f5a426E*
+    .text._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17he335c52448560f31E* .text.hot._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17he335c52448560f31E* .text.unlikely._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17he335c52448560f31E*
+    .text._ZN72_$LT$a2a_sidecar..config..values..Dial$u20$as$u20$core..fmt..Display$GT$3fmt17h31814747ef24981fE* .text.hot._ZN72_$LT$a2a_sidecar..config..values..Dial$u20$as$u20$core..fmt..Display$GT$3fmt17h31814747ef24981fE* .text.unlikely._ZN72_$LT$a2a_sidecar..config..values..Dial$u20$as$u20$core..fmt..Display$GT$3fmt17h31814747ef24981fE*
+    .text._ZN72_$LT$a2a_sidecar..config..values..Span$u20$as$u20$core..fmt..Display$GT$3fmt17h23f5caacfbe06524E* .text.hot._ZN72_$LT$a2a_sidecar..config..values..Span$u20$as$u20$core..fmt..Display$GT$3fmt17h23f5caacfbe06524E* .text.unlikely._ZN72_$LT$a2a_sidecar..config..values..Span$u20$as$u20$core..fmt..Display$GT$3fmt17h23f5caacfbe06524E*
+    .text._ZN72_$LT$rcgen..key_pair..KeyPair$u20$as$u20$rcgen..key_pair..SigningKey$GT$4sign17h48ee7a7bb31d8bf5E* .text.hot._ZN72_$LT$rcgen..key_pair..KeyPair$u20$as$u20$rcgen..key_pair..SigningKey$GT$4sign17h48ee7a7bb31d8bf5E* .text.unlikely._ZN72_$LT$rcgen..key_pair..KeyPair$u20$as$u20$rcgen..key_pair..SigningKey$GT$4sign17h48ee7a7bb31d8bf5E*
+    .text._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$10parse_ref_17hfaca0a42a4fab034E* .text.hot._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$10parse_ref_17hfaca0a42a4fab034E* .text.unlikely._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$10parse_ref_17hfaca0a42a4fab034E*
+    .text._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$7type_id17h74ac0a2e602ddfeaE* .text.hot._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$7type_id17h74ac0a2e602ddfeaE* .text.unlikely._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$7type_id17h74ac0a2e602ddfeaE*
+    .text._ZN73_$LT$a2a_sidecar..cli..run..Run$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h25e4d02ecba89103E* .text.hot._ZN73_$LT$a2a_sidecar..cli..run..Run$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h25e4d02ecba89103E* .text.unlikely._ZN73_$LT$a2a_sidecar..cli..run..Run$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h25e4d02ecba89103E*
+    .text._ZN74_$LT$a2a_sidecar..cli..Arguments$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17he8720af107f14ccfE* .text.hot._ZN74_$LT$a2a_sidecar..cli..Arguments$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17he8720af107f14ccfE* .text.unlikely._ZN74_$LT$a2a_sidecar..cli..Arguments$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17he8720af107f14ccfE*
+    .text._ZN74_$LT$encoding_rs_io..util..BomPeeker$LT$R$GT$$u20$as$u20$std..io..Read$GT$4read17hf8a516ba0b23a07eE* .text.hot._ZN74_$LT$encoding_rs_io..util..BomPeeker$LT$R$GT$$u20$as$u20$std..io..Read$GT$4read17hf8a516ba0b23a07eE* .text.unlikely._ZN74_$LT$encoding_rs_io..util..BomPeeker$LT$R$GT$$u20$as$u20$std..io..Read$GT$4read17hf8a516ba0b23a07eE*
+    .text._ZN76_$LT$a2a_sidecar..envelope..address..Agent$u20$as$u20$core..fmt..Display$GT$3fmt17h1c1a38ec1768a806E* .text.hot._ZN76_$LT$a2a_sidecar..envelope..address..Agent$u20$as$u20$core..fmt..Display$GT$3fmt17h1c1a38ec1768a806E* .text.unlikely._ZN76_$LT$a2a_sidecar..envelope..address..Agent$u20$as$u20$core..fmt..Display$GT$3fmt17h1c1a38ec1768a806E*
+    .text._ZN76_$LT$tracing_subscriber..fmt..format..Writer$u20$as$u20$core..fmt..Write$GT$9write_str17hea213bf85b4e34f4E* .text.hot._ZN76_$LT$tracing_subscriber..fmt..format..Writer$u20$as$u20$core..fmt..Write$GT$9write_str17hea213bf85b4e34f4E* .text.unlikely._ZN76_$LT$tracing_subscriber..fmt..format..Writer$u20$as$u20$core..fmt..Write$GT$9write_str17hea213bf85b4e34f4E*
+    .text._ZN77_$LT$h2..proto..streams..store..Ptr$u20$as$u20$core..ops..deref..DerefMut$GT$9deref_mut17h5e3dc7993449d1cdE* .text.hot._ZN77_$LT$h2..proto..streams..store..Ptr$u20$as$u20$core..ops..deref..DerefMut$GT$9deref_mut17h5e3dc7993449d1cdE* .text.unlikely._ZN77_$LT$h2..proto..streams..store..Ptr$u20$as$u20$core..ops..deref..DerefMut$GT$9deref_mut17h5e3dc7993449d1cdE*
+    .text._ZN77_$LT$humantime..duration..FormattedDuration$u20$as$u20$core..fmt..Display$GT$3fmt17h9594e8c0bc1f359eE* .text.hot._ZN77_$LT$humantime..duration..FormattedDuration$u20$as$u20$core..fmt..Display$GT$3fmt17h9594e8c0bc1f359eE* .text.unlikely._ZN77_$LT$humantime..duration..FormattedDuration$u20$as$u20$core..fmt..Display$GT$3fmt17h9594e8c0bc1f359eE*
+    .text._ZN77_$LT$rustls..enums..CipherSuite$u20$as$u20$core..convert..From$LT$u16$GT$$GT$4from17h956e7e87b0cefb34E* .text.hot._ZN77_$LT$rustls..enums..CipherSuite$u20$as$u20$core..convert..From$LT$u16$GT$$GT$4from17h956e7e87b0cefb34E* .text.unlikely._ZN77_$LT$rustls..enums..CipherSuite$u20$as$u20$core..convert..From$LT$u16$GT$$GT$4from17h956e7e87b0cefb34E*
+    .text._ZN77_$LT$rustls..enums..ProtocolVersion$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hf8c46d68ea57c327E* .text.hot._ZN77_$LT$rustls..enums..ProtocolVersion$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hf8c46d68ea57c327E* .text.unlikely._ZN77_$LT$rustls..enums..ProtocolVersion$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hf8c46d68ea57c327E*
+    .text._ZN77_$LT$rustls..enums..SignatureScheme$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h329fa3a389a3007cE* .text.hot._ZN77_$LT$rustls..enums..SignatureScheme$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h329fa3a389a3007cE* .text.unlikely._ZN77_$LT$rustls..enums..SignatureScheme$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h329fa3a389a3007cE*
+    .text._ZN77_$LT$rustls..enums..SignatureScheme$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h3b1d4aa6ee50e6b5E* .text.hot._ZN77_$LT$rustls..enums..SignatureScheme$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h3b1d4aa6ee50e6b5E* .text.unlikely._ZN77_$LT$rustls..enums..SignatureScheme$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h3b1d4aa6ee50e6b5E*
+    .text._ZN78_$LT$a2a_sidecar..cli..Command$u20$as$u20$clap_builder..derive..Subcommand$GT$19augment_subcommands17h33673a6afca6915eE* .text.hot._ZN78_$LT$a2a_sidecar..cli..Command$u20$as$u20$clap_builder..derive..Subcommand$GT$19augment_subcommands17h33673a6afca6915eE* .text.unlikely._ZN78_$LT$a2a_sidecar..cli..Command$u20$as$u20$clap_builder..derive..Subcommand$GT$19augment_subcommands17h33673a6afca6915eE*
+    .text._ZN78_$LT$a2a_sidecar..cli..client..Which$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17habb168e9da9de4e3E* .text.hot._ZN78_$LT$a2a_sidecar..cli..client..Which$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17habb168e9da9de4e3E* .text.unlikely._ZN78_$LT$a2a_sidecar..cli..client..Which$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17habb168e9da9de4e3E*
+    .text._ZN78_$LT$a2a_sidecar..cli..send..Message$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17he079673394960f49E* .text.hot._ZN78_$LT$a2a_sidecar..cli..send..Message$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17he079673394960f49E* .text.unlikely._ZN78_$LT$a2a_sidecar..cli..send..Message$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17he079673394960f49E*
+    .text._ZN78_$LT$a2a_sidecar..cli..workflow..Run$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h8155f1f1ffbabb40E* .text.hot._ZN78_$LT$a2a_sidecar..cli..workflow..Run$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h8155f1f1ffbabb40E* .text.unlikely._ZN78_$LT$a2a_sidecar..cli..workflow..Run$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h8155f1f1ffbabb40E*
+    .text._ZN78_$LT$a2a_sidecar..config..routes..Routes$u20$as$u20$core..default..Default$GT$7default17h9c7a70f144e3c020E* .text.hot._ZN78_$LT$a2a_sidecar..config..routes..Routes$u20$as$u20$core..default..Default$GT$7default17h9c7a70f144e3c020E* .text.unlikely._ZN78_$LT$a2a_sidecar..config..routes..Routes$u20$as$u20$core..default..Default$GT$7default17h9c7a70f144e3c020E*
+    .text._ZN78_$LT$rustls..enums..AlertDescription$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h70f38e18f6ec6b9cE* .text.hot._ZN78_$LT$rustls..enums..AlertDescription$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h70f38e18f6ec6b9cE* .text.unlikely._ZN78_$LT$rustls..enums..AlertDescription$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h70f38e18f6ec6b9cE*
+    .text._ZN78_$LT$rustls..enums..AlertDescription$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hf2ced2b67abb636dE* .text.hot._ZN78_$LT$rustls..enums..AlertDescription$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hf2ced2b67abb636dE* .text.unlikely._ZN78_$LT$rustls..enums..AlertDescription$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hf2ced2b67abb636dE*
+    .text._ZN78_$LT$rustls..msgs..enums..NamedGroup$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hbde6e109e9e40068E* .text.hot._ZN78_$LT$rustls..msgs..enums..NamedGroup$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hbde6e109e9e40068E* .text.unlikely._ZN78_$LT$rustls..msgs..enums..NamedGroup$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hbde6e109e9e40068E*
+    .text._ZN78_$LT$rustls..msgs..enums..NamedGroup$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hbcc07613de78e0bcE* .text.hot._ZN78_$LT$rustls..msgs..enums..NamedGroup$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hbcc07613de78e0bcE* .text.unlikely._ZN78_$LT$rustls..msgs..enums..NamedGroup$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hbcc07613de78e0bcE*
+    .text._ZN78_$LT$tracing_appender..non_blocking..NonBlocking$u20$as$u20$std..io..Write$GT$5write17h40e968eccb8a445fE* .text.hot._ZN78_$LT$tracing_appender..non_blocking..NonBlocking$u20$as$u20$std..io..Write$GT$5write17h40e968eccb8a445fE* .text.unlikely._ZN78_$LT$tracing_appender..non_blocking..NonBlocking$u20$as$u20$std..io..Write$GT$5write17h40e968eccb8a445fE*
+    .text._ZN79_$LT$a2a_sidecar..config..app..AppUrl$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h5227fbe153dc9579E* .text.hot._ZN79_$LT$a2a_sidecar..config..app..AppUrl$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h5227fbe153dc9579E* .text.unlikely._ZN79_$LT$a2a_sidecar..config..app..AppUrl$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h5227fbe153dc9579E*
+    .text._ZN79_$LT$a2a_sidecar..config..outbound..Route$u20$as$u20$core..default..Default$GT$7default17h5276dfba82d59e05E* .text.hot._ZN79_$LT$a2a_sidecar..config..outbound..Route$u20$as$u20$core..default..Default$GT$7default17h5276dfba82d59e05E* .text.unlikely._ZN79_$LT$a2a_sidecar..config..outbound..Route$u20$as$u20$core..default..Default$GT$7default17h5276dfba82d59e05E*
+    .text._ZN79_$LT$a2a_sidecar..config..yaml..Node$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17h2fd94c4c2138165cE* .text.hot._ZN79_$LT$a2a_sidecar..config..yaml..Node$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17h2fd94c4c2138165cE* .text.unlikely._ZN79_$LT$a2a_sidecar..config..yaml..Node$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17h2fd94c4c2138165cE*
+    .text._ZN79_$LT$http_body_util..stream..StreamBody$LT$S$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h97046325945c6b5eE* .text.hot._ZN79_$LT$http_body_util..stream..StreamBody$LT$S$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h97046325945c6b5eE* .text.unlikely._ZN79_$LT$http_body_util..stream..StreamBody$LT$S$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h97046325945c6b5eE*
+    .text._ZN79_$LT$indexmap..map..IndexMap$LT$K$C$V$C$S$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h74b8c2982b5210c2E* .text.hot._ZN79_$LT$indexmap..map..IndexMap$LT$K$C$V$C$S$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h74b8c2982b5210c2E* .text.unlikely._ZN79_$LT$indexmap..map..IndexMap$LT$K$C$V$C$S$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h74b8c2982b5210c2E*
+    .text._ZN79_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$core..fmt..Debug$GT$3fmt17h1488e964247d08dbE* .text.hot._ZN79_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$core..fmt..Debug$GT$3fmt17h1488e964247d08dbE* .text.unlikely._ZN79_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$core..fmt..Debug$GT$3fmt17h1488e964247d08dbE*
+    .text._ZN79_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$core..fmt..Debug$GT$3fmt17h7b9e13806c2cfdfcE* .text.hot._ZN79_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$core..fmt..Debug$GT$3fmt17h7b9e13806c2cfdfcE* .text.unlikely._ZN79_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$core..fmt..Debug$GT$3fmt17h7b9e13806c2cfdfcE*
+    .text._ZN79_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$core..fmt..Debug$GT$3fmt17ha6caa537f145e93dE* .text.hot._ZN79_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$core..fmt..Debug$GT$3fmt17ha6caa537f145e93dE* .text.unlikely._ZN79_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$core..fmt..Debug$GT$3fmt17ha6caa537f145e93dE*
+    .text._ZN7asn1_rs10asn1_types3any13parse_ber_any17hf87c767519db51c4E* .text.hot._ZN7asn1_rs10asn1_types3any13parse_ber_any17hf87c767519db51c4E* .text.unlikely._ZN7asn1_rs10asn1_types3any13parse_ber_any17hf87c767519db51c4E*
+    .text._ZN7asn1_rs10asn1_types3any13parse_der_any17h48f6f065947522e6E* .text.hot._ZN7asn1_rs10asn1_types3any13parse_der_any17h48f6f065947522e6E* .text.unlikely._ZN7asn1_rs10asn1_types3any13parse_der_any17h48f6f065947522e6E*
+    .text._ZN7asn1_rs3ber6parser16parse_identifier17h8fc754cf43c49edaE* .text.hot._ZN7asn1_rs3ber6parser16parse_identifier17h8fc754cf43c49edaE* .text.unlikely._ZN7asn1_rs3ber6parser16parse_identifier17h8fc754cf43c49edaE*
+    .text._ZN7asn1_rs3ber6parser23ber_skip_object_content17h6d4accca1d97da61E* .text.hot._ZN7asn1_rs3ber6parser23ber_skip_object_content17h6d4accca1d97da61E* .text.unlikely._ZN7asn1_rs3ber6parser23ber_skip_object_content17h6d4accca1d97da61E*
+    .text._ZN7asn1_rs5debug13trace_generic17h812f0099623a9d14E* .text.hot._ZN7asn1_rs5debug13trace_generic17h812f0099623a9d14E* .text.unlikely._ZN7asn1_rs5debug13trace_generic17h812f0099623a9d14E*
+    .text._ZN7asn1_rs5debug13trace_generic17hba6a24b4aba845e3E* .text.hot._ZN7asn1_rs5debug13trace_generic17hba6a24b4aba845e3E* .text.unlikely._ZN7asn1_rs5debug13trace_generic17hba6a24b4aba845e3E*
+    .text._ZN7asn1_rs5debug13trace_generic17hc9d3650fdc0a2376E* .text.hot._ZN7asn1_rs5debug13trace_generic17hc9d3650fdc0a2376E* .text.unlikely._ZN7asn1_rs5debug13trace_generic17hc9d3650fdc0a2376E*
+    .text._ZN7asn1_rs8datetime12ASN1DateTime11to_datetime17h0a69e36b5fa5736dE* .text.hot._ZN7asn1_rs8datetime12ASN1DateTime11to_datetime17h0a69e36b5fa5736dE* .text.unlikely._ZN7asn1_rs8datetime12ASN1DateTime11to_datetime17h0a69e36b5fa5736dE*
+    .text._ZN7tracing4span4Span7current17h29e8b547dc489cd9E* .text.hot._ZN7tracing4span4Span7current17h29e8b547dc489cd9E* .text.unlikely._ZN7tracing4span4Span7current17h29e8b547dc489cd9E*
+    .text._ZN80_$LT$a2a_sidecar..cli..registry..Place$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h4cea95cc4d98442dE* .text.hot._ZN80_$LT$a2a_sidecar..cli..registry..Place$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h4cea95cc4d98442dE* .text.unlikely._ZN80_$LT$a2a_sidecar..cli..registry..Place$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h4cea95cc4d98442dE*
+    .text._ZN80_$LT$a2a_sidecar..config..actions..Actions$u20$as$u20$core..default..Default$GT$7default17h293445f633aed4c8E* .text.hot._ZN80_$LT$a2a_sidecar..config..actions..Actions$u20$as$u20$core..default..Default$GT$7default17h293445f633aed4c8E* .text.unlikely._ZN80_$LT$a2a_sidecar..config..actions..Actions$u20$as$u20$core..default..Default$GT$7default17h293445f633aed4c8E*
+    .text._ZN80_$LT$a2a_sidecar..config..app..AppUrl$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17hb15233edabbfd1d2E* .text.hot._ZN80_$LT$a2a_sidecar..config..app..AppUrl$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17hb15233edabbfd1d2E* .text.unlikely._ZN80_$LT$a2a_sidecar..config..app..AppUrl$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17hb15233edabbfd1d2E*
+    .text._ZN80_$LT$a2a_sidecar..config..values..Bind$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h5cea5b3cb6a10790E* .text.hot._ZN80_$LT$a2a_sidecar..config..values..Bind$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h5cea5b3cb6a10790E* .text.unlikely._ZN80_$LT$a2a_sidecar..config..values..Bind$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h5cea5b3cb6a10790E*
+    .text._ZN80_$LT$encoding_rs_io..DecodeReaderBytes$LT$R$C$B$GT$$u20$as$u20$std..io..Read$GT$4read17h6395d2d447a2ec5eE* .text.hot._ZN80_$LT$encoding_rs_io..DecodeReaderBytes$LT$R$C$B$GT$$u20$as$u20$std..io..Read$GT$4read17h6395d2d447a2ec5eE* .text.unlikely._ZN80_$LT$encoding_rs_io..DecodeReaderBytes$LT$R$C$B$GT$$u20$as$u20$std..io..Read$GT$4read17h6395d2d447a2ec5eE*
+    .text._ZN80_$LT$rcgen..certificate..CertificateParams$u20$as$u20$core..default..Default$GT$7default17hc36e36e411c8dfa7E* .text.hot._ZN80_$LT$rcgen..certificate..CertificateParams$u20$as$u20$core..default..Default$GT$7default17hc36e36e411c8dfa7E* .text.unlikely._ZN80_$LT$rcgen..certificate..CertificateParams$u20$as$u20$core..default..Default$GT$7default17hc36e36e411c8dfa7E*
+    .text._ZN80_$LT$serde_json..de..MapAccess$LT$R$GT$$u20$as$u20$serde_core..de..MapAccess$GT$13next_key_seed12has_next_key17h4feb06f835bafdb4E* .text.hot._ZN80_$LT$serde_json..de..MapAccess$LT$R$GT$$u20$as$u20$serde_core..de..MapAccess$GT$13next_key_seed12has_next_key17h4feb06f835bafdb4E* .text.unlikely._ZN80_$LT$serde_json..de..MapAccess$LT$R$GT$$u20$as$u20$serde_core..de..MapAccess$GT$13next_key_seed12has_next_key17h4feb06f835bafdb4E*
+    .text._ZN80_$LT$serde_json..de..SeqAccess$LT$R$GT$$u20$as$u20$serde_core..de..SeqAccess$GT$17next_element_seed16has_next_element17h05bea413cfe8a619E* .text.hot._ZN80_$LT$serde_json..de..SeqAccess$LT$R$GT$$u20$as$u20$serde_core..de..SeqAccess$GT$17next_element_seed16has_next_element17h05bea413cfe8a619E* .text.unlikely._ZN80_$LT$serde_json..de..SeqAccess$LT$R$GT$$u20$as$u20$serde_core..de..SeqAccess$GT$17next_element_seed16has_next_element17h05bea413cfe8a619E*
+    .text._ZN80_$LT$serde_saphyr..de..key_nodes..KeyFingerprint$u20$as$u20$core..hash..Hash$GT$4hash17hb5f9761c5023a2f1E* .text.hot._ZN80_$LT$serde_saphyr..de..key_nodes..KeyFingerprint$u20$as$u20$core..hash..Hash$GT$4hash17hb5f9761c5023a2f1E* .text.unlikely._ZN80_$LT$serde_saphyr..de..key_nodes..KeyFingerprint$u20$as$u20$core..hash..Hash$GT$4hash17hb5f9761c5023a2f1E*
+    .text._ZN81_$LT$a2a_sidecar..cli..cert..Cert$u20$as$u20$clap_builder..derive..Subcommand$GT$19augment_subcommands17h5fdb103ccaf59e2aE* .text.hot._ZN81_$LT$a2a_sidecar..cli..cert..Cert$u20$as$u20$clap_builder..derive..Subcommand$GT$19augment_subcommands17h5fdb103ccaf59e2aE* .text.unlikely._ZN81_$LT$a2a_sidecar..cli..cert..Cert$u20$as$u20$clap_builder..derive..Subcommand$GT$19augment_subcommands17h5fdb103ccaf59e2aE*
+    .text._ZN81_$LT$a2a_sidecar..cli..registry..Target$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h326b4ac1950010a7E* .text.hot._ZN81_$LT$a2a_sidecar..cli..registry..Target$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h326b4ac1950010a7E* .text.unlikely._ZN81_$LT$a2a_sidecar..cli..registry..Target$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17h326b4ac1950010a7E*
+    .text._ZN81_$LT$a2a_sidecar..config..values..Bind$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17h6be8f4ca85625396E* .text.hot._ZN81_$LT$a2a_sidecar..config..values..Bind$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17h6be8f4ca85625396E* .text.unlikely._ZN81_$LT$a2a_sidecar..config..values..Bind$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17h6be8f4ca85625396E*
+    .text._ZN81_$LT$rustls..msgs..handshake..SessionId$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h328a93da9e618c13E* .text.hot._ZN81_$LT$rustls..msgs..handshake..SessionId$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h328a93da9e618c13E* .text.unlikely._ZN81_$LT$rustls..msgs..handshake..SessionId$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h328a93da9e618c13E*
+    .text._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h064c9445a5d5d27bE* .text.hot._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h064c9445a5d5d27bE* .text.unlikely._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h064c9445a5d5d27bE*
+    .text._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h13de5625231dd0f3E* .text.hot._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h13de5625231dd0f3E* .text.unlikely._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h13de5625231dd0f3E*
+    .text._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h466ee6e289c35cfdE* .text.hot._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h466ee6e289c35cfdE* .text.unlikely._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$10poll_frame17h466ee6e289c35cfdE*
+    .text._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$13is_end_stream17h05366ff6cdbd9c61E* .text.hot._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$13is_end_stream17h05366ff6cdbd9c61E* .text.unlikely._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$13is_end_stream17h05366ff6cdbd9c61E*
+    .text._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$13is_end_stream17hdfd6e8dc9130cac6E* .text.hot._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$13is_end_stream17hdfd6e8dc9130cac6E* .text.unlikely._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$13is_end_stream17hdfd6e8dc9130cac6E*
+    .text._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$9size_hint17h19695ab558b99f48E* .text.hot._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$9size_hint17h19695ab558b99f48E* .text.unlikely._ZN82_$LT$a2a_sidecar..transport..body..Watched$LT$W$GT$$u20$as$u20$http_body..Body$GT$9size_hint17h19695ab558b99f48E*
+    .text._ZN82_$LT$rustls..crypto..aws_lc_rs..AwsLcRs$u20$as$u20$rustls..crypto..KeyProvider$GT$16load_private_key17h37dedab4507c4ea9E* .text.hot._ZN82_$LT$rustls..crypto..aws_lc_rs..AwsLcRs$u20$as$u20$rustls..crypto..KeyProvider$GT$16load_private_key17h37dedab4507c4ea9E* .text.unlikely._ZN82_$LT$rustls..crypto..aws_lc_rs..AwsLcRs$u20$as$u20$rustls..crypto..KeyProvider$GT$16load_private_key17h37dedab4507c4ea9E*
+    .text._ZN83_$LT$a2a_sidecar..context..affinity..Affinity$u20$as$u20$core..default..Default$GT$7default17haa0deec0c2773be5E* .text.hot._ZN83_$LT$a2a_sidecar..context..affinity..Affinity$u20$as$u20$core..default..Default$GT$7default17haa0deec0c2773be5E* .text.unlikely._ZN83_$LT$a2a_sidecar..context..affinity..Affinity$u20$as$u20$core..default..Default$GT$7default17haa0deec0c2773be5E*
+    .text._ZN83_$LT$rustls..crypto..aws_lc_rs..AwsLcRs$u20$as$u20$rustls..crypto..SecureRandom$GT$4fill17h8c2239382f9306d8E* .text.hot._ZN83_$LT$rustls..crypto..aws_lc_rs..AwsLcRs$u20$as$u20$rustls..crypto..SecureRandom$GT$4fill17h8c2239382f9306d8E* .text.unlikely._ZN83_$LT$rustls..crypto..aws_lc_rs..AwsLcRs$u20$as$u20$rustls..crypto..SecureRandom$GT$4fill17h8c2239382f9306d8E*
+    .text._ZN83_$LT$rustls..msgs..codec..LengthPrefixedBuffer$u20$as$u20$core..ops..drop..Drop$GT$4drop17h13425b666a8a742fE* .text.hot._ZN83_$LT$rustls..msgs..codec..LengthPrefixedBuffer$u20$as$u20$core..ops..drop..Drop$GT$4drop17h13425b666a8a742fE* .text.unlikely._ZN83_$LT$rustls..msgs..codec..LengthPrefixedBuffer$u20$as$u20$core..ops..drop..Drop$GT$4drop17h13425b666a8a742fE*
+    .text._ZN83_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$core..ops..drop..Drop$GT$4drop17h0f0bc61b209644f7E* .text.hot._ZN83_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$core..ops..drop..Drop$GT$4drop17h0f0bc61b209644f7E* .text.unlikely._ZN83_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$core..ops..drop..Drop$GT$4drop17h0f0bc61b209644f7E*
+    .text._ZN84_$LT$rustls..crypto..aws_lc_rs..hash..Hash$u20$as$u20$rustls..crypto..hash..Hash$GT$5start17h9d7255c668663bf0E* .text.hot._ZN84_$LT$rustls..crypto..aws_lc_rs..hash..Hash$u20$as$u20$rustls..crypto..hash..Hash$GT$5start17h9d7255c668663bf0E* .text.unlikely._ZN84_$LT$rustls..crypto..aws_lc_rs..hash..Hash$u20$as$u20$rustls..crypto..hash..Hash$GT$5start17h9d7255c668663bf0E*
+    .text._ZN84_$LT$rustls..crypto..aws_lc_rs..hash..Hash$u20$as$u20$rustls..crypto..hash..Hash$GT$9algorithm17he3872dd2b4157343E* .text.hot._ZN84_$LT$rustls..crypto..aws_lc_rs..hash..Hash$u20$as$u20$rustls..crypto..hash..Hash$GT$9algorithm17he3872dd2b4157343E* .text.unlikely._ZN84_$LT$rustls..crypto..aws_lc_rs..hash..Hash$u20$as$u20$rustls..crypto..hash..Hash$GT$9algorithm17he3872dd2b4157343E*
+    .text._ZN85_$LT$a2a_sidecar..cli..dead_letters..Chosen$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17hff2de23650d2f962E* .text.hot._ZN85_$LT$a2a_sidecar..cli..dead_letters..Chosen$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17hff2de23650d2f962E* .text.unlikely._ZN85_$LT$a2a_sidecar..cli..dead_letters..Chosen$u20$as$u20$clap_builder..derive..Args$GT$12augment_args17hff2de23650d2f962E*
+    .text._ZN85_$LT$a2a_sidecar..cli..workflow..Verb$u20$as$u20$clap_builder..derive..Subcommand$GT$19augment_subcommands17h2ffd33d97e7fa3e9E* .text.hot._ZN85_$LT$a2a_sidecar..cli..workflow..Verb$u20$as$u20$clap_builder..derive..Subcommand$GT$19augment_subcommands17h2ffd33d97e7fa3e9E* .text.unlikely._ZN85_$LT$a2a_sidecar..cli..workflow..Verb$u20$as$u20$clap_builder..derive..Subcommand$GT$19augment_subcommands17h2ffd33d97e7fa3e9E*
+    .text._ZN85_$LT$a2a_sidecar..envelope..address..Agent$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17h6fd3223ff61c882aE* .text.hot._ZN85_$LT$a2a_sidecar..envelope..address..Agent$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17h6fd3223ff61c882aE* .text.unlikely._ZN85_$LT$a2a_sidecar..envelope..address..Agent$u20$as$u20$serde_core..de..Deserialize$GT$11deserialize17h6fd3223ff61c882aE*
+    .text._ZN85_$LT$a2a_sidecar..telemetry..figures..Durations$u20$as$u20$core..default..Default$GT$7default17h3badf80bfc1b3499E* .text.hot._ZN85_$LT$a2a_sidecar..telemetry..figures..Durations$u20$as$u20$core..default..Default$GT$7default17h3badf80bfc1b3499E* .text.unlikely._ZN85_$LT$a2a_sidecar..telemetry..figures..Durations$u20$as$u20$core..default..Default$GT$7default17h3badf80bfc1b3499E*
+    .text._ZN85_$LT$rustls..msgs..base..PayloadU8$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h62bc81860801b42fE* .text.hot._ZN85_$LT$rustls..msgs..base..PayloadU8$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h62bc81860801b42fE* .text.unlikely._ZN85_$LT$rustls..msgs..base..PayloadU8$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h62bc81860801b42fE*
+    .text._ZN85_$LT$rustls..msgs..base..PayloadU8$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h1cac893ff2021c02E* .text.hot._ZN85_$LT$rustls..msgs..base..PayloadU8$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h1cac893ff2021c02E* .text.unlikely._ZN85_$LT$rustls..msgs..base..PayloadU8$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h1cac893ff2021c02E*
+    .text._ZN85_$LT$rustls..msgs..enums..ExtensionType$u20$as$u20$core..convert..From$LT$u16$GT$$GT$4from17hc3db602c4fa3fb98E* .text.hot._ZN85_$LT$rustls..msgs..enums..ExtensionType$u20$as$u20$core..convert..From$LT$u16$GT$$GT$4from17hc3db602c4fa3fb98E* .text.unlikely._ZN85_$LT$rustls..msgs..enums..ExtensionType$u20$as$u20$core..convert..From$LT$u16$GT$$GT$4from17hc3db602c4fa3fb98E*
+    .text._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h536bd1901ca861bbE* .text.hot._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h536bd1901ca861bbE* .text.unlikely._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h536bd1901ca861bbE*
+    .text._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h76d1d30af7eaafb5E* .text.hot._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h76d1d30af7eaafb5E* .text.unlikely._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h76d1d30af7eaafb5E*
+    .text._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hcac8d0d5ea91565fE* .text.hot._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hcac8d0d5ea91565fE* .text.unlikely._ZN86_$LT$core..marker..PhantomData$LT$T$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hcac8d0d5ea91565fE*
+    .text._ZN86_$LT$rustls..msgs..base..PayloadU16$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h4311f1a904f98987E* .text.hot._ZN86_$LT$rustls..msgs..base..PayloadU16$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h4311f1a904f98987E* .text.unlikely._ZN86_$LT$rustls..msgs..base..PayloadU16$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h4311f1a904f98987E*
+    .text._ZN86_$LT$rustls..msgs..base..PayloadU16$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h5b7d708197a7c556E* .text.hot._ZN86_$LT$rustls..msgs..base..PayloadU16$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h5b7d708197a7c556E* .text.unlikely._ZN86_$LT$rustls..msgs..base..PayloadU16$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h5b7d708197a7c556E*
+    .text._ZN86_$LT$rustls..msgs..base..PayloadU16$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h87ef4f82a8e28a14E* .text.hot._ZN86_$LT$rustls..msgs..base..PayloadU16$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h87ef4f82a8e28a14E* .text.unlikely._ZN86_$LT$rustls..msgs..base..PayloadU16$LT$C$GT$$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h87ef4f82a8e28a14E*
+    .text._ZN86_$LT$tokio..sync..batch_semaphore..Acquire$u20$as$u20$core..future..future..Future$GT$4poll17hf8710f4a34d3c882E* .text.hot._ZN86_$LT$tokio..sync..batch_semaphore..Acquire$u20$as$u20$core..future..future..Future$GT$4poll17hf8710f4a34d3c882E* .text.unlikely._ZN86_$LT$tokio..sync..batch_semaphore..Acquire$u20$as$u20$core..future..future..Future$GT$4poll17hf8710f4a34d3c882E*
+    .text._ZN86_$LT$tracing_serde..SerdeMapVisitor$LT$S$GT$$u20$as$u20$tracing_core..field..Visit$GT$12record_debug17ha94fc0898ea63037E* .text.hot._ZN86_$LT$tracing_serde..SerdeMapVisitor$LT$S$GT$$u20$as$u20$tracing_core..field..Visit$GT$12record_debug17ha94fc0898ea63037E* .text.unlikely._ZN86_$LT$tracing_serde..SerdeMapVisitor$LT$S$GT$$u20$as$u20$tracing_core..field..Visit$GT$12record_debug17ha94fc0898ea63037E*
+    .text._ZN87_$LT$T$u20$as$u20$alloc..slice..$LT$impl$u20$$u5b$T$u5d$$GT$..to_vec_in..ConvertVec$GT$6to_vec17h1b7d525865d6bac1E* .text.hot._ZN87_$LT$T$u20$as$u20$alloc..slice..$LT$impl$u20$$u5b$T$u5d$$GT$..to_vec_in..ConvertVec$GT$6to_vec17h1b7d525865d6bac1E* .text.unlikely._ZN87_$LT$T$u20$as$u20$alloc..slice..$LT$impl$u20$$u5b$T$u5d$$GT$..to_vec_in..ConvertVec$GT$6to_vec17h1b7d525865d6bac1E*
+    .text._ZN87_$LT$T$u20$as$u20$alloc..slice..$LT$impl$u20$$u5b$T$u5d$$GT$..to_vec_in..ConvertVec$GT$6to_vec17h52c45c8534b53f12E* .text.hot._ZN87_$LT$T$u20$as$u20$alloc..slice..$LT$impl$u20$$u5b$T$u5d$$GT$..to_vec_in..ConvertVec$GT$6to_vec17h52c45c8534b53f12E* .text.unlikely._ZN87_$LT$T$u20$as$u20$alloc..slice..$LT$impl$u20$$u5b$T$u5d$$GT$..to_vec_in..ConvertVec$GT$6to_vec17h52c45c8534b53f12E*
+    .text._ZN87_$LT$h2..error..Error$u20$as$u20$core..convert..From$LT$h2..proto..error..Error$GT$$GT$4from17h0f066212f1ff8fedE* .text.hot._ZN87_$LT$h2..error..Error$u20$as$u20$core..convert..From$LT$h2..proto..error..Error$GT$$GT$4from17h0f066212f1ff8fedE* .text.unlikely._ZN87_$LT$h2..error..Error$u20$as$u20$core..convert..From$LT$h2..proto..error..Error$GT$$GT$4from17h0f066212f1ff8fedE*
+    .text._ZN87_$LT$rustls..msgs..alert..AlertMessagePayload$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h8d07b683015e8b35E* .text.hot._ZN87_$LT$rustls..msgs..alert..AlertMessagePayload$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h8d07b683015e8b35E* .text.unlikely._ZN87_$LT$rustls..msgs..alert..AlertMessagePayload$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h8d07b683015e8b35E*
+    .text._ZN87_$LT$rustls..msgs..alert..AlertMessagePayload$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hbc8b2f8715f3ad82E* .text.hot._ZN87_$LT$rustls..msgs..alert..AlertMessagePayload$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hbc8b2f8715f3ad82E* .text.unlikely._ZN87_$LT$rustls..msgs..alert..AlertMessagePayload$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hbc8b2f8715f3ad82E*
+    .text._ZN87_$LT$tokio..time..timeout..Timeout$LT$T$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h04919b5dbd87c796E* .text.hot._ZN87_$LT$tokio..time..timeout..Timeout$LT$T$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h04919b5dbd87c796E* .text.unlikely._ZN87_$LT$tokio..time..timeout..Timeout$LT$T$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h04919b5dbd87c796E*
+    .text._ZN87_$LT$tokio..time..timeout..Timeout$LT$T$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h35128d41309c7c2fE* .text.hot._ZN87_$LT$tokio..time..timeout..Timeout$LT$T$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h35128d41309c7c2fE* .text.unlikely._ZN87_$LT$tokio..time..timeout..Timeout$LT$T$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h35128d41309c7c2fE*
+    .text._ZN88_$LT$rustls..msgs..handshake..ClientExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hf1194a19ee67ae9dE* .text.hot._ZN88_$LT$rustls..msgs..handshake..ClientExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hf1194a19ee67ae9dE* .text.unlikely._ZN88_$LT$rustls..msgs..handshake..ClientExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hf1194a19ee67ae9dE*
+    .text._ZN88_$LT$rustls..msgs..handshake..ServerExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hde8090f7705012bcE* .text.hot._ZN88_$LT$rustls..msgs..handshake..ServerExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hde8090f7705012bcE* .text.unlikely._ZN88_$LT$rustls..msgs..handshake..ServerExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hde8090f7705012bcE*
+    .text._ZN88_$LT$rustls..msgs..handshake..ServerExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h07f280f399e18995E* .text.hot._ZN88_$LT$rustls..msgs..handshake..ServerExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h07f280f399e18995E* .text.unlikely._ZN88_$LT$rustls..msgs..handshake..ServerExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17h07f280f399e18995E*
+    .text._ZN88_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeMap$GT$13serialize_key17ha9fdcbf2cf4e44f0E* .text.hot._ZN88_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeMap$GT$13serialize_key17ha9fdcbf2cf4e44f0E* .text.unlikely._ZN88_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeMap$GT$13serialize_key17ha9fdcbf2cf4e44f0E*
+    .text._ZN88_$LT$tokio..sync..oneshot..Receiver$LT$T$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h0d1036cac0e21571E* .text.hot._ZN88_$LT$tokio..sync..oneshot..Receiver$LT$T$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h0d1036cac0e21571E* .text.unlikely._ZN88_$LT$tokio..sync..oneshot..Receiver$LT$T$GT$$u20$as$u20$core..future..future..Future$GT$4poll17h0d1036cac0e21571E*
+    .text._ZN88_$LT$tracing_subscriber..fmt..time..datetime..DateTime$u20$as$u20$core..fmt..Display$GT$3fmt17h7b112af6de60574eE* .text.hot._ZN88_$LT$tracing_subscriber..fmt..time..datetime..DateTime$u20$as$u20$core..fmt..Display$GT$3fmt17h7b112af6de60574eE* .text.unlikely._ZN88_$LT$tracing_subscriber..fmt..time..datetime..DateTime$u20$as$u20$core..fmt..Display$GT$3fmt17h7b112af6de60574eE*
+    .text._ZN89_$LT$serde_path_to_error..de..MapAccess$LT$X$GT$$u20$as$u20$serde_core..de..MapAccess$GT$15next_value_seed17h8936890b35d70920E* .text.hot._ZN89_$LT$serde_path_to_error..de..MapAccess$LT$X$GT$$u20$as$u20$serde_core..de..MapAccess$GT$15next_value_seed17h8936890b35d70920E* .text.unlikely._ZN89_$LT$serde_path_to_error..de..MapAccess$LT$X$GT$$u20$as$u20$serde_core..de..MapAccess$GT$15next_value_seed17h8936890b35d70920E*
+    .text._ZN89_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$tracing_core..field..Value$GT$6record17h7afc60857d67a4f0E* .text.hot._ZN89_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$tracing_core..field..Value$GT$6record17h7afc60857d67a4f0E* .text.unlikely._ZN89_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$tracing_core..field..Value$GT$6record17h7afc60857d67a4f0E*
+    .text._ZN89_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$tracing_core..field..Value$GT$6record17h87d56092344ca21dE* .text.hot._ZN89_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$tracing_core..field..Value$GT$6record17h87d56092344ca21dE* .text.unlikely._ZN89_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$tracing_core..field..Value$GT$6record17h87d56092344ca21dE*
+    .text._ZN89_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$tracing_core..field..Value$GT$6record17hbc72c036a4e3cf25E* .text.hot._ZN89_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$tracing_core..field..Value$GT$6record17hbc72c036a4e3cf25E* .text.unlikely._ZN89_$LT$tracing_core..field..DisplayValue$LT$T$GT$$u20$as$u20$tracing_core..field..Value$GT$6record17hbc72c036a4e3cf25E*
+    .text._ZN8arc_swap4debt4Debt7pay_all28_$u7b$$u7b$closure$u7d$$u7d$17h2a24606467eb023bE* .text.hot._ZN8arc_swap4debt4Debt7pay_all28_$u7b$$u7b$closure$u7d$$u7d$17h2a24606467eb023bE* .text.unlikely._ZN8arc_swap4debt4Debt7pay_all28_$u7b$$u7b$closure$u7d$$u7d$17h2a24606467eb023bE*
+    .text._ZN8arc_swap4debt4list4Node3get17h3cef8628b9e7c595E* .text.hot._ZN8arc_swap4debt4list4Node3get17h3cef8628b9e7c595E* .text.unlikely._ZN8arc_swap4debt4list4Node3get17h3cef8628b9e7c595E*
+    .text._ZN8chacha2010avx2_cpuid8init_get10init_inner17he19049d205a9bda2E* .text.hot._ZN8chacha2010avx2_cpuid8init_get10init_inner17he19049d205a9bda2E* .text.unlikely._ZN8chacha2010avx2_cpuid8init_get10init_inner17he19049d205a9bda2E*
+    .text._ZN8fastrand10global_rng11random_seed17had79f027aab520d1E* .text.hot._ZN8fastrand10global_rng11random_seed17had79f027aab520d1E* .text.unlikely._ZN8fastrand10global_rng11random_seed17had79f027aab520d1E*
+    .text._ZN8foldhash4seed6global10GlobalSeed9init_slow17hc5f54edbbb175dc0E* .text.hot._ZN8foldhash4seed6global10GlobalSeed9init_slow17hc5f54edbbb175dc0E* .text.unlikely._ZN8foldhash4seed6global10GlobalSeed9init_slow17hc5f54edbbb175dc0E*
+    .text._ZN8foldhash4seed6global20generate_global_seed17h8d7ff89b4695c310E* .text.hot._ZN8foldhash4seed6global20generate_global_seed17h8d7ff89b4695c310E* .text.unlikely._ZN8foldhash4seed6global20generate_global_seed17h8d7ff89b4695c310E*
+    .text._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$11insert_full17h7886efc0c3224ad5E* .text.hot._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$11insert_full17h7886efc0c3224ad5E* .text.unlikely._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$11insert_full17h7886efc0c3224ad5E*
+    .text._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$11insert_full17he3f15a1515f3828fE* .text.hot._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$11insert_full17he3f15a1515f3828fE* .text.unlikely._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$11insert_full17he3f15a1515f3828fE*
+    .text._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$12get_index_of17h858de5cd053de28aE* .text.hot._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$12get_index_of17h858de5cd053de28aE* .text.unlikely._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$12get_index_of17h858de5cd053de28aE*
+    .text._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$12get_index_of17heee896e259681d87E* .text.hot._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$12get_index_of17heee896e259681d87E* .text.unlikely._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$12get_index_of17heee896e259681d87E*
+    .text._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$5entry17hc498d02f932c9361E* .text.hot._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$5entry17hc498d02f932c9361E* .text.unlikely._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$5entry17hc498d02f932c9361E*
+    .text._ZN8indexmap5inner17Core$LT$K$C$V$GT$10push_entry17he948d0ffab5e1c1aE* .text.hot._ZN8indexmap5inner17Core$LT$K$C$V$GT$10push_entry17he948d0ffab5e1c1aE* .text.unlikely._ZN8indexmap5inner17Core$LT$K$C$V$GT$10push_entry17he948d0ffab5e1c1aE*
+    .text._ZN8rusqlite10Connection13execute_batch17hde7393b443932986E* .text.hot._ZN8rusqlite10Connection13execute_batch17hde7393b443932986E* .text.unlikely._ZN8rusqlite10Connection13execute_batch17hde7393b443932986E*
+    .text._ZN8rusqlite10Connection15open_with_flags17hee09a1cea6ef36daE* .text.hot._ZN8rusqlite10Connection15open_with_flags17hee09a1cea6ef36daE* .text.unlikely._ZN8rusqlite10Connection15open_with_flags17hee09a1cea6ef36daE*
+    .text._ZN8rusqlite10Connection18prepare_with_flags17hcc1d00ede2e36608E* .text.hot._ZN8rusqlite10Connection18prepare_with_flags17hcc1d00ede2e36608E* .text.unlikely._ZN8rusqlite10Connection18prepare_with_flags17hcc1d00ede2e36608E*
+    .text._ZN8rusqlite16inner_connection15InnerConnection7prepare17he95509bc405da61fE* .text.hot._ZN8rusqlite16inner_connection15InnerConnection7prepare17he95509bc405da61fE* .text.unlikely._ZN8rusqlite16inner_connection15InnerConnection7prepare17he95509bc405da61fE*
+    .text._ZN8rusqlite3row3Row3get17h2e9e1bd6bbd389c9E* .text.hot._ZN8rusqlite3row3Row3get17h2e9e1bd6bbd389c9E* .text.unlikely._ZN8rusqlite3row3Row3get17h2e9e1bd6bbd389c9E*
+    .text._ZN8rusqlite5cache14StatementCache10cache_stmt17h7e808bf739c45426E* .text.hot._ZN8rusqlite5cache14StatementCache10cache_stmt17h7e808bf739c45426E* .text.unlikely._ZN8rusqlite5cache14StatementCache10cache_stmt17h7e808bf739c45426E*
+    .text._ZN8rusqlite5cache14StatementCache3get17h75b169201c62962aE* .text.hot._ZN8rusqlite5cache14StatementCache3get17h75b169201c62962aE* .text.unlikely._ZN8rusqlite5cache14StatementCache3get17h75b169201c62962aE*
+    .text._ZN8rusqlite5error17decode_result_raw17h8f0dcfdb7221671eE* .text.hot._ZN8rusqlite5error17decode_result_raw17h8f0dcfdb7221671eE* .text.unlikely._ZN8rusqlite5error17decode_result_raw17h8f0dcfdb7221671eE*
+    .text._ZN8rusqlite5types6assign6Assign10assign_int17h7e455b6711b69c4cE* .text.hot._ZN8rusqlite5types6assign6Assign10assign_int17h7e455b6711b69c4cE* .text.unlikely._ZN8rusqlite5types6assign6Assign10assign_int17h7e455b6711b69c4cE*
+    .text._ZN8rusqlite5types6assign6Assign11assign_text17h8f4141b31b968f74E* .text.hot._ZN8rusqlite5types6assign6Assign11assign_text17h8f4141b31b968f74E* .text.unlikely._ZN8rusqlite5types6assign6Assign11assign_text17h8f4141b31b968f74E*
+    .text._ZN8rusqlite6pragma38_$LT$impl$u20$rusqlite..Connection$GT$13pragma_update17hc08d443f82424473E* .text.hot._ZN8rusqlite6pragma38_$LT$impl$u20$rusqlite..Connection$GT$13pragma_update17hc08d443f82424473E* .text.unlikely._ZN8rusqlite6pragma38_$LT$impl$u20$rusqlite..Connection$GT$13pragma_update17hc08d443f82424473E*
+    .text._ZN8rusqlite6pragma38_$LT$impl$u20$rusqlite..Connection$GT$18pragma_query_value17hcd2c7d6925de53aeE* .text.hot._ZN8rusqlite6pragma38_$LT$impl$u20$rusqlite..Connection$GT$18pragma_query_value17hcd2c7d6925de53aeE* .text.unlikely._ZN8rusqlite6pragma38_$LT$impl$u20$rusqlite..Connection$GT$18pragma_query_value17hcd2c7d6925de53aeE*
+    .text._ZN8rusqlite6pragma3Sql11push_pragma17hf825a32ee5f1d50bE* .text.hot._ZN8rusqlite6pragma3Sql11push_pragma17hf825a32ee5f1d50bE* .text.unlikely._ZN8rusqlite6pragma3Sql11push_pragma17hf825a32ee5f1d50bE*
+    .text._ZN8rusqlite9statement9Statement29execute_with_bound_parameters17hc1398bc8402a58bbE* .text.hot._ZN8rusqlite9statement9Statement29execute_with_bound_parameters17hc1398bc8402a58bbE* .text.unlikely._ZN8rusqlite9statement9Statement29execute_with_bound_parameters17hc1398bc8402a58bbE*
+    .text._ZN8rusqlite9statement9Statement9value_ref17he0565dbf3dba08d6E* .text.hot._ZN8rusqlite9statement9Statement9value_ref17he0565dbf3dba08d6E* .text.unlikely._ZN8rusqlite9statement9Statement9value_ref17he0565dbf3dba08d6E*
+    .text._ZN90_$LT$base64..engine..general_purpose..GeneralPurpose$u20$as$u20$base64..engine..Engine$GT$15internal_decode17h5ce45194b2c76e63E* .text.hot._ZN90_$LT$base64..engine..general_purpose..GeneralPurpose$u20$as$u20$base64..engine..Engine$GT$15internal_decode17h5ce45194b2c76e63E* .text.unlikely._ZN90_$LT$base64..engine..general_purpose..GeneralPurpose$u20$as$u20$base64..engine..Engine$GT$15internal_decode17h5ce45194b2c76e63E*
+    .text._ZN90_$LT$base64..engine..general_purpose..GeneralPurpose$u20$as$u20$base64..engine..Engine$GT$15internal_encode17haa1f300f48039793E* .text.hot._ZN90_$LT$base64..engine..general_purpose..GeneralPurpose$u20$as$u20$base64..engine..Engine$GT$15internal_encode17haa1f300f48039793E* .text.unlikely._ZN90_$LT$base64..engine..general_purpose..GeneralPurpose$u20$as$u20$base64..engine..Engine$GT$15internal_encode17haa1f300f48039793E*
+    .text._ZN90_$LT$core..str..iter..Split$LT$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h05201f0d6c15e3d3E* .text.hot._ZN90_$LT$core..str..iter..Split$LT$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h05201f0d6c15e3d3E* .text.unlikely._ZN90_$LT$core..str..iter..Split$LT$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next17h05201f0d6c15e3d3E*
+    .text._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$11fork_finish17h9a9718fee1097e3eE* .text.hot._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$11fork_finish17h9a9718fee1097e3eE* .text.unlikely._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$11fork_finish17h9a9718fee1097e3eE*
+    .text._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$4fork17hae2ed0ee24247517E* .text.hot._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$4fork17hae2ed0ee24247517E* .text.unlikely._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$4fork17hae2ed0ee24247517E*
+    .text._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$6finish17h370921a2ca29f8e1E* .text.hot._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$6finish17h370921a2ca29f8e1E* .text.unlikely._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$6finish17h370921a2ca29f8e1E*
+    .text._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$6update17h3ead1fb062602d32E* .text.hot._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$6update17h3ead1fb062602d32E* .text.unlikely._ZN90_$LT$rustls..crypto..aws_lc_rs..hash..Context$u20$as$u20$rustls..crypto..hash..Context$GT$6update17h3ead1fb062602d32E*
+    .text._ZN90_$LT$rustls..msgs..handshake..ClientHelloPayload$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h9af5d01d66c3f66eE* .text.hot._ZN90_$LT$rustls..msgs..handshake..ClientHelloPayload$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h9af5d01d66c3f66eE* .text.unlikely._ZN90_$LT$rustls..msgs..handshake..ClientHelloPayload$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h9af5d01d66c3f66eE*
+    .text._ZN91_$LT$http..header..name..HeaderName$u20$as$u20$core..convert..AsRef$LT$$u5b$u8$u5d$$GT$$GT$6as_ref17haeabac3f2e786a7dE* .text.hot._ZN91_$LT$http..header..name..HeaderName$u20$as$u20$core..convert..AsRef$LT$$u5b$u8$u5d$$GT$$GT$6as_ref17haeabac3f2e786a7dE* .text.unlikely._ZN91_$LT$http..header..name..HeaderName$u20$as$u20$core..convert..AsRef$LT$$u5b$u8$u5d$$GT$$GT$6as_ref17haeabac3f2e786a7dE*
+    .text._ZN91_$LT$rustls..crypto..aws_lc_rs..kx..KxGroup$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$4name17h8967962b9e604681E* .text.hot._ZN91_$LT$rustls..crypto..aws_lc_rs..kx..KxGroup$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$4name17h8967962b9e604681E* .text.unlikely._ZN91_$LT$rustls..crypto..aws_lc_rs..kx..KxGroup$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$4name17h8967962b9e604681E*
+    .text._ZN91_$LT$rustls..crypto..aws_lc_rs..kx..KxGroup$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$5start17h858d29f3bd9bf75dE* .text.hot._ZN91_$LT$rustls..crypto..aws_lc_rs..kx..KxGroup$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$5start17h858d29f3bd9bf75dE* .text.unlikely._ZN91_$LT$rustls..crypto..aws_lc_rs..kx..KxGroup$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$5start17h858d29f3bd9bf75dE*
+    .text._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$16expander_for_okm17h9f22d22cef3597fbE* .text.hot._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$16expander_for_okm17h9f22d22cef3597fbE* .text.unlikely._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$16expander_for_okm17h9f22d22cef3597fbE*
+    .text._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$19extract_from_secret17hf98205fad0cd2c9bE* .text.hot._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$19extract_from_secret17hf98205fad0cd2c9bE* .text.unlikely._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$19extract_from_secret17hf98205fad0cd2c9bE*
+    .text._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$21extract_from_zero_ikm17hedefcd921a8e7bf6E* .text.hot._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$21extract_from_zero_ikm17hedefcd921a8e7bf6E* .text.unlikely._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$21extract_from_zero_ikm17hedefcd921a8e7bf6E*
+    .text._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$9hmac_sign17hbf37b6afe959cdb3E* .text.hot._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$9hmac_sign17hbf37b6afe959cdb3E* .text.unlikely._ZN91_$LT$rustls..crypto..aws_lc_rs..tls13..AwsLcHkdf$u20$as$u20$rustls..crypto..tls13..Hkdf$GT$9hmac_sign17hbf37b6afe959cdb3E*
+    .text._ZN91_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeStruct$GT$15serialize_field17h2537382071ee83c7E* .text.hot._ZN91_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeStruct$GT$15serialize_field17h2537382071ee83c7E* .text.unlikely._ZN91_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeStruct$GT$15serialize_field17h2537382071ee83c7E*
+    .text._ZN91_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeStruct$GT$15serialize_field17h6ee2d6dccf9c45f4E* .text.hot._ZN91_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeStruct$GT$15serialize_field17h6ee2d6dccf9c45f4E* .text.unlikely._ZN91_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeStruct$GT$15serialize_field17h6ee2d6dccf9c45f4E*
+    .text._ZN91_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeStruct$GT$15serialize_field17h95126060df148311E* .text.hot._ZN91_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeStruct$GT$15serialize_field17h95126060df148311E* .text.unlikely._ZN91_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeStruct$GT$15serialize_field17h95126060df148311E*
+    .text._ZN91_$LT$serde_saphyr..de..events..ReplayEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$18reference_location17hec44d0a0854062bcE* .text.hot._ZN91_$LT$serde_saphyr..de..events..ReplayEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$18reference_location17hec44d0a0854062bcE* .text.unlikely._ZN91_$LT$serde_saphyr..de..events..ReplayEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$18reference_location17hec44d0a0854062bcE*
+    .text._ZN91_$LT$serde_saphyr..de..events..ReplayEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$4next17hd86acf38968cc6c2E* .text.hot._ZN91_$LT$serde_saphyr..de..events..ReplayEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$4next17hd86acf38968cc6c2E* .text.unlikely._ZN91_$LT$serde_saphyr..de..events..ReplayEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$4next17hd86acf38968cc6c2E*
+    .text._ZN92_$LT$bytes..bytes..Bytes$u20$as$u20$core..convert..From$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$4from17h3ac5e57296677f8aE* .text.hot._ZN92_$LT$bytes..bytes..Bytes$u20$as$u20$core..convert..From$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$4from17h3ac5e57296677f8aE* .text.unlikely._ZN92_$LT$bytes..bytes..Bytes$u20$as$u20$core..convert..From$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$4from17h3ac5e57296677f8aE*
+    .text._ZN92_$LT$h2..proto..error..Error$u20$as$u20$core..convert..From$LT$std..io..error..Error$GT$$GT$4from17hec7f3a5c10b786bbE* .text.hot._ZN92_$LT$h2..proto..error..Error$u20$as$u20$core..convert..From$LT$std..io..error..Error$GT$$GT$4from17hec7f3a5c10b786bbE* .text.unlikely._ZN92_$LT$h2..proto..error..Error$u20$as$u20$core..convert..From$LT$std..io..error..Error$GT$$GT$4from17hec7f3a5c10b786bbE*
+    .text._ZN92_$LT$tracing_core..callsite..DefaultCallsite$u20$as$u20$tracing_core..callsite..Callsite$GT$12set_interest17h5215c7fbb136175bE* .text.hot._ZN92_$LT$tracing_core..callsite..DefaultCallsite$u20$as$u20$tracing_core..callsite..Callsite$GT$12set_interest17h5215c7fbb136175bE* .text.unlikely._ZN92_$LT$tracing_core..callsite..DefaultCallsite$u20$as$u20$tracing_core..callsite..Callsite$GT$12set_interest17h5215c7fbb136175bE*
+    .text._ZN92_$LT$tracing_core..callsite..DefaultCallsite$u20$as$u20$tracing_core..callsite..Callsite$GT$8metadata17h6d86b46ce5c7b62dE* .text.hot._ZN92_$LT$tracing_core..callsite..DefaultCallsite$u20$as$u20$tracing_core..callsite..Callsite$GT$8metadata17h6d86b46ce5c7b62dE* .text.unlikely._ZN92_$LT$tracing_core..callsite..DefaultCallsite$u20$as$u20$tracing_core..callsite..Callsite$GT$8metadata17h6d86b46ce5c7b62dE*
+    .text._ZN94_$LT$rusqlite..row..Rows$u20$as$u20$fallible_streaming_iterator..FallibleStreamingIterator$GT$7advance17h70d294f7db4e7ba7E* .text.hot._ZN94_$LT$rusqlite..row..Rows$u20$as$u20$fallible_streaming_iterator..FallibleStreamingIterator$GT$7advance17h70d294f7db4e7ba7E* .text.unlikely._ZN94_$LT$rusqlite..row..Rows$u20$as$u20$fallible_streaming_iterator..FallibleStreamingIterator$GT$7advance17h70d294f7db4e7ba7E*
+    .text._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$11node_origin17h446815e7ae3dae4dE* .text.hot._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$11node_origin17h446815e7ae3dae4dE* .text.unlikely._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$11node_origin17h446815e7ae3dae4dE*
+    .text._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$17take_empty_stream17hf9cc4fa4910d8241E* .text.hot._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$17take_empty_stream17hf9cc4fa4910d8241E* .text.unlikely._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$17take_empty_stream17hf9cc4fa4910d8241E*
+    .text._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$18reference_location17h7b56aad29f2c21e7E* .text.hot._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$18reference_location17h7b56aad29f2c21e7E* .text.unlikely._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$18reference_location17h7b56aad29f2c21e7E*
+    .text._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$23defer_recursive_aliases17ha602014caac00ca5E* .text.hot._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$23defer_recursive_aliases17ha602014caac00ca5E* .text.unlikely._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$23defer_recursive_aliases17ha602014caac00ca5E*
+    .text._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$4next17h1995d5716432967fE* .text.hot._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$4next17h1995d5716432967fE* .text.unlikely._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$4next17h1995d5716432967fE*
+    .text._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$4peek17h30fb94ad686cae87E* .text.hot._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$4peek17h30fb94ad686cae87E* .text.unlikely._ZN94_$LT$serde_saphyr..de..live_events..LiveEvents$u20$as$u20$serde_saphyr..de..events..Events$GT$4peek17h30fb94ad686cae87E*
+    .text._ZN95_$LT$a2a_sidecar..inbound..upload..Waiting$u20$as$u20$a2a_sidecar..transport..body..Watcher$GT$5ended17hc9f6a27c901cbc79E* .text.hot._ZN95_$LT$a2a_sidecar..inbound..upload..Waiting$u20$as$u20$a2a_sidecar..transport..body..Watcher$GT$5ended17hc9f6a27c901cbc79E* .text.unlikely._ZN95_$LT$a2a_sidecar..inbound..upload..Waiting$u20$as$u20$a2a_sidecar..transport..body..Watcher$GT$5ended17hc9f6a27c901cbc79E*
+    .text._ZN95_$LT$alloc..string..String$u20$as$u20$core..iter..traits..collect..FromIterator$LT$char$GT$$GT$9from_iter17hdf06a2d7b39c41f5E* .text.hot._ZN95_$LT$alloc..string..String$u20$as$u20$core..iter..traits..collect..FromIterator$LT$char$GT$$GT$9from_iter17hdf06a2d7b39c41f5E* .text.unlikely._ZN95_$LT$alloc..string..String$u20$as$u20$core..iter..traits..collect..FromIterator$LT$char$GT$$GT$9from_iter17hdf06a2d7b39c41f5E*
+    .text._ZN95_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigner$u20$as$u20$rustls..crypto..signer..Signer$GT$4sign17h64871806ea0c03f9E* .text.hot._ZN95_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigner$u20$as$u20$rustls..crypto..signer..Signer$GT$4sign17h64871806ea0c03f9E* .text.unlikely._ZN95_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigner$u20$as$u20$rustls..crypto..signer..Signer$GT$4sign17h64871806ea0c03f9E*
+    .text._ZN95_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigner$u20$as$u20$rustls..crypto..signer..Signer$GT$6scheme17h27e83690fe9ba2c2E* .text.hot._ZN95_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigner$u20$as$u20$rustls..crypto..signer..Signer$GT$6scheme17h27e83690fe9ba2c2E* .text.unlikely._ZN95_$LT$rustls..crypto..aws_lc_rs..sign..EcdsaSigner$u20$as$u20$rustls..crypto..signer..Signer$GT$6scheme17h27e83690fe9ba2c2E*
+    .text._ZN95_$LT$rustls..msgs..handshake..CertificatePayloadTls13$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hb5ad8ea6fe5aec58E* .text.hot._ZN95_$LT$rustls..msgs..handshake..CertificatePayloadTls13$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hb5ad8ea6fe5aec58E* .text.unlikely._ZN95_$LT$rustls..msgs..handshake..CertificatePayloadTls13$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hb5ad8ea6fe5aec58E*
+    .text._ZN95_$LT$rustls..msgs..handshake..CertificatePayloadTls13$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hb07cf41f9c9e128bE* .text.hot._ZN95_$LT$rustls..msgs..handshake..CertificatePayloadTls13$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hb07cf41f9c9e128bE* .text.unlikely._ZN95_$LT$rustls..msgs..handshake..CertificatePayloadTls13$u20$as$u20$rustls..msgs..codec..Codec$GT$6encode17hb07cf41f9c9e128bE*
+    .text._ZN95_$LT$serde_path_to_error..de..Deserializer$LT$D$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17hc3ed410362fadc60E* .text.hot._ZN95_$LT$serde_path_to_error..de..Deserializer$LT$D$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17hc3ed410362fadc60E* .text.unlikely._ZN95_$LT$serde_path_to_error..de..Deserializer$LT$D$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17hc3ed410362fadc60E*
+    .text._ZN96_$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$5group17h410839903f3af236E* .text.hot._ZN96_$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$5group17h410839903f3af236E* .text.unlikely._ZN96_$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$5group17h410839903f3af236E*
+    .text._ZN96_$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$7pub_key17h0daae90d25aa6f82E* .text.hot._ZN96_$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$7pub_key17h0daae90d25aa6f82E* .text.unlikely._ZN96_$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$7pub_key17h0daae90d25aa6f82E*
+    .text._ZN96_$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$8complete17h113559853d8dcbc5E* .text.hot._ZN96_$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$8complete17h113559853d8dcbc5E* .text.unlikely._ZN96_$LT$rustls..crypto..aws_lc_rs..kx..KeyExchange$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$8complete17h113559853d8dcbc5E*
+    .text._ZN96_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..MlKem$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$18start_and_complete17h63d2671855e33d26E* .text.hot._ZN96_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..MlKem$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$18start_and_complete17h63d2671855e33d26E* .text.unlikely._ZN96_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..MlKem$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$18start_and_complete17h63d2671855e33d26E*
+    .text._ZN96_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..MlKem$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$18usable_for_version17h3213765826dc5f69E* .text.hot._ZN96_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..MlKem$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$18usable_for_version17h3213765826dc5f69E* .text.unlikely._ZN96_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..MlKem$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$18usable_for_version17h3213765826dc5f69E*
+    .text._ZN96_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..MlKem$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$5start17h6af4fc4143f59895E* .text.hot._ZN96_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..MlKem$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$5start17h6af4fc4143f59895E* .text.unlikely._ZN96_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..MlKem$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$5start17h6af4fc4143f59895E*
+    .text._ZN96_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h84954175ebbc145cE* .text.hot._ZN96_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h84954175ebbc145cE* .text.unlikely._ZN96_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h84954175ebbc145cE*
+    .text._ZN96_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h480bd9bd2941cbabE* .text.hot._ZN96_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h480bd9bd2941cbabE* .text.unlikely._ZN96_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h480bd9bd2941cbabE*
+    .text._ZN96_$LT$webpki..verify_cert..KeyUsage$u20$as$u20$webpki..verify_cert..ExtendedKeyUsageValidator$GT$8validate17h7d13dc6bb2372088E* .text.hot._ZN96_$LT$webpki..verify_cert..KeyUsage$u20$as$u20$webpki..verify_cert..ExtendedKeyUsageValidator$GT$8validate17h7d13dc6bb2372088E* .text.unlikely._ZN96_$LT$webpki..verify_cert..KeyUsage$u20$as$u20$webpki..verify_cert..ExtendedKeyUsageValidator$GT$8validate17h7d13dc6bb2372088E*
+    .text._ZN97_$LT$rustls..webpki..client_verifier..ClientCertVerifierBuilder$u20$as$u20$core..clone..Clone$GT$5clone17h66d9ab78d4163749E* .text.hot._ZN97_$LT$rustls..webpki..client_verifier..ClientCertVerifierBuilder$u20$as$u20$core..clone..Clone$GT$5clone17h66d9ab78d4163749E* .text.unlikely._ZN97_$LT$rustls..webpki..client_verifier..ClientCertVerifierBuilder$u20$as$u20$core..clone..Clone$GT$5clone17h66d9ab78d4163749E*
+    .text._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h14f8c5acb386d798E* .text.hot._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h14f8c5acb386d798E* .text.unlikely._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h14f8c5acb386d798E*
+    .text._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h423f2a5799682441E* .text.hot._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h423f2a5799682441E* .text.unlikely._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h423f2a5799682441E*
+    .text._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h7173501420c3bd4aE* .text.hot._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h7173501420c3bd4aE* .text.unlikely._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17h7173501420c3bd4aE*
+    .text._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hb39b403eb88a92cbE* .text.hot._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hb39b403eb88a92cbE* .text.unlikely._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hb39b403eb88a92cbE*
+    .text._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hd3fee159b359fabbE* .text.hot._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hd3fee159b359fabbE* .text.unlikely._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hd3fee159b359fabbE*
+    .text._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hf124b0cb9e0a5119E* .text.hot._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hf124b0cb9e0a5119E* .text.unlikely._ZN97_$LT$serde_path_to_error..de..TrackedSeed$LT$X$GT$$u20$as$u20$serde_core..de..DeserializeSeed$GT$11deserialize17hf124b0cb9e0a5119E*
+    .text._ZN97_$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_map17h75c8e85a680d6886E* .text.hot._ZN97_$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_map17h75c8e85a680d6886E* .text.unlikely._ZN97_$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_map17h75c8e85a680d6886E*
+    .text._ZN97_$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_map2MA24deserialize_recorded_key17he1213721dc2b394dE* .text.hot._ZN97_$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_map2MA24deserialize_recorded_key17he1213721dc2b394dE* .text.unlikely._ZN97_$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_map2MA24deserialize_recorded_key17he1213721dc2b394dE*
+    .text._ZN97_$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_map2MA6finish17h9f04623961b42efcE* .text.hot._ZN97_$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_map2MA6finish17h9f04623961b42efcE* .text.unlikely._ZN97_$LT$serde_saphyr..de..deserializer..YamlDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_map2MA6finish17h9f04623961b42efcE*
+    .text._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17h05a487f4d720ced7E* .text.hot._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17h05a487f4d720ced7E* .text.unlikely._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17h05a487f4d720ced7E*
+    .text._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17hd46615003f9c3b85E* .text.hot._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17hd46615003f9c3b85E* .text.unlikely._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any17hd46615003f9c3b85E*
+    .text._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$18deserialize_string17hc7b526e3110baab5E* .text.hot._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$18deserialize_string17hc7b526e3110baab5E* .text.unlikely._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$18deserialize_string17hc7b526e3110baab5E*
+    .text._ZN98_$LT$a2a_sidecar..transport..coalesce..Coalesced$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h270668e2ecab9535E* .text.hot._ZN98_$LT$a2a_sidecar..transport..coalesce..Coalesced$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h270668e2ecab9535E* .text.unlikely._ZN98_$LT$a2a_sidecar..transport..coalesce..Coalesced$u20$as$u20$tokio..io..async_write..AsyncWrite$GT$13poll_shutdown17h270668e2ecab9535E*
+    .text._ZN98_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$alloc..vec..spec_from_iter..SpecFromIter$LT$T$C$I$GT$$GT$9from_iter17hb673a6b029c2cae3E* .text.hot._ZN98_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$alloc..vec..spec_from_iter..SpecFromIter$LT$T$C$I$GT$$GT$9from_iter17hb673a6b029c2cae3E* .text.unlikely._ZN98_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$alloc..vec..spec_from_iter..SpecFromIter$LT$T$C$I$GT$$GT$9from_iter17hb673a6b029c2cae3E*
+    .text._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..Hybrid$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$18start_and_complete17he070ccf6984063dbE* .text.hot._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..Hybrid$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$18start_and_complete17he070ccf6984063dbE* .text.unlikely._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..Hybrid$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$18start_and_complete17he070ccf6984063dbE*
+    .text._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..Hybrid$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$4name17h79e65be6b87ef4cdE* .text.hot._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..Hybrid$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$4name17h79e65be6b87ef4cdE* .text.unlikely._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..Hybrid$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$4name17h79e65be6b87ef4cdE*
+    .text._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..Hybrid$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$5start17h194b9b5bf1189bd1E* .text.hot._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..Hybrid$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$5start17h194b9b5bf1189bd1E* .text.unlikely._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..hybrid..Hybrid$u20$as$u20$rustls..crypto..SupportedKxGroup$GT$5start17h194b9b5bf1189bd1E*
+    .text._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..Active$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$7pub_key17h860f719c286392deE* .text.hot._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..Active$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$7pub_key17h860f719c286392deE* .text.unlikely._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..Active$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$7pub_key17h860f719c286392deE*
+    .text._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..Active$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$8complete17h91fba8ce6cd95dceE* .text.hot._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..Active$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$8complete17h91fba8ce6cd95dceE* .text.unlikely._ZN98_$LT$rustls..crypto..aws_lc_rs..pq..mlkem..Active$u20$as$u20$rustls..crypto..ActiveKeyExchange$GT$8complete17h91fba8ce6cd95dceE*
+    .text._ZN98_$LT$rustls..time_provider..DefaultTimeProvider$u20$as$u20$rustls..time_provider..TimeProvider$GT$12current_time17hfcede12093271fb0E* .text.hot._ZN98_$LT$rustls..time_provider..DefaultTimeProvider$u20$as$u20$rustls..time_provider..TimeProvider$GT$12current_time17hfcede12093271fb0E* .text.unlikely._ZN98_$LT$rustls..time_provider..DefaultTimeProvider$u20$as$u20$rustls..time_provider..TimeProvider$GT$12current_time17hfcede12093271fb0E*
+    .text._ZN9aws_lc_rs2ec8encoding19parse_ec_public_key17h49760f6dd54f3db5E* .text.hot._ZN9aws_lc_rs2ec8encoding19parse_ec_public_key17h49760f6dd54f3db5E* .text.unlikely._ZN9aws_lc_rs2ec8encoding19parse_ec_public_key17h49760f6dd54f3db5E*
+    .text._ZN9aws_lc_rs2ec8encoding4sec123parse_sec1_public_point17hcb8cf39c2178b842E* .text.hot._ZN9aws_lc_rs2ec8encoding4sec123parse_sec1_public_point17hcb8cf39c2178b842E* .text.unlikely._ZN9aws_lc_rs2ec8encoding4sec123parse_sec1_public_point17hcb8cf39c2178b842E*
+    .text._ZN9aws_lc_rs2ec8key_pair12EcdsaKeyPair10from_pkcs817h9af142ee20aab072E* .text.hot._ZN9aws_lc_rs2ec8key_pair12EcdsaKeyPair10from_pkcs817h9af142ee20aab072E* .text.unlikely._ZN9aws_lc_rs2ec8key_pair12EcdsaKeyPair10from_pkcs817h9af142ee20aab072E*
+    .text._ZN9aws_lc_rs2ec8key_pair12EcdsaKeyPair20from_private_key_der17h1adf54d0278eba50E* .text.hot._ZN9aws_lc_rs2ec8key_pair12EcdsaKeyPair20from_private_key_der17h1adf54d0278eba50E* .text.unlikely._ZN9aws_lc_rs2ec8key_pair12EcdsaKeyPair20from_private_key_der17h1adf54d0278eba50E*
+    .text._ZN9aws_lc_rs2ec8key_pair12EcdsaKeyPair3new17h4e338dca890c75e0E* .text.hot._ZN9aws_lc_rs2ec8key_pair12EcdsaKeyPair3new17h4e338dca890c75e0E* .text.unlikely._ZN9aws_lc_rs2ec8key_pair12EcdsaKeyPair3new17h4e338dca890c75e0E*
+    .text._ZN9aws_lc_rs3cbb5LcCBB8into_vec17h9eb0675ef540116aE* .text.hot._ZN9aws_lc_rs3cbb5LcCBB8into_vec17h9eb0675ef540116aE* .text.unlikely._ZN9aws_lc_rs3cbb5LcCBB8into_vec17h9eb0675ef540116aE*
+    .text._ZN9aws_lc_rs3kem26EncapsulationKey$LT$Id$GT$9key_bytes17h91e0b6e7f5622b4aE* .text.hot._ZN9aws_lc_rs3kem26EncapsulationKey$LT$Id$GT$9key_bytes17h91e0b6e7f5622b4aE* .text.unlikely._ZN9aws_lc_rs3kem26EncapsulationKey$LT$Id$GT$9key_bytes17h91e0b6e7f5622b4aE*
+    .text._ZN9aws_lc_rs4aead3tls19TlsRecordSealingKey3new17h3f62a7ad3db61465E* .text.hot._ZN9aws_lc_rs4aead3tls19TlsRecordSealingKey3new17h3f62a7ad3db61465E* .text.unlikely._ZN9aws_lc_rs4aead3tls19TlsRecordSealingKey3new17h3f62a7ad3db61465E*
+    .text._ZN9aws_lc_rs4hkdf12Okm$LT$L$GT$4fill17heb6692af81ad659aE* .text.hot._ZN9aws_lc_rs4hkdf12Okm$LT$L$GT$4fill17heb6692af81ad659aE* .text.unlikely._ZN9aws_lc_rs4hkdf12Okm$LT$L$GT$4fill17heb6692af81ad659aE*
+    .text._ZN9aws_lc_rs4hmac3Key7try_new17h1fa7894d83e82f31E* .text.hot._ZN9aws_lc_rs4hmac3Key7try_new17h1fa7894d83e82f31E* .text.unlikely._ZN9aws_lc_rs4hmac3Key7try_new17h1fa7894d83e82f31E*
+    .text._ZN9aws_lc_rs6digest17match_digest_type17h2b5c8ad4f21b010eE* .text.hot._ZN9aws_lc_rs6digest17match_digest_type17h2b5c8ad4f21b010eE* .text.unlikely._ZN9aws_lc_rs6digest17match_digest_type17h2b5c8ad4f21b010eE*
+    .text._ZN9aws_lc_rs6digest3sha13sha256_digest17h2f6b6648fb21d0edE* .text.hot._ZN9aws_lc_rs6digest3sha13sha256_digest17h2f6b6648fb21d0edE* .text.unlikely._ZN9aws_lc_rs6digest3sha13sha256_digest17h2f6b6648fb21d0edE*
+    .text._ZN9aws_lc_rs7ed2551914Ed25519KeyPair11parse_pkcs817heb659964f333c7b8E* .text.hot._ZN9aws_lc_rs7ed2551914Ed25519KeyPair11parse_pkcs817heb659964f333c7b8E* .text.unlikely._ZN9aws_lc_rs7ed2551914Ed25519KeyPair11parse_pkcs817heb659964f333c7b8E*
+    .text._ZN9aws_lc_rs8evp_pkey109_$LT$impl$u20$aws_lc_rs..ptr..ManagedPointer$LT$$BP$mut$u20$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$4sign17h0a5dd46ba4df317dE* .text.hot._ZN9aws_lc_rs8evp_pkey109_$LT$impl$u20$aws_lc_rs..ptr..ManagedPointer$LT$$BP$mut$u20$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$4sign17h0a5dd46ba4df317dE* .text.unlikely._ZN9aws_lc_rs8evp_pkey109_$LT$impl$u20$aws_lc_rs..ptr..ManagedPointer$LT$$BP$mut$u20$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$4sign17h0a5dd46ba4df317dE*
+    .text._ZN9aws_lc_rs8evp_pkey109_$LT$impl$u20$aws_lc_rs..ptr..ManagedPointer$LT$$BP$mut$u20$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$4sign17h384f0e9bcc32befbE* .text.hot._ZN9aws_lc_rs8evp_pkey109_$LT$impl$u20$aws_lc_rs..ptr..ManagedPointer$LT$$BP$mut$u20$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$4sign17h384f0e9bcc32befbE* .text.unlikely._ZN9aws_lc_rs8evp_pkey109_$LT$impl$u20$aws_lc_rs..ptr..ManagedPointer$LT$$BP$mut$u20$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$4sign17h384f0e9bcc32befbE*
+    .text._ZN9aws_lc_rs8evp_pkey109_$LT$impl$u20$aws_lc_rs..ptr..ManagedPointer$LT$$BP$mut$u20$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$5agree17h9c317495d615c531E* .text.hot._ZN9aws_lc_rs8evp_pkey109_$LT$impl$u20$aws_lc_rs..ptr..ManagedPointer$LT$$BP$mut$u20$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$5agree17h9c317495d615c531E* .text.unlikely._ZN9aws_lc_rs8evp_pkey109_$LT$impl$u20$aws_lc_rs..ptr..ManagedPointer$LT$$BP$mut$u20$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$5agree17h9c317495d615c531E*
+    .text._ZN9aws_lc_rs8evp_pkey95_$LT$impl$u20$aws_lc_rs..ptr..ConstPointer$LT$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$27marshal_rfc5208_private_key17h6f4c9ce99eb7dbdbE* .text.hot._ZN9aws_lc_rs8evp_pkey95_$LT$impl$u20$aws_lc_rs..ptr..ConstPointer$LT$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$27marshal_rfc5208_private_key17h6f4c9ce99eb7dbdbE* .text.unlikely._ZN9aws_lc_rs8evp_pkey95_$LT$impl$u20$aws_lc_rs..ptr..ConstPointer$LT$aws_lc_sys..universal_crypto..evp_pkey_st$GT$$GT$27marshal_rfc5208_private_key17h6f4c9ce99eb7dbdbE*
+    .text._ZN9aws_lc_rs9agreement10PrivateKey18compute_public_key17h6ce0da628e763fdcE* .text.hot._ZN9aws_lc_rs9agreement10PrivateKey18compute_public_key17h6ce0da628e763fdcE* .text.unlikely._ZN9aws_lc_rs9agreement10PrivateKey18compute_public_key17h6ce0da628e763fdcE*
+    .text._ZN9aws_lc_rs9agreement10PrivateKey8generate17he646ad21dbfb20b1E* .text.hot._ZN9aws_lc_rs9agreement10PrivateKey8generate17he646ad21dbfb20b1E* .text.unlikely._ZN9aws_lc_rs9agreement10PrivateKey8generate17he646ad21dbfb20b1E*
+    .text._ZN9aws_lc_rs9agreement15generate_x2551917h77184410a02f50d3E* .text.hot._ZN9aws_lc_rs9agreement15generate_x2551917h77184410a02f50d3E* .text.unlikely._ZN9aws_lc_rs9agreement15generate_x2551917h77184410a02f50d3E*
+    .text._ZN9getrandom8backends27linux_android_with_fallback4init17h13271da163a939bcE* .text.hot._ZN9getrandom8backends27linux_android_with_fallback4init17h13271da163a939bcE* .text.unlikely._ZN9getrandom8backends27linux_android_with_fallback4init17h13271da163a939bcE*
+    .text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$12contains_key17hb0ac28f62a965f14E* .text.hot._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$12contains_key17hb0ac28f62a965f14E* .text.unlikely._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$12contains_key17hb0ac28f62a965f14E*
+    .text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert17h00436c0a655c63f5E* .text.hot._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert17h00436c0a655c63f5E* .text.unlikely._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert17h00436c0a655c63f5E*
+    .text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert17h209c5c17835b6c40E* .text.hot._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert17h209c5c17835b6c40E* .text.unlikely._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert17h209c5c17835b6c40E*
+    .text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert17heb7dbf2a37643669E* .text.hot._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert17heb7dbf2a37643669E* .text.unlikely._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert17heb7dbf2a37643669E*
+    .text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h07511dfd73628bf2E* .text.hot._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h07511dfd73628bf2E* .text.unlikely._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h07511dfd73628bf2E*
+    .text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h0fda1d36da8c6e58E* .text.hot._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h0fda1d36da8c6e58E* .text.unlikely._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h0fda1d36da8c6e58E*
+    .text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h5af645fd5ecbd32bE* .text.hot._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h5af645fd5ecbd32bE* .text.unlikely._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h5af645fd5ecbd32bE*
+    .text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h5cff4fdea124a23cE* .text.hot._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h5cff4fdea124a23cE* .text.unlikely._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h5cff4fdea124a23cE*
+    .text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h76319930cbf1055cE* .text.hot._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h76319930cbf1055cE* .text.unlikely._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h76319930cbf1055cE*
+    .text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h8697f24ac87d7a69E* .text.hot._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h8697f24ac87d7a69E* .text.unlikely._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h8697f24ac87d7a69E*
+    .text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h9ca234c5d87f2df6E* .text.hot._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h9ca234c5d87f2df6E* .text.unlikely._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17h9ca234c5d87f2df6E*
+    .text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17ha41c39900ce41c25E* .text.hot._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17ha41c39900ce41c25E* .text.unlikely._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17ha41c39900ce41c25E*
+    .text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hae8d746234137d31E* .text.hot._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hae8d746234137d31E* .text.unlikely._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hae8d746234137d31E*
+    .text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hb5bc63068087ee94E* .text.hot._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hb5bc63068087ee94E* .text.unlikely._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hb5bc63068087ee94E*
+    .text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hb8121fb56a41a690E* .text.hot._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hb8121fb56a41a690E* .text.unlikely._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash17hb8121fb56a41a690E*
+    .text._ZN9rand_core5block17BlockRng$LT$G$GT$9next_word17hfda293d98d988caeE* .text.hot._ZN9rand_core5block17BlockRng$LT$G$GT$9next_word17hfda293d98d988caeE* .text.unlikely._ZN9rand_core5block17BlockRng$LT$G$GT$9next_word17hfda293d98d988caeE*
+    .text.__ecp_nistz256_add_toq .text.hot.__ecp_nistz256_add_toq .text.unlikely.__ecp_nistz256_add_toq
+    .text.__ecp_nistz256_mul_by_2q .text.hot.__ecp_nistz256_mul_by_2q .text.unlikely.__ecp_nistz256_mul_by_2q
+    .text.__ecp_nistz256_mul_montq .text.hot.__ecp_nistz256_mul_montq .text.unlikely.__ecp_nistz256_mul_montq
+    .text.__ecp_nistz256_sqr_montq .text.hot.__ecp_nistz256_sqr_montq .text.unlikely.__ecp_nistz256_sqr_montq
+    .text.__ecp_nistz256_sub_fromq .text.hot.__ecp_nistz256_sub_fromq .text.unlikely.__ecp_nistz256_sub_fromq
+    .text.__ecp_nistz256_subq .text.hot.__ecp_nistz256_subq .text.unlikely.__ecp_nistz256_subq
+    .text.__popcountdi2 .text.hot.__popcountdi2 .text.unlikely.__popcountdi2
+    .text._mi_abandoned_page_unown .text.hot._mi_abandoned_page_unown .text.unlikely._mi_abandoned_page_unown
+    .text._mi_arena_reserve .text.hot._mi_arena_reserve .text.unlikely._mi_arena_reserve
+    .text._mi_arenas_free .text.hot._mi_arenas_free .text.unlikely._mi_arenas_free
+    .text._mi_arenas_page_abandon .text.hot._mi_arenas_page_abandon .text.unlikely._mi_arenas_page_abandon
+    .text._mi_arenas_page_free_prim .text.hot._mi_arenas_page_free_prim .text.unlikely._mi_arenas_page_free_prim
+    .text._mi_arenas_page_try_find_abandoned .text.hot._mi_arenas_page_try_find_abandoned .text.unlikely._mi_arenas_page_try_find_abandoned
+    .text._mi_arenas_page_unabandon .text.hot._mi_arenas_page_unabandon .text.unlikely._mi_arenas_page_unabandon
+    .text._mi_arenas_try_alloc .text.hot._mi_arenas_try_alloc .text.unlikely._mi_arenas_try_alloc
+    .text._mi_atomic_once_enter .text.hot._mi_atomic_once_enter .text.unlikely._mi_atomic_once_enter
+    .text._mi_atomic_once_release .text.hot._mi_atomic_once_release .text.unlikely._mi_atomic_once_release
+    .text._mi_auto_process_init .text.hot._mi_auto_process_init .text.unlikely._mi_auto_process_init
+    .text._mi_heap_ensure_arena_pages .text.hot._mi_heap_ensure_arena_pages .text.unlikely._mi_heap_ensure_arena_pages
+    .text._mi_heap_init .text.hot._mi_heap_init .text.unlikely._mi_heap_init
+    .text._mi_memid_create_static .text.hot._mi_memid_create_static .text.unlikely._mi_memid_create_static
+    .text._mi_options_post_init .text.hot._mi_options_post_init .text.unlikely._mi_options_post_init
+    .text._mi_os_alloc_aligned .text.hot._mi_os_alloc_aligned .text.unlikely._mi_os_alloc_aligned
+    .text._mi_os_alloc_with_guards .text.hot._mi_os_alloc_with_guards .text.unlikely._mi_os_alloc_with_guards
+    .text._mi_os_get_aligned_hint .text.hot._mi_os_get_aligned_hint .text.unlikely._mi_os_get_aligned_hint
+    .text._mi_os_good_alloc_size .text.hot._mi_os_good_alloc_size .text.unlikely._mi_os_good_alloc_size
+    .text._mi_os_init .text.hot._mi_os_init .text.unlikely._mi_os_init
+    .text._mi_os_numa_node_count .text.hot._mi_os_numa_node_count .text.unlikely._mi_os_numa_node_count
+    .text._mi_page_abandon.part.0 .text.hot._mi_page_abandon.part.0 .text.unlikely._mi_page_abandon.part.0
+    .text._mi_page_extend_free .text.hot._mi_page_extend_free .text.unlikely._mi_page_extend_free
+    .text._mi_page_free_collect .text.hot._mi_page_free_collect .text.unlikely._mi_page_free_collect
+    .text._mi_page_fresh_alloc .text.hot._mi_page_fresh_alloc .text.unlikely._mi_page_fresh_alloc
+    .text._mi_page_map_init .text.hot._mi_page_map_init .text.unlikely._mi_page_map_init
+    .text._mi_page_map_register .text.hot._mi_page_map_register .text.unlikely._mi_page_map_register
+    .text._mi_page_map_unregister .text.hot._mi_page_map_unregister .text.unlikely._mi_page_map_unregister
+    .text._mi_page_to_full .text.hot._mi_page_to_full .text.unlikely._mi_page_to_full
+    .text._mi_pprof_profiler_init .text.hot._mi_pprof_profiler_init .text.unlikely._mi_pprof_profiler_init
+    .text._mi_preloading .text.hot._mi_preloading .text.unlikely._mi_preloading
+    .text._mi_prim_clock_now .text.hot._mi_prim_clock_now .text.unlikely._mi_prim_clock_now
+    .text._mi_prim_getenv_by_visit .text.hot._mi_prim_getenv_by_visit .text.unlikely._mi_prim_getenv_by_visit
+    .text._mi_prim_mem_init .text.hot._mi_prim_mem_init .text.unlikely._mi_prim_mem_init
+    .text._mi_prim_random_buf .text.hot._mi_prim_random_buf .text.unlikely._mi_prim_random_buf
+    .text._mi_process_metadata_init .text.hot._mi_process_metadata_init .text.unlikely._mi_process_metadata_init
+    .text._mi_process_seal .text.hot._mi_process_seal .text.unlikely._mi_process_seal
+    .text._mi_process_set_callback .text.hot._mi_process_set_callback .text.unlikely._mi_process_set_callback
+    .text._mi_random_init .text.hot._mi_random_init .text.unlikely._mi_random_init
+    .text._mi_random_next .text.hot._mi_random_next .text.unlikely._mi_random_next
+    .text._mi_snprintf.constprop.3 .text.hot._mi_snprintf.constprop.3 .text.unlikely._mi_snprintf.constprop.3
+    .text._mi_stats_init .text.hot._mi_stats_init .text.unlikely._mi_stats_init
+    .text._mi_subproc .text.hot._mi_subproc .text.unlikely._mi_subproc
+    .text._mi_subproc_heap_main .text.hot._mi_subproc_heap_main .text.unlikely._mi_subproc_heap_main
+    .text._mi_subproc_main_init .text.hot._mi_subproc_main_init .text.unlikely._mi_subproc_main_init
+    .text._mi_theap_alloc .text.hot._mi_theap_alloc .text.unlikely._mi_theap_alloc
+    .text._mi_theap_default_set .text.hot._mi_theap_default_set .text.unlikely._mi_theap_default_set
+    .text._mi_theap_free_batch_collect.part.0 .text.hot._mi_theap_free_batch_collect.part.0 .text.unlikely._mi_theap_free_batch_collect.part.0
+    .text._mi_theap_init .text.hot._mi_theap_init .text.unlikely._mi_theap_init
+    .text._mi_theap_main .text.hot._mi_theap_main .text.unlikely._mi_theap_main
+    .text._mi_theap_malloc_with_profile_info .text.hot._mi_theap_malloc_with_profile_info .text.unlikely._mi_theap_malloc_with_profile_info
+    .text._mi_theap_page_reclaim .text.hot._mi_theap_page_reclaim .text.unlikely._mi_theap_page_reclaim
+    .text._mi_thread_init_with_heap .text.hot._mi_thread_init_with_heap .text.unlikely._mi_thread_init_with_heap
+    .text._mi_verbose_message .text.hot._mi_verbose_message .text.unlikely._mi_verbose_message
+    .text._mi_vsnprintf.part.0 .text.hot._mi_vsnprintf.part.0 .text.unlikely._mi_vsnprintf.part.0
+    .text.aead_aes_gcm_cleanup .text.hot.aead_aes_gcm_cleanup .text.unlikely.aead_aes_gcm_cleanup
+    .text.aead_aes_gcm_tls13_init .text.hot.aead_aes_gcm_tls13_init .text.unlikely.aead_aes_gcm_tls13_init
+    .text.allocateBtreePage .text.hot.allocateBtreePage .text.unlikely.allocateBtreePage
+    .text.allocateCursor .text.hot.allocateCursor .text.unlikely.allocateCursor
+    .text.allocateTempSpace .text.hot.allocateTempSpace .text.unlikely.allocateTempSpace
+    .text.appendOnePathElement .text.hot.appendOnePathElement .text.unlikely.appendOnePathElement
+    .text.applyAffinity .text.hot.applyAffinity .text.unlikely.applyAffinity
+    .text.autoIncBegin .text.hot.autoIncBegin .text.unlikely.autoIncBegin
+    .text.aws_lc_*_AWSLC_non_fips_pkey_evp_asn1_methods .text.hot.aws_lc_*_AWSLC_non_fips_pkey_evp_asn1_methods .text.unlikely.aws_lc_*_AWSLC_non_fips_pkey_evp_asn1_methods
+    .text.aws_lc_*_AWSLC_non_fips_pkey_evp_methods .text.hot.aws_lc_*_AWSLC_non_fips_pkey_evp_methods .text.unlikely.aws_lc_*_AWSLC_non_fips_pkey_evp_methods
+    .text.aws_lc_*_BN_bin2bn .text.hot.aws_lc_*_BN_bin2bn .text.unlikely.aws_lc_*_BN_bin2bn
+    .text.aws_lc_*_BN_bn2bin_padded .text.hot.aws_lc_*_BN_bn2bin_padded .text.unlikely.aws_lc_*_BN_bn2bin_padded
+    .text.aws_lc_*_BN_bn2cbb_padded .text.hot.aws_lc_*_BN_bn2cbb_padded .text.unlikely.aws_lc_*_BN_bn2cbb_padded
+    .text.aws_lc_*_BN_free .text.hot.aws_lc_*_BN_free .text.unlikely.aws_lc_*_BN_free
+    .text.aws_lc_*_BN_is_negative .text.hot.aws_lc_*_BN_is_negative .text.unlikely.aws_lc_*_BN_is_negative
+    .text.aws_lc_*_BN_is_zero .text.hot.aws_lc_*_BN_is_zero .text.unlikely.aws_lc_*_BN_is_zero
+    .text.aws_lc_*_BN_marshal_asn1 .text.hot.aws_lc_*_BN_marshal_asn1 .text.unlikely.aws_lc_*_BN_marshal_asn1
+    .text.aws_lc_*_BN_new .text.hot.aws_lc_*_BN_new .text.unlikely.aws_lc_*_BN_new
+    .text.aws_lc_*_BN_num_bits .text.hot.aws_lc_*_BN_num_bits .text.unlikely.aws_lc_*_BN_num_bits
+    .text.aws_lc_*_BN_num_bits_word .text.hot.aws_lc_*_BN_num_bits_word .text.unlikely.aws_lc_*_BN_num_bits_word
+    .text.aws_lc_*_BN_num_bytes .text.hot.aws_lc_*_BN_num_bytes .text.unlikely.aws_lc_*_BN_num_bytes
+    .text.aws_lc_*_BN_parse_asn1_unsigned .text.hot.aws_lc_*_BN_parse_asn1_unsigned .text.unlikely.aws_lc_*_BN_parse_asn1_unsigned
+    .text.aws_lc_*_CBB_add_asn1 .text.hot.aws_lc_*_CBB_add_asn1 .text.unlikely.aws_lc_*_CBB_add_asn1
+    .text.aws_lc_*_CBB_add_asn1_uint64 .text.hot.aws_lc_*_CBB_add_asn1_uint64 .text.unlikely.aws_lc_*_CBB_add_asn1_uint64
+    .text.aws_lc_*_CBB_add_asn1_uint64_with_tag .text.hot.aws_lc_*_CBB_add_asn1_uint64_with_tag .text.unlikely.aws_lc_*_CBB_add_asn1_uint64_with_tag
+    .text.aws_lc_*_CBB_add_bytes .text.hot.aws_lc_*_CBB_add_bytes .text.unlikely.aws_lc_*_CBB_add_bytes
+    .text.aws_lc_*_CBB_add_space .text.hot.aws_lc_*_CBB_add_space .text.unlikely.aws_lc_*_CBB_add_space
+    .text.aws_lc_*_CBB_add_u8 .text.hot.aws_lc_*_CBB_add_u8 .text.unlikely.aws_lc_*_CBB_add_u8
+    .text.aws_lc_*_CBB_cleanup .text.hot.aws_lc_*_CBB_cleanup .text.unlikely.aws_lc_*_CBB_cleanup
+    .text.aws_lc_*_CBB_finish .text.hot.aws_lc_*_CBB_finish .text.unlikely.aws_lc_*_CBB_finish
+    .text.aws_lc_*_CBB_flush.localalias .text.hot.aws_lc_*_CBB_flush.localalias .text.unlikely.aws_lc_*_CBB_flush.localalias
+    .text.aws_lc_*_CBB_init .text.hot.aws_lc_*_CBB_init .text.unlikely.aws_lc_*_CBB_init
+    .text.aws_lc_*_CBB_init_fixed .text.hot.aws_lc_*_CBB_init_fixed .text.unlikely.aws_lc_*_CBB_init_fixed
+    .text.aws_lc_*_CBB_zero .text.hot.aws_lc_*_CBB_zero .text.unlikely.aws_lc_*_CBB_zero
+    .text.aws_lc_*_CBS_data .text.hot.aws_lc_*_CBS_data .text.unlikely.aws_lc_*_CBS_data
+    .text.aws_lc_*_CBS_get_any_asn1_element .text.hot.aws_lc_*_CBS_get_any_asn1_element .text.unlikely.aws_lc_*_CBS_get_any_asn1_element
+    .text.aws_lc_*_CBS_get_asn1 .text.hot.aws_lc_*_CBS_get_asn1 .text.unlikely.aws_lc_*_CBS_get_asn1
+    .text.aws_lc_*_CBS_get_asn1_uint64 .text.hot.aws_lc_*_CBS_get_asn1_uint64 .text.unlikely.aws_lc_*_CBS_get_asn1_uint64
+    .text.aws_lc_*_CBS_get_bytes .text.hot.aws_lc_*_CBS_get_bytes .text.unlikely.aws_lc_*_CBS_get_bytes
+    .text.aws_lc_*_CBS_get_u8 .text.hot.aws_lc_*_CBS_get_u8 .text.unlikely.aws_lc_*_CBS_get_u8
+    .text.aws_lc_*_CBS_init .text.hot.aws_lc_*_CBS_init .text.unlikely.aws_lc_*_CBS_init
+    .text.aws_lc_*_CBS_is_unsigned_asn1_integer .text.hot.aws_lc_*_CBS_is_unsigned_asn1_integer .text.unlikely.aws_lc_*_CBS_is_unsigned_asn1_integer
+    .text.aws_lc_*_CBS_is_valid_asn1_integer .text.hot.aws_lc_*_CBS_is_valid_asn1_integer .text.unlikely.aws_lc_*_CBS_is_valid_asn1_integer
+    .text.aws_lc_*_CBS_len .text.hot.aws_lc_*_CBS_len .text.unlikely.aws_lc_*_CBS_len
+    .text.aws_lc_*_CBS_mem_equal .text.hot.aws_lc_*_CBS_mem_equal .text.unlikely.aws_lc_*_CBS_mem_equal
+    .text.aws_lc_*_CBS_peek_asn1_tag .text.hot.aws_lc_*_CBS_peek_asn1_tag .text.unlikely.aws_lc_*_CBS_peek_asn1_tag
+    .text.aws_lc_*_CBS_skip .text.hot.aws_lc_*_CBS_skip .text.unlikely.aws_lc_*_CBS_skip
+    .text.aws_lc_*_CRYPTO_MUTEX_init .text.hot.aws_lc_*_CRYPTO_MUTEX_init .text.unlikely.aws_lc_*_CRYPTO_MUTEX_init
+    .text.aws_lc_*_CRYPTO_MUTEX_lock_read .text.hot.aws_lc_*_CRYPTO_MUTEX_lock_read .text.unlikely.aws_lc_*_CRYPTO_MUTEX_lock_read
+    .text.aws_lc_*_CRYPTO_MUTEX_unlock_read .text.hot.aws_lc_*_CRYPTO_MUTEX_unlock_read .text.unlikely.aws_lc_*_CRYPTO_MUTEX_unlock_read
+    .text.aws_lc_*_CRYPTO_STATIC_MUTEX_lock_read .text.hot.aws_lc_*_CRYPTO_STATIC_MUTEX_lock_read .text.unlikely.aws_lc_*_CRYPTO_STATIC_MUTEX_lock_read
+    .text.aws_lc_*_CRYPTO_STATIC_MUTEX_lock_write .text.hot.aws_lc_*_CRYPTO_STATIC_MUTEX_lock_write .text.unlikely.aws_lc_*_CRYPTO_STATIC_MUTEX_lock_write
+    .text.aws_lc_*_CRYPTO_STATIC_MUTEX_unlock_read .text.hot.aws_lc_*_CRYPTO_STATIC_MUTEX_unlock_read .text.unlikely.aws_lc_*_CRYPTO_STATIC_MUTEX_unlock_read
+    .text.aws_lc_*_CRYPTO_STATIC_MUTEX_unlock_write .text.hot.aws_lc_*_CRYPTO_STATIC_MUTEX_unlock_write .text.unlikely.aws_lc_*_CRYPTO_STATIC_MUTEX_unlock_write
+    .text.aws_lc_*_CRYPTO_free_ex_data .text.hot.aws_lc_*_CRYPTO_free_ex_data .text.unlikely.aws_lc_*_CRYPTO_free_ex_data
+    .text.aws_lc_*_CRYPTO_gcm128_init_key .text.hot.aws_lc_*_CRYPTO_gcm128_init_key .text.unlikely.aws_lc_*_CRYPTO_gcm128_init_key
+    .text.aws_lc_*_CRYPTO_get_fork_ube_generation .text.hot.aws_lc_*_CRYPTO_get_fork_ube_generation .text.unlikely.aws_lc_*_CRYPTO_get_fork_ube_generation
+    .text.aws_lc_*_CRYPTO_get_sysgenid_path .text.hot.aws_lc_*_CRYPTO_get_sysgenid_path .text.unlikely.aws_lc_*_CRYPTO_get_sysgenid_path
+    .text.aws_lc_*_CRYPTO_get_thread_local .text.hot.aws_lc_*_CRYPTO_get_thread_local .text.unlikely.aws_lc_*_CRYPTO_get_thread_local
+    .text.aws_lc_*_CRYPTO_get_ube_generation_number .text.hot.aws_lc_*_CRYPTO_get_ube_generation_number .text.unlikely.aws_lc_*_CRYPTO_get_ube_generation_number
+    .text.aws_lc_*_CRYPTO_get_vm_ube_generation .text.hot.aws_lc_*_CRYPTO_get_vm_ube_generation .text.unlikely.aws_lc_*_CRYPTO_get_vm_ube_generation
+    .text.aws_lc_*_CRYPTO_ghash_init .text.hot.aws_lc_*_CRYPTO_ghash_init .text.unlikely.aws_lc_*_CRYPTO_ghash_init
+    .text.aws_lc_*_CRYPTO_library_init .text.hot.aws_lc_*_CRYPTO_library_init .text.unlikely.aws_lc_*_CRYPTO_library_init
+    .text.aws_lc_*_CRYPTO_new_ex_data .text.hot.aws_lc_*_CRYPTO_new_ex_data .text.unlikely.aws_lc_*_CRYPTO_new_ex_data
+    .text.aws_lc_*_CRYPTO_once .text.hot.aws_lc_*_CRYPTO_once .text.unlikely.aws_lc_*_CRYPTO_once
+    .text.aws_lc_*_CRYPTO_rdrand_multiple8 .text.hot.aws_lc_*_CRYPTO_rdrand_multiple8 .text.unlikely.aws_lc_*_CRYPTO_rdrand_multiple8
+    .text.aws_lc_*_CRYPTO_refcount_dec_and_test_zero .text.hot.aws_lc_*_CRYPTO_refcount_dec_and_test_zero .text.unlikely.aws_lc_*_CRYPTO_refcount_dec_and_test_zero
+    .text.aws_lc_*_CRYPTO_refcount_inc .text.hot.aws_lc_*_CRYPTO_refcount_inc .text.unlikely.aws_lc_*_CRYPTO_refcount_inc
+    .text.aws_lc_*_CRYPTO_set_thread_local .text.hot.aws_lc_*_CRYPTO_set_thread_local .text.unlikely.aws_lc_*_CRYPTO_set_thread_local
+    .text.aws_lc_*_CRYPTO_sysrand .text.hot.aws_lc_*_CRYPTO_sysrand .text.unlikely.aws_lc_*_CRYPTO_sysrand
+    .text.aws_lc_*_CTR_DRBG_generate .text.hot.aws_lc_*_CTR_DRBG_generate .text.unlikely.aws_lc_*_CTR_DRBG_generate
+    .text.aws_lc_*_CTR_DRBG_init .text.hot.aws_lc_*_CTR_DRBG_init .text.unlikely.aws_lc_*_CTR_DRBG_init
+    .text.aws_lc_*_ECDSA_SIG_free .text.hot.aws_lc_*_ECDSA_SIG_free .text.unlikely.aws_lc_*_ECDSA_SIG_free
+    .text.aws_lc_*_ECDSA_SIG_from_bytes .text.hot.aws_lc_*_ECDSA_SIG_from_bytes .text.unlikely.aws_lc_*_ECDSA_SIG_from_bytes
+    .text.aws_lc_*_ECDSA_SIG_marshal .text.hot.aws_lc_*_ECDSA_SIG_marshal .text.unlikely.aws_lc_*_ECDSA_SIG_marshal
+    .text.aws_lc_*_ECDSA_SIG_max_len .text.hot.aws_lc_*_ECDSA_SIG_max_len .text.unlikely.aws_lc_*_ECDSA_SIG_max_len
+    .text.aws_lc_*_ECDSA_SIG_new .text.hot.aws_lc_*_ECDSA_SIG_new .text.unlikely.aws_lc_*_ECDSA_SIG_new
+    .text.aws_lc_*_ECDSA_SIG_parse .text.hot.aws_lc_*_ECDSA_SIG_parse .text.unlikely.aws_lc_*_ECDSA_SIG_parse
+    .text.aws_lc_*_ECDSA_SIG_to_bytes .text.hot.aws_lc_*_ECDSA_SIG_to_bytes .text.unlikely.aws_lc_*_ECDSA_SIG_to_bytes
+    .text.aws_lc_*_ECDSA_do_sign .text.hot.aws_lc_*_ECDSA_do_sign .text.unlikely.aws_lc_*_ECDSA_do_sign
+    .text.aws_lc_*_ECDSA_do_sign.part.0 .text.hot.aws_lc_*_ECDSA_do_sign.part.0 .text.unlikely.aws_lc_*_ECDSA_do_sign.part.0
+    .text.aws_lc_*_ECDSA_do_verify .text.hot.aws_lc_*_ECDSA_do_verify .text.unlikely.aws_lc_*_ECDSA_do_verify
+    .text.aws_lc_*_ECDSA_sign .text.hot.aws_lc_*_ECDSA_sign .text.unlikely.aws_lc_*_ECDSA_sign
+    .text.aws_lc_*_ECDSA_size .text.hot.aws_lc_*_ECDSA_size .text.unlikely.aws_lc_*_ECDSA_size
+    .text.aws_lc_*_ECDSA_verify .text.hot.aws_lc_*_ECDSA_verify .text.unlikely.aws_lc_*_ECDSA_verify
+    .text.aws_lc_*_EC_GFp_nistp224_method .text.hot.aws_lc_*_EC_GFp_nistp224_method .text.unlikely.aws_lc_*_EC_GFp_nistp224_method
+    .text.aws_lc_*_EC_GFp_nistp224_method_init .text.hot.aws_lc_*_EC_GFp_nistp224_method_init .text.unlikely.aws_lc_*_EC_GFp_nistp224_method_init
+    .text.aws_lc_*_EC_GFp_nistp384_method .text.hot.aws_lc_*_EC_GFp_nistp384_method .text.unlikely.aws_lc_*_EC_GFp_nistp384_method
+    .text.aws_lc_*_EC_GFp_nistp384_method_init .text.hot.aws_lc_*_EC_GFp_nistp384_method_init .text.unlikely.aws_lc_*_EC_GFp_nistp384_method_init
+    .text.aws_lc_*_EC_GFp_nistz256_method .text.hot.aws_lc_*_EC_GFp_nistz256_method .text.unlikely.aws_lc_*_EC_GFp_nistz256_method
+    .text.aws_lc_*_EC_GFp_nistz256_method_init .text.hot.aws_lc_*_EC_GFp_nistz256_method_init .text.unlikely.aws_lc_*_EC_GFp_nistz256_method_init
+    .text.aws_lc_*_EC_GROUP_cmp .text.hot.aws_lc_*_EC_GROUP_cmp .text.unlikely.aws_lc_*_EC_GROUP_cmp
+    .text.aws_lc_*_EC_GROUP_dup .text.hot.aws_lc_*_EC_GROUP_dup .text.unlikely.aws_lc_*_EC_GROUP_dup
+    .text.aws_lc_*_EC_GROUP_free .text.hot.aws_lc_*_EC_GROUP_free .text.unlikely.aws_lc_*_EC_GROUP_free
+    .text.aws_lc_*_EC_GROUP_get0_order .text.hot.aws_lc_*_EC_GROUP_get0_order .text.unlikely.aws_lc_*_EC_GROUP_get0_order
+    .text.aws_lc_*_EC_GROUP_get_curve_name .text.hot.aws_lc_*_EC_GROUP_get_curve_name .text.unlikely.aws_lc_*_EC_GROUP_get_curve_name
+    .text.aws_lc_*_EC_GROUP_new_by_curve_name .text.hot.aws_lc_*_EC_GROUP_new_by_curve_name .text.unlikely.aws_lc_*_EC_GROUP_new_by_curve_name
+    .text.aws_lc_*_EC_GROUP_order_bits .text.hot.aws_lc_*_EC_GROUP_order_bits .text.unlikely.aws_lc_*_EC_GROUP_order_bits
+    .text.aws_lc_*_EC_KEY_OpenSSL .text.hot.aws_lc_*_EC_KEY_OpenSSL .text.unlikely.aws_lc_*_EC_KEY_OpenSSL
+    .text.aws_lc_*_EC_KEY_OpenSSL_init .text.hot.aws_lc_*_EC_KEY_OpenSSL_init .text.unlikely.aws_lc_*_EC_KEY_OpenSSL_init
+    .text.aws_lc_*_EC_KEY_check_key .text.hot.aws_lc_*_EC_KEY_check_key .text.unlikely.aws_lc_*_EC_KEY_check_key
+    .text.aws_lc_*_EC_KEY_free .text.hot.aws_lc_*_EC_KEY_free .text.unlikely.aws_lc_*_EC_KEY_free
+    .text.aws_lc_*_EC_KEY_generate_key .text.hot.aws_lc_*_EC_KEY_generate_key .text.unlikely.aws_lc_*_EC_KEY_generate_key
+    .text.aws_lc_*_EC_KEY_get0_group .text.hot.aws_lc_*_EC_KEY_get0_group .text.unlikely.aws_lc_*_EC_KEY_get0_group
+    .text.aws_lc_*_EC_KEY_get0_private_key .text.hot.aws_lc_*_EC_KEY_get0_private_key .text.unlikely.aws_lc_*_EC_KEY_get0_private_key
+    .text.aws_lc_*_EC_KEY_get0_public_key .text.hot.aws_lc_*_EC_KEY_get0_public_key .text.unlikely.aws_lc_*_EC_KEY_get0_public_key
+    .text.aws_lc_*_EC_KEY_get_default_method .text.hot.aws_lc_*_EC_KEY_get_default_method .text.unlikely.aws_lc_*_EC_KEY_get_default_method
+    .text.aws_lc_*_EC_KEY_get_enc_flags .text.hot.aws_lc_*_EC_KEY_get_enc_flags .text.unlikely.aws_lc_*_EC_KEY_get_enc_flags
+    .text.aws_lc_*_EC_KEY_marshal_curve_name .text.hot.aws_lc_*_EC_KEY_marshal_curve_name .text.unlikely.aws_lc_*_EC_KEY_marshal_curve_name
+    .text.aws_lc_*_EC_KEY_marshal_private_key .text.hot.aws_lc_*_EC_KEY_marshal_private_key .text.unlikely.aws_lc_*_EC_KEY_marshal_private_key
+    .text.aws_lc_*_EC_KEY_new .text.hot.aws_lc_*_EC_KEY_new .text.unlikely.aws_lc_*_EC_KEY_new
+    .text.aws_lc_*_EC_KEY_new_method .text.hot.aws_lc_*_EC_KEY_new_method .text.unlikely.aws_lc_*_EC_KEY_new_method
+    .text.aws_lc_*_EC_KEY_parse_curve_name .text.hot.aws_lc_*_EC_KEY_parse_curve_name .text.unlikely.aws_lc_*_EC_KEY_parse_curve_name
+    .text.aws_lc_*_EC_KEY_parse_parameters_and_type .text.hot.aws_lc_*_EC_KEY_parse_parameters_and_type .text.unlikely.aws_lc_*_EC_KEY_parse_parameters_and_type
+    .text.aws_lc_*_EC_KEY_parse_private_key .text.hot.aws_lc_*_EC_KEY_parse_private_key .text.unlikely.aws_lc_*_EC_KEY_parse_private_key
+    .text.aws_lc_*_EC_KEY_set_group .text.hot.aws_lc_*_EC_KEY_set_group .text.unlikely.aws_lc_*_EC_KEY_set_group
+    .text.aws_lc_*_EC_KEY_set_private_key .text.hot.aws_lc_*_EC_KEY_set_private_key .text.unlikely.aws_lc_*_EC_KEY_set_private_key
+    .text.aws_lc_*_EC_KEY_set_public_key .text.hot.aws_lc_*_EC_KEY_set_public_key .text.unlikely.aws_lc_*_EC_KEY_set_public_key
+    .text.aws_lc_*_EC_POINT_copy .text.hot.aws_lc_*_EC_POINT_copy .text.unlikely.aws_lc_*_EC_POINT_copy
+    .text.aws_lc_*_EC_POINT_dup .text.hot.aws_lc_*_EC_POINT_dup .text.unlikely.aws_lc_*_EC_POINT_dup
+    .text.aws_lc_*_EC_POINT_free .text.hot.aws_lc_*_EC_POINT_free .text.unlikely.aws_lc_*_EC_POINT_free
+    .text.aws_lc_*_EC_POINT_is_at_infinity .text.hot.aws_lc_*_EC_POINT_is_at_infinity .text.unlikely.aws_lc_*_EC_POINT_is_at_infinity
+    .text.aws_lc_*_EC_POINT_is_on_curve .text.hot.aws_lc_*_EC_POINT_is_on_curve .text.unlikely.aws_lc_*_EC_POINT_is_on_curve
+    .text.aws_lc_*_EC_POINT_new .text.hot.aws_lc_*_EC_POINT_new .text.unlikely.aws_lc_*_EC_POINT_new
+    .text.aws_lc_*_EC_POINT_oct2point .text.hot.aws_lc_*_EC_POINT_oct2point .text.unlikely.aws_lc_*_EC_POINT_oct2point
+    .text.aws_lc_*_EC_POINT_point2cbb .text.hot.aws_lc_*_EC_POINT_point2cbb .text.unlikely.aws_lc_*_EC_POINT_point2cbb
+    .text.aws_lc_*_EC_POINT_point2oct .text.hot.aws_lc_*_EC_POINT_point2oct .text.unlikely.aws_lc_*_EC_POINT_point2oct
+    .text.aws_lc_*_EC_group_p224 .text.hot.aws_lc_*_EC_group_p224 .text.unlikely.aws_lc_*_EC_group_p224
+    .text.aws_lc_*_EC_group_p224_init .text.hot.aws_lc_*_EC_group_p224_init .text.unlikely.aws_lc_*_EC_group_p224_init
+    .text.aws_lc_*_EC_group_p256 .text.hot.aws_lc_*_EC_group_p256 .text.unlikely.aws_lc_*_EC_group_p256
+    .text.aws_lc_*_EC_group_p256_init .text.hot.aws_lc_*_EC_group_p256_init .text.unlikely.aws_lc_*_EC_group_p256_init
+    .text.aws_lc_*_EC_group_p384 .text.hot.aws_lc_*_EC_group_p384 .text.unlikely.aws_lc_*_EC_group_p384
+    .text.aws_lc_*_EC_group_p384_init .text.hot.aws_lc_*_EC_group_p384_init .text.unlikely.aws_lc_*_EC_group_p384_init
+    .text.aws_lc_*_ERR_put_error .text.hot.aws_lc_*_ERR_put_error .text.unlikely.aws_lc_*_ERR_put_error
+    .text.aws_lc_*_EVP_AEAD_CTX_cleanup .text.hot.aws_lc_*_EVP_AEAD_CTX_cleanup .text.unlikely.aws_lc_*_EVP_AEAD_CTX_cleanup
+    .text.aws_lc_*_EVP_AEAD_CTX_free .text.hot.aws_lc_*_EVP_AEAD_CTX_free .text.unlikely.aws_lc_*_EVP_AEAD_CTX_free
+    .text.aws_lc_*_EVP_AEAD_CTX_init_with_direction .text.hot.aws_lc_*_EVP_AEAD_CTX_init_with_direction .text.unlikely.aws_lc_*_EVP_AEAD_CTX_init_with_direction
+    .text.aws_lc_*_EVP_AEAD_CTX_zero .text.hot.aws_lc_*_EVP_AEAD_CTX_zero .text.unlikely.aws_lc_*_EVP_AEAD_CTX_zero
+    .text.aws_lc_*_EVP_DigestFinal .text.hot.aws_lc_*_EVP_DigestFinal .text.unlikely.aws_lc_*_EVP_DigestFinal
+    .text.aws_lc_*_EVP_DigestFinal_ex .text.hot.aws_lc_*_EVP_DigestFinal_ex .text.unlikely.aws_lc_*_EVP_DigestFinal_ex
+    .text.aws_lc_*_EVP_DigestInit_ex .text.hot.aws_lc_*_EVP_DigestInit_ex .text.unlikely.aws_lc_*_EVP_DigestInit_ex
+    .text.aws_lc_*_EVP_DigestSign .text.hot.aws_lc_*_EVP_DigestSign .text.unlikely.aws_lc_*_EVP_DigestSign
+    .text.aws_lc_*_EVP_DigestSignFinal .text.hot.aws_lc_*_EVP_DigestSignFinal .text.unlikely.aws_lc_*_EVP_DigestSignFinal
+    .text.aws_lc_*_EVP_DigestSignInit .text.hot.aws_lc_*_EVP_DigestSignInit .text.unlikely.aws_lc_*_EVP_DigestSignInit
+    .text.aws_lc_*_EVP_DigestSignUpdate .text.hot.aws_lc_*_EVP_DigestSignUpdate .text.unlikely.aws_lc_*_EVP_DigestSignUpdate
+    .text.aws_lc_*_EVP_DigestUpdate .text.hot.aws_lc_*_EVP_DigestUpdate .text.unlikely.aws_lc_*_EVP_DigestUpdate
+    .text.aws_lc_*_EVP_DigestVerify .text.hot.aws_lc_*_EVP_DigestVerify .text.unlikely.aws_lc_*_EVP_DigestVerify
+    .text.aws_lc_*_EVP_DigestVerifyFinal .text.hot.aws_lc_*_EVP_DigestVerifyFinal .text.unlikely.aws_lc_*_EVP_DigestVerifyFinal
+    .text.aws_lc_*_EVP_DigestVerifyInit .text.hot.aws_lc_*_EVP_DigestVerifyInit .text.unlikely.aws_lc_*_EVP_DigestVerifyInit
+    .text.aws_lc_*_EVP_DigestVerifyUpdate .text.hot.aws_lc_*_EVP_DigestVerifyUpdate .text.unlikely.aws_lc_*_EVP_DigestVerifyUpdate
+    .text.aws_lc_*_EVP_MD_CTX_cleanup .text.hot.aws_lc_*_EVP_MD_CTX_cleanup .text.unlikely.aws_lc_*_EVP_MD_CTX_cleanup
+    .text.aws_lc_*_EVP_MD_CTX_copy .text.hot.aws_lc_*_EVP_MD_CTX_copy .text.unlikely.aws_lc_*_EVP_MD_CTX_copy
+    .text.aws_lc_*_EVP_MD_CTX_copy_ex .text.hot.aws_lc_*_EVP_MD_CTX_copy_ex .text.unlikely.aws_lc_*_EVP_MD_CTX_copy_ex
+    .text.aws_lc_*_EVP_MD_CTX_init .text.hot.aws_lc_*_EVP_MD_CTX_init .text.unlikely.aws_lc_*_EVP_MD_CTX_init
+    .text.aws_lc_*_EVP_MD_block_size .text.hot.aws_lc_*_EVP_MD_block_size .text.unlikely.aws_lc_*_EVP_MD_block_size
+    .text.aws_lc_*_EVP_MD_flags .text.hot.aws_lc_*_EVP_MD_flags .text.unlikely.aws_lc_*_EVP_MD_flags
+    .text.aws_lc_*_EVP_MD_size .text.hot.aws_lc_*_EVP_MD_size .text.unlikely.aws_lc_*_EVP_MD_size
+    .text.aws_lc_*_EVP_MD_type .text.hot.aws_lc_*_EVP_MD_type .text.unlikely.aws_lc_*_EVP_MD_type
+    .text.aws_lc_*_EVP_PKEY_CTX_ctrl .text.hot.aws_lc_*_EVP_PKEY_CTX_ctrl .text.unlikely.aws_lc_*_EVP_PKEY_CTX_ctrl
+    .text.aws_lc_*_EVP_PKEY_CTX_dup .text.hot.aws_lc_*_EVP_PKEY_CTX_dup .text.unlikely.aws_lc_*_EVP_PKEY_CTX_dup
+    .text.aws_lc_*_EVP_PKEY_CTX_free .text.hot.aws_lc_*_EVP_PKEY_CTX_free .text.unlikely.aws_lc_*_EVP_PKEY_CTX_free
+    .text.aws_lc_*_EVP_PKEY_CTX_kem_set_params .text.hot.aws_lc_*_EVP_PKEY_CTX_kem_set_params .text.unlikely.aws_lc_*_EVP_PKEY_CTX_kem_set_params
+    .text.aws_lc_*_EVP_PKEY_CTX_new .text.hot.aws_lc_*_EVP_PKEY_CTX_new .text.unlikely.aws_lc_*_EVP_PKEY_CTX_new
+    .text.aws_lc_*_EVP_PKEY_CTX_new_id .text.hot.aws_lc_*_EVP_PKEY_CTX_new_id .text.unlikely.aws_lc_*_EVP_PKEY_CTX_new_id
+    .text.aws_lc_*_EVP_PKEY_CTX_set_ec_paramgen_curve_nid .text.hot.aws_lc_*_EVP_PKEY_CTX_set_ec_paramgen_curve_nid .text.unlikely.aws_lc_*_EVP_PKEY_CTX_set_ec_paramgen_curve_nid
+    .text.aws_lc_*_EVP_PKEY_CTX_set_signature_md .text.hot.aws_lc_*_EVP_PKEY_CTX_set_signature_md .text.unlikely.aws_lc_*_EVP_PKEY_CTX_set_signature_md
+    .text.aws_lc_*_EVP_PKEY_assign_EC_KEY .text.hot.aws_lc_*_EVP_PKEY_assign_EC_KEY .text.unlikely.aws_lc_*_EVP_PKEY_assign_EC_KEY
+    .text.aws_lc_*_EVP_PKEY_bits .text.hot.aws_lc_*_EVP_PKEY_bits .text.unlikely.aws_lc_*_EVP_PKEY_bits
+    .text.aws_lc_*_EVP_PKEY_cmp_parameters .text.hot.aws_lc_*_EVP_PKEY_cmp_parameters .text.unlikely.aws_lc_*_EVP_PKEY_cmp_parameters
+    .text.aws_lc_*_EVP_PKEY_decapsulate .text.hot.aws_lc_*_EVP_PKEY_decapsulate .text.unlikely.aws_lc_*_EVP_PKEY_decapsulate
+    .text.aws_lc_*_EVP_PKEY_derive .text.hot.aws_lc_*_EVP_PKEY_derive .text.unlikely.aws_lc_*_EVP_PKEY_derive
+    .text.aws_lc_*_EVP_PKEY_derive_init .text.hot.aws_lc_*_EVP_PKEY_derive_init .text.unlikely.aws_lc_*_EVP_PKEY_derive_init
+    .text.aws_lc_*_EVP_PKEY_derive_set_peer .text.hot.aws_lc_*_EVP_PKEY_derive_set_peer .text.unlikely.aws_lc_*_EVP_PKEY_derive_set_peer
+    .text.aws_lc_*_EVP_PKEY_ec_pkey_meth .text.hot.aws_lc_*_EVP_PKEY_ec_pkey_meth .text.unlikely.aws_lc_*_EVP_PKEY_ec_pkey_meth
+    .text.aws_lc_*_EVP_PKEY_ec_pkey_meth_init .text.hot.aws_lc_*_EVP_PKEY_ec_pkey_meth_init .text.unlikely.aws_lc_*_EVP_PKEY_ec_pkey_meth_init
+    .text.aws_lc_*_EVP_PKEY_ed25519_pkey_meth .text.hot.aws_lc_*_EVP_PKEY_ed25519_pkey_meth .text.unlikely.aws_lc_*_EVP_PKEY_ed25519_pkey_meth
+    .text.aws_lc_*_EVP_PKEY_ed25519_pkey_meth_init .text.hot.aws_lc_*_EVP_PKEY_ed25519_pkey_meth_init .text.unlikely.aws_lc_*_EVP_PKEY_ed25519_pkey_meth_init
+    .text.aws_lc_*_EVP_PKEY_ed25519ph_pkey_meth .text.hot.aws_lc_*_EVP_PKEY_ed25519ph_pkey_meth .text.unlikely.aws_lc_*_EVP_PKEY_ed25519ph_pkey_meth
+    .text.aws_lc_*_EVP_PKEY_ed25519ph_pkey_meth_init .text.hot.aws_lc_*_EVP_PKEY_ed25519ph_pkey_meth_init .text.unlikely.aws_lc_*_EVP_PKEY_ed25519ph_pkey_meth_init
+    .text.aws_lc_*_EVP_PKEY_encapsulate .text.hot.aws_lc_*_EVP_PKEY_encapsulate .text.unlikely.aws_lc_*_EVP_PKEY_encapsulate
+    .text.aws_lc_*_EVP_PKEY_free .text.hot.aws_lc_*_EVP_PKEY_free .text.unlikely.aws_lc_*_EVP_PKEY_free
+    .text.aws_lc_*_EVP_PKEY_get0_EC_KEY .text.hot.aws_lc_*_EVP_PKEY_get0_EC_KEY .text.unlikely.aws_lc_*_EVP_PKEY_get0_EC_KEY
+    .text.aws_lc_*_EVP_PKEY_get_raw_public_key .text.hot.aws_lc_*_EVP_PKEY_get_raw_public_key .text.unlikely.aws_lc_*_EVP_PKEY_get_raw_public_key
+    .text.aws_lc_*_EVP_PKEY_hkdf_pkey_meth .text.hot.aws_lc_*_EVP_PKEY_hkdf_pkey_meth .text.unlikely.aws_lc_*_EVP_PKEY_hkdf_pkey_meth
+    .text.aws_lc_*_EVP_PKEY_hkdf_pkey_meth_init .text.hot.aws_lc_*_EVP_PKEY_hkdf_pkey_meth_init .text.unlikely.aws_lc_*_EVP_PKEY_hkdf_pkey_meth_init
+    .text.aws_lc_*_EVP_PKEY_hmac_pkey_meth .text.hot.aws_lc_*_EVP_PKEY_hmac_pkey_meth .text.unlikely.aws_lc_*_EVP_PKEY_hmac_pkey_meth
+    .text.aws_lc_*_EVP_PKEY_hmac_pkey_meth_init .text.hot.aws_lc_*_EVP_PKEY_hmac_pkey_meth_init .text.unlikely.aws_lc_*_EVP_PKEY_hmac_pkey_meth_init
+    .text.aws_lc_*_EVP_PKEY_id .text.hot.aws_lc_*_EVP_PKEY_id .text.unlikely.aws_lc_*_EVP_PKEY_id
+    .text.aws_lc_*_EVP_PKEY_kem_new_raw_public_key .text.hot.aws_lc_*_EVP_PKEY_kem_new_raw_public_key .text.unlikely.aws_lc_*_EVP_PKEY_kem_new_raw_public_key
+    .text.aws_lc_*_EVP_PKEY_kem_pkey_meth .text.hot.aws_lc_*_EVP_PKEY_kem_pkey_meth .text.unlikely.aws_lc_*_EVP_PKEY_kem_pkey_meth
+    .text.aws_lc_*_EVP_PKEY_kem_pkey_meth_init .text.hot.aws_lc_*_EVP_PKEY_kem_pkey_meth_init .text.unlikely.aws_lc_*_EVP_PKEY_kem_pkey_meth_init
+    .text.aws_lc_*_EVP_PKEY_kem_set_params .text.hot.aws_lc_*_EVP_PKEY_kem_set_params .text.unlikely.aws_lc_*_EVP_PKEY_kem_set_params
+    .text.aws_lc_*_EVP_PKEY_keygen .text.hot.aws_lc_*_EVP_PKEY_keygen .text.unlikely.aws_lc_*_EVP_PKEY_keygen
+    .text.aws_lc_*_EVP_PKEY_keygen_init .text.hot.aws_lc_*_EVP_PKEY_keygen_init .text.unlikely.aws_lc_*_EVP_PKEY_keygen_init
+    .text.aws_lc_*_EVP_PKEY_missing_parameters .text.hot.aws_lc_*_EVP_PKEY_missing_parameters .text.unlikely.aws_lc_*_EVP_PKEY_missing_parameters
+    .text.aws_lc_*_EVP_PKEY_new .text.hot.aws_lc_*_EVP_PKEY_new .text.unlikely.aws_lc_*_EVP_PKEY_new
+    .text.aws_lc_*_EVP_PKEY_new_raw_private_key .text.hot.aws_lc_*_EVP_PKEY_new_raw_private_key .text.unlikely.aws_lc_*_EVP_PKEY_new_raw_private_key
+    .text.aws_lc_*_EVP_PKEY_new_raw_public_key .text.hot.aws_lc_*_EVP_PKEY_new_raw_public_key .text.unlikely.aws_lc_*_EVP_PKEY_new_raw_public_key
+    .text.aws_lc_*_EVP_PKEY_pqdsa_pkey_meth .text.hot.aws_lc_*_EVP_PKEY_pqdsa_pkey_meth .text.unlikely.aws_lc_*_EVP_PKEY_pqdsa_pkey_meth
+    .text.aws_lc_*_EVP_PKEY_pqdsa_pkey_meth_init .text.hot.aws_lc_*_EVP_PKEY_pqdsa_pkey_meth_init .text.unlikely.aws_lc_*_EVP_PKEY_pqdsa_pkey_meth_init
+    .text.aws_lc_*_EVP_PKEY_rsa_pkey_meth .text.hot.aws_lc_*_EVP_PKEY_rsa_pkey_meth .text.unlikely.aws_lc_*_EVP_PKEY_rsa_pkey_meth
+    .text.aws_lc_*_EVP_PKEY_rsa_pkey_meth_init .text.hot.aws_lc_*_EVP_PKEY_rsa_pkey_meth_init .text.unlikely.aws_lc_*_EVP_PKEY_rsa_pkey_meth_init
+    .text.aws_lc_*_EVP_PKEY_rsa_pss_pkey_meth .text.hot.aws_lc_*_EVP_PKEY_rsa_pss_pkey_meth .text.unlikely.aws_lc_*_EVP_PKEY_rsa_pss_pkey_meth
+    .text.aws_lc_*_EVP_PKEY_rsa_pss_pkey_meth_init .text.hot.aws_lc_*_EVP_PKEY_rsa_pss_pkey_meth_init .text.unlikely.aws_lc_*_EVP_PKEY_rsa_pss_pkey_meth_init
+    .text.aws_lc_*_EVP_PKEY_set_type .text.hot.aws_lc_*_EVP_PKEY_set_type .text.unlikely.aws_lc_*_EVP_PKEY_set_type
+    .text.aws_lc_*_EVP_PKEY_sign .text.hot.aws_lc_*_EVP_PKEY_sign .text.unlikely.aws_lc_*_EVP_PKEY_sign
+    .text.aws_lc_*_EVP_PKEY_sign_init .text.hot.aws_lc_*_EVP_PKEY_sign_init .text.unlikely.aws_lc_*_EVP_PKEY_sign_init
+    .text.aws_lc_*_EVP_PKEY_up_ref .text.hot.aws_lc_*_EVP_PKEY_up_ref .text.unlikely.aws_lc_*_EVP_PKEY_up_ref
+    .text.aws_lc_*_EVP_PKEY_verify .text.hot.aws_lc_*_EVP_PKEY_verify .text.unlikely.aws_lc_*_EVP_PKEY_verify
+    .text.aws_lc_*_EVP_PKEY_verify_init .text.hot.aws_lc_*_EVP_PKEY_verify_init .text.unlikely.aws_lc_*_EVP_PKEY_verify_init
+    .text.aws_lc_*_EVP_aead_aes_256_gcm_tls13 .text.hot.aws_lc_*_EVP_aead_aes_256_gcm_tls13 .text.unlikely.aws_lc_*_EVP_aead_aes_256_gcm_tls13
+    .text.aws_lc_*_EVP_aead_aes_256_gcm_tls13_init .text.hot.aws_lc_*_EVP_aead_aes_256_gcm_tls13_init .text.unlikely.aws_lc_*_EVP_aead_aes_256_gcm_tls13_init
+    .text.aws_lc_*_EVP_marshal_private_key .text.hot.aws_lc_*_EVP_marshal_private_key .text.unlikely.aws_lc_*_EVP_marshal_private_key
+    .text.aws_lc_*_EVP_md5 .text.hot.aws_lc_*_EVP_md5 .text.unlikely.aws_lc_*_EVP_md5
+    .text.aws_lc_*_EVP_md5_init .text.hot.aws_lc_*_EVP_md5_init .text.unlikely.aws_lc_*_EVP_md5_init
+    .text.aws_lc_*_EVP_parse_private_key .text.hot.aws_lc_*_EVP_parse_private_key .text.unlikely.aws_lc_*_EVP_parse_private_key
+    .text.aws_lc_*_EVP_parse_public_key .text.hot.aws_lc_*_EVP_parse_public_key .text.unlikely.aws_lc_*_EVP_parse_public_key
+    .text.aws_lc_*_EVP_sha1 .text.hot.aws_lc_*_EVP_sha1 .text.unlikely.aws_lc_*_EVP_sha1
+    .text.aws_lc_*_EVP_sha1_init .text.hot.aws_lc_*_EVP_sha1_init .text.unlikely.aws_lc_*_EVP_sha1_init
+    .text.aws_lc_*_EVP_sha224 .text.hot.aws_lc_*_EVP_sha224 .text.unlikely.aws_lc_*_EVP_sha224
+    .text.aws_lc_*_EVP_sha224_init .text.hot.aws_lc_*_EVP_sha224_init .text.unlikely.aws_lc_*_EVP_sha224_init
+    .text.aws_lc_*_EVP_sha256 .text.hot.aws_lc_*_EVP_sha256 .text.unlikely.aws_lc_*_EVP_sha256
+    .text.aws_lc_*_EVP_sha256_init .text.hot.aws_lc_*_EVP_sha256_init .text.unlikely.aws_lc_*_EVP_sha256_init
+    .text.aws_lc_*_EVP_sha384 .text.hot.aws_lc_*_EVP_sha384 .text.unlikely.aws_lc_*_EVP_sha384
+    .text.aws_lc_*_EVP_sha384_init .text.hot.aws_lc_*_EVP_sha384_init .text.unlikely.aws_lc_*_EVP_sha384_init
+    .text.aws_lc_*_EVP_sha3_224 .text.hot.aws_lc_*_EVP_sha3_224 .text.unlikely.aws_lc_*_EVP_sha3_224
+    .text.aws_lc_*_EVP_sha3_224_init .text.hot.aws_lc_*_EVP_sha3_224_init .text.unlikely.aws_lc_*_EVP_sha3_224_init
+    .text.aws_lc_*_EVP_sha3_256 .text.hot.aws_lc_*_EVP_sha3_256 .text.unlikely.aws_lc_*_EVP_sha3_256
+    .text.aws_lc_*_EVP_sha3_256_init .text.hot.aws_lc_*_EVP_sha3_256_init .text.unlikely.aws_lc_*_EVP_sha3_256_init
+    .text.aws_lc_*_EVP_sha3_384 .text.hot.aws_lc_*_EVP_sha3_384 .text.unlikely.aws_lc_*_EVP_sha3_384
+    .text.aws_lc_*_EVP_sha3_384_init .text.hot.aws_lc_*_EVP_sha3_384_init .text.unlikely.aws_lc_*_EVP_sha3_384_init
+    .text.aws_lc_*_EVP_sha3_512 .text.hot.aws_lc_*_EVP_sha3_512 .text.unlikely.aws_lc_*_EVP_sha3_512
+    .text.aws_lc_*_EVP_sha3_512_init .text.hot.aws_lc_*_EVP_sha3_512_init .text.unlikely.aws_lc_*_EVP_sha3_512_init
+    .text.aws_lc_*_EVP_sha512 .text.hot.aws_lc_*_EVP_sha512 .text.unlikely.aws_lc_*_EVP_sha512
+    .text.aws_lc_*_EVP_sha512_224 .text.hot.aws_lc_*_EVP_sha512_224 .text.unlikely.aws_lc_*_EVP_sha512_224
+    .text.aws_lc_*_EVP_sha512_224_init .text.hot.aws_lc_*_EVP_sha512_224_init .text.unlikely.aws_lc_*_EVP_sha512_224_init
+    .text.aws_lc_*_EVP_sha512_256 .text.hot.aws_lc_*_EVP_sha512_256 .text.unlikely.aws_lc_*_EVP_sha512_256
+    .text.aws_lc_*_EVP_sha512_256_init .text.hot.aws_lc_*_EVP_sha512_256_init .text.unlikely.aws_lc_*_EVP_sha512_256_init
+    .text.aws_lc_*_EVP_sha512_init .text.hot.aws_lc_*_EVP_sha512_init .text.unlikely.aws_lc_*_EVP_sha512_init
+    .text.aws_lc_*_FIPS_mode .text.hot.aws_lc_*_FIPS_mode .text.unlikely.aws_lc_*_FIPS_mode
+    .text.aws_lc_*_HKDF .text.hot.aws_lc_*_HKDF .text.unlikely.aws_lc_*_HKDF
+    .text.aws_lc_*_HKDF_expand .text.hot.aws_lc_*_HKDF_expand .text.unlikely.aws_lc_*_HKDF_expand
+    .text.aws_lc_*_HKDF_extract .text.hot.aws_lc_*_HKDF_extract .text.unlikely.aws_lc_*_HKDF_extract
+    .text.aws_lc_*_HMAC .text.hot.aws_lc_*_HMAC .text.unlikely.aws_lc_*_HMAC
+    .text.aws_lc_*_HMAC_CTX_cleanup .text.hot.aws_lc_*_HMAC_CTX_cleanup .text.unlikely.aws_lc_*_HMAC_CTX_cleanup
+    .text.aws_lc_*_HMAC_CTX_copy_ex .text.hot.aws_lc_*_HMAC_CTX_copy_ex .text.unlikely.aws_lc_*_HMAC_CTX_copy_ex
+    .text.aws_lc_*_HMAC_CTX_init .text.hot.aws_lc_*_HMAC_CTX_init .text.unlikely.aws_lc_*_HMAC_CTX_init
+    .text.aws_lc_*_HMAC_Final .text.hot.aws_lc_*_HMAC_Final .text.unlikely.aws_lc_*_HMAC_Final
+    .text.aws_lc_*_HMAC_Init_ex .text.hot.aws_lc_*_HMAC_Init_ex .text.unlikely.aws_lc_*_HMAC_Init_ex
+    .text.aws_lc_*_HMAC_Update .text.hot.aws_lc_*_HMAC_Update .text.unlikely.aws_lc_*_HMAC_Update
+    .text.aws_lc_*_KEM_KEY_free .text.hot.aws_lc_*_KEM_KEY_free .text.unlikely.aws_lc_*_KEM_KEY_free
+    .text.aws_lc_*_KEM_KEY_get0_kem .text.hot.aws_lc_*_KEM_KEY_get0_kem .text.unlikely.aws_lc_*_KEM_KEY_get0_kem
+    .text.aws_lc_*_KEM_KEY_init .text.hot.aws_lc_*_KEM_KEY_init .text.unlikely.aws_lc_*_KEM_KEY_init
+    .text.aws_lc_*_KEM_KEY_new .text.hot.aws_lc_*_KEM_KEY_new .text.unlikely.aws_lc_*_KEM_KEY_new
+    .text.aws_lc_*_KEM_KEY_set_raw_public_key .text.hot.aws_lc_*_KEM_KEY_set_raw_public_key .text.unlikely.aws_lc_*_KEM_KEY_set_raw_public_key
+    .text.aws_lc_*_KEM_find_kem_by_nid .text.hot.aws_lc_*_KEM_find_kem_by_nid .text.unlikely.aws_lc_*_KEM_find_kem_by_nid
+    .text.aws_lc_*_Keccak1600_Absorb .text.hot.aws_lc_*_Keccak1600_Absorb .text.unlikely.aws_lc_*_Keccak1600_Absorb
+    .text.aws_lc_*_Keccak1600_Absorb_once_x4 .text.hot.aws_lc_*_Keccak1600_Absorb_once_x4 .text.unlikely.aws_lc_*_Keccak1600_Absorb_once_x4
+    .text.aws_lc_*_Keccak1600_Absorb_once_x4.part.0 .text.hot.aws_lc_*_Keccak1600_Absorb_once_x4.part.0 .text.unlikely.aws_lc_*_Keccak1600_Absorb_once_x4.part.0
+    .text.aws_lc_*_Keccak1600_Squeeze .text.hot.aws_lc_*_Keccak1600_Squeeze .text.unlikely.aws_lc_*_Keccak1600_Squeeze
+    .text.aws_lc_*_Keccak1600_Squeezeblocks_x4 .text.hot.aws_lc_*_Keccak1600_Squeezeblocks_x4 .text.unlikely.aws_lc_*_Keccak1600_Squeezeblocks_x4
+    .text.aws_lc_*_KeccakF1600 .text.hot.aws_lc_*_KeccakF1600 .text.unlikely.aws_lc_*_KeccakF1600
+    .text.aws_lc_*_KeccakSponge_Absorb .text.hot.aws_lc_*_KeccakSponge_Absorb .text.unlikely.aws_lc_*_KeccakSponge_Absorb
+    .text.aws_lc_*_KeccakSponge_AbsorbFinal .text.hot.aws_lc_*_KeccakSponge_AbsorbFinal .text.unlikely.aws_lc_*_KeccakSponge_AbsorbFinal
+    .text.aws_lc_*_KeccakSponge_Reset .text.hot.aws_lc_*_KeccakSponge_Reset .text.unlikely.aws_lc_*_KeccakSponge_Reset
+    .text.aws_lc_*_OPENSSL_calloc .text.hot.aws_lc_*_OPENSSL_calloc .text.unlikely.aws_lc_*_OPENSSL_calloc
+    .text.aws_lc_*_OPENSSL_cleanse .text.hot.aws_lc_*_OPENSSL_cleanse .text.unlikely.aws_lc_*_OPENSSL_cleanse
+    .text.aws_lc_*_OPENSSL_cpuid_setup .text.hot.aws_lc_*_OPENSSL_cpuid_setup .text.unlikely.aws_lc_*_OPENSSL_cpuid_setup
+    .text.aws_lc_*_OPENSSL_free .text.hot.aws_lc_*_OPENSSL_free .text.unlikely.aws_lc_*_OPENSSL_free
+    .text.aws_lc_*_OPENSSL_malloc .text.hot.aws_lc_*_OPENSSL_malloc .text.unlikely.aws_lc_*_OPENSSL_malloc
+    .text.aws_lc_*_OPENSSL_memdup .text.hot.aws_lc_*_OPENSSL_memdup .text.unlikely.aws_lc_*_OPENSSL_memdup
+    .text.aws_lc_*_OPENSSL_realloc .text.hot.aws_lc_*_OPENSSL_realloc .text.unlikely.aws_lc_*_OPENSSL_realloc
+    .text.aws_lc_*_OPENSSL_zalloc .text.hot.aws_lc_*_OPENSSL_zalloc .text.unlikely.aws_lc_*_OPENSSL_zalloc
+    .text.aws_lc_*_RAND_bytes .text.hot.aws_lc_*_RAND_bytes .text.unlikely.aws_lc_*_RAND_bytes
+    .text.aws_lc_*_RAND_bytes_with_user_prediction_resistance .text.hot.aws_lc_*_RAND_bytes_with_user_prediction_resistance .text.unlikely.aws_lc_*_RAND_bytes_with_user_prediction_resistance
+    .text.aws_lc_*_SHA256 .text.hot.aws_lc_*_SHA256 .text.unlikely.aws_lc_*_SHA256
+    .text.aws_lc_*_SHA256_Final .text.hot.aws_lc_*_SHA256_Final .text.unlikely.aws_lc_*_SHA256_Final
+    .text.aws_lc_*_SHA256_Init .text.hot.aws_lc_*_SHA256_Init .text.unlikely.aws_lc_*_SHA256_Init
+    .text.aws_lc_*_SHA256_Update .text.hot.aws_lc_*_SHA256_Update .text.unlikely.aws_lc_*_SHA256_Update
+    .text.aws_lc_*_SHA384_Final .text.hot.aws_lc_*_SHA384_Final .text.unlikely.aws_lc_*_SHA384_Final
+    .text.aws_lc_*_SHA384_Init .text.hot.aws_lc_*_SHA384_Init .text.unlikely.aws_lc_*_SHA384_Init
+    .text.aws_lc_*_SHA384_Update .text.hot.aws_lc_*_SHA384_Update .text.unlikely.aws_lc_*_SHA384_Update
+    .text.aws_lc_*_SHA3_256 .text.hot.aws_lc_*_SHA3_256 .text.unlikely.aws_lc_*_SHA3_256
+    .text.aws_lc_*_SHA3_512 .text.hot.aws_lc_*_SHA3_512 .text.unlikely.aws_lc_*_SHA3_512
+    .text.aws_lc_*_SHA3_Final .text.hot.aws_lc_*_SHA3_Final .text.unlikely.aws_lc_*_SHA3_Final
+    .text.aws_lc_*_SHA3_Init .text.hot.aws_lc_*_SHA3_Init .text.unlikely.aws_lc_*_SHA3_Init
+    .text.aws_lc_*_SHA3_Update .text.hot.aws_lc_*_SHA3_Update .text.unlikely.aws_lc_*_SHA3_Update
+    .text.aws_lc_*_SHA512_Final .text.hot.aws_lc_*_SHA512_Final .text.unlikely.aws_lc_*_SHA512_Final
+    .text.aws_lc_*_SHA512_Init .text.hot.aws_lc_*_SHA512_Init .text.unlikely.aws_lc_*_SHA512_Init
+    .text.aws_lc_*_SHA512_Update .text.hot.aws_lc_*_SHA512_Update .text.unlikely.aws_lc_*_SHA512_Update
+    .text.aws_lc_*_SHAKE128_Absorb_once_x4 .text.hot.aws_lc_*_SHAKE128_Absorb_once_x4 .text.unlikely.aws_lc_*_SHAKE128_Absorb_once_x4
+    .text.aws_lc_*_SHAKE128_Squeezeblocks_x4 .text.hot.aws_lc_*_SHAKE128_Squeezeblocks_x4 .text.unlikely.aws_lc_*_SHAKE128_Squeezeblocks_x4
+    .text.aws_lc_*_SHAKE256 .text.hot.aws_lc_*_SHAKE256 .text.unlikely.aws_lc_*_SHAKE256
+    .text.aws_lc_*_SHAKE256_Absorb_once_x4 .text.hot.aws_lc_*_SHAKE256_Absorb_once_x4 .text.unlikely.aws_lc_*_SHAKE256_Absorb_once_x4
+    .text.aws_lc_*_SHAKE256_Squeezeblocks_x4 .text.hot.aws_lc_*_SHAKE256_Squeezeblocks_x4 .text.unlikely.aws_lc_*_SHAKE256_Squeezeblocks_x4
+    .text.aws_lc_*_SHAKE256_x4 .text.hot.aws_lc_*_SHAKE256_x4 .text.unlikely.aws_lc_*_SHAKE256_x4
+    .text.aws_lc_*_SHAKE_Absorb .text.hot.aws_lc_*_SHAKE_Absorb .text.unlikely.aws_lc_*_SHAKE_Absorb
+    .text.aws_lc_*_SHAKE_Final .text.hot.aws_lc_*_SHAKE_Final .text.unlikely.aws_lc_*_SHAKE_Final
+    .text.aws_lc_*_SHAKE_Init .text.hot.aws_lc_*_SHAKE_Init .text.unlikely.aws_lc_*_SHAKE_Init
+    .text.aws_lc_*_SHAKE_Init_x4 .text.hot.aws_lc_*_SHAKE_Init_x4 .text.unlikely.aws_lc_*_SHAKE_Init_x4
+    .text.aws_lc_*_SHAKE_Squeeze .text.hot.aws_lc_*_SHAKE_Squeeze .text.unlikely.aws_lc_*_SHAKE_Squeeze
+    .text.aws_lc_*_X25519 .text.hot.aws_lc_*_X25519 .text.unlikely.aws_lc_*_X25519
+    .text.aws_lc_*_X25519_keypair .text.hot.aws_lc_*_X25519_keypair .text.unlikely.aws_lc_*_X25519_keypair
+    .text.aws_lc_*_X25519_public_from_private .text.hot.aws_lc_*_X25519_public_from_private .text.unlikely.aws_lc_*_X25519_public_from_private
+    .text.aws_lc_*_aes_ctr_set_key .text.hot.aws_lc_*_aes_ctr_set_key .text.unlikely.aws_lc_*_aes_ctr_set_key
+    .text.aws_lc_*_aes_hw_set_encrypt_key .text.hot.aws_lc_*_aes_hw_set_encrypt_key .text.unlikely.aws_lc_*_aes_hw_set_encrypt_key
+    .text.aws_lc_*_beeu_mod_inverse_vartime .text.hot.aws_lc_*_beeu_mod_inverse_vartime .text.unlikely.aws_lc_*_beeu_mod_inverse_vartime
+    .text.aws_lc_*_bignum_add_p384 .text.hot.aws_lc_*_bignum_add_p384 .text.unlikely.aws_lc_*_bignum_add_p384
+    .text.aws_lc_*_bignum_deamont_p384_alt .text.hot.aws_lc_*_bignum_deamont_p384_alt .text.unlikely.aws_lc_*_bignum_deamont_p384_alt
+    .text.aws_lc_*_bignum_montinv_p256 .text.hot.aws_lc_*_bignum_montinv_p256 .text.unlikely.aws_lc_*_bignum_montinv_p256
+    .text.aws_lc_*_bignum_montinv_p384 .text.hot.aws_lc_*_bignum_montinv_p384 .text.unlikely.aws_lc_*_bignum_montinv_p384
+    .text.aws_lc_*_bignum_montmul_p384_alt .text.hot.aws_lc_*_bignum_montmul_p384_alt .text.unlikely.aws_lc_*_bignum_montmul_p384_alt
+    .text.aws_lc_*_bignum_montsqr_p384_alt .text.hot.aws_lc_*_bignum_montsqr_p384_alt .text.unlikely.aws_lc_*_bignum_montsqr_p384_alt
+    .text.aws_lc_*_bignum_neg_p384 .text.hot.aws_lc_*_bignum_neg_p384 .text.unlikely.aws_lc_*_bignum_neg_p384
+    .text.aws_lc_*_bignum_nonzero_6 .text.hot.aws_lc_*_bignum_nonzero_6 .text.unlikely.aws_lc_*_bignum_nonzero_6
+    .text.aws_lc_*_bignum_sub_p384 .text.hot.aws_lc_*_bignum_sub_p384 .text.unlikely.aws_lc_*_bignum_sub_p384
+    .text.aws_lc_*_bignum_tolebytes_6 .text.hot.aws_lc_*_bignum_tolebytes_6 .text.unlikely.aws_lc_*_bignum_tolebytes_6
+    .text.aws_lc_*_bn_add_words .text.hot.aws_lc_*_bn_add_words .text.unlikely.aws_lc_*_bn_add_words
+    .text.aws_lc_*_bn_big_endian_to_words .text.hot.aws_lc_*_bn_big_endian_to_words .text.unlikely.aws_lc_*_bn_big_endian_to_words
+    .text.aws_lc_*_bn_copy_words .text.hot.aws_lc_*_bn_copy_words .text.unlikely.aws_lc_*_bn_copy_words
+    .text.aws_lc_*_bn_fits_in_words .text.hot.aws_lc_*_bn_fits_in_words .text.unlikely.aws_lc_*_bn_fits_in_words
+    .text.aws_lc_*_bn_from_montgomery_small .text.hot.aws_lc_*_bn_from_montgomery_small .text.unlikely.aws_lc_*_bn_from_montgomery_small
+    .text.aws_lc_*_bn_in_range_words .text.hot.aws_lc_*_bn_in_range_words .text.unlikely.aws_lc_*_bn_in_range_words
+    .text.aws_lc_*_bn_less_than_words .text.hot.aws_lc_*_bn_less_than_words .text.unlikely.aws_lc_*_bn_less_than_words
+    .text.aws_lc_*_bn_minimal_width .text.hot.aws_lc_*_bn_minimal_width .text.unlikely.aws_lc_*_bn_minimal_width
+    .text.aws_lc_*_bn_mod_add_words .text.hot.aws_lc_*_bn_mod_add_words .text.unlikely.aws_lc_*_bn_mod_add_words
+    .text.aws_lc_*_bn_mod_mul_montgomery_small .text.hot.aws_lc_*_bn_mod_mul_montgomery_small .text.unlikely.aws_lc_*_bn_mod_mul_montgomery_small
+    .text.aws_lc_*_bn_mod_sub_words .text.hot.aws_lc_*_bn_mod_sub_words .text.unlikely.aws_lc_*_bn_mod_sub_words
+    .text.aws_lc_*_bn_mul_add_words .text.hot.aws_lc_*_bn_mul_add_words .text.unlikely.aws_lc_*_bn_mul_add_words
+    .text.aws_lc_*_bn_mul_mont .text.hot.aws_lc_*_bn_mul_mont .text.unlikely.aws_lc_*_bn_mul_mont
+    .text.aws_lc_*_bn_mul_mont_nohw .text.hot.aws_lc_*_bn_mul_mont_nohw .text.unlikely.aws_lc_*_bn_mul_mont_nohw
+    .text.aws_lc_*_bn_rand_range_words .text.hot.aws_lc_*_bn_rand_range_words .text.unlikely.aws_lc_*_bn_rand_range_words
+    .text.aws_lc_*_bn_reduce_once .text.hot.aws_lc_*_bn_reduce_once .text.unlikely.aws_lc_*_bn_reduce_once
+    .text.aws_lc_*_bn_reduce_once_in_place .text.hot.aws_lc_*_bn_reduce_once_in_place .text.unlikely.aws_lc_*_bn_reduce_once_in_place
+    .text.aws_lc_*_bn_select_words .text.hot.aws_lc_*_bn_select_words .text.unlikely.aws_lc_*_bn_select_words
+    .text.aws_lc_*_bn_set_static_words .text.hot.aws_lc_*_bn_set_static_words .text.unlikely.aws_lc_*_bn_set_static_words
+    .text.aws_lc_*_bn_set_words .text.hot.aws_lc_*_bn_set_words .text.unlikely.aws_lc_*_bn_set_words
+    .text.aws_lc_*_bn_sub_words .text.hot.aws_lc_*_bn_sub_words .text.unlikely.aws_lc_*_bn_sub_words
+    .text.aws_lc_*_bn_to_montgomery_small .text.hot.aws_lc_*_bn_to_montgomery_small .text.unlikely.aws_lc_*_bn_to_montgomery_small
+    .text.aws_lc_*_bn_wexpand .text.hot.aws_lc_*_bn_wexpand .text.unlikely.aws_lc_*_bn_wexpand
+    .text.aws_lc_*_bn_words_to_big_endian .text.hot.aws_lc_*_bn_words_to_big_endian .text.unlikely.aws_lc_*_bn_words_to_big_endian
+    .text.aws_lc_*_cbs_get_any_asn1_element .text.hot.aws_lc_*_cbs_get_any_asn1_element .text.unlikely.aws_lc_*_cbs_get_any_asn1_element
+    .text.aws_lc_*_crypto_gcm_clmul_enabled .text.hot.aws_lc_*_crypto_gcm_clmul_enabled .text.unlikely.aws_lc_*_crypto_gcm_clmul_enabled
+    .text.aws_lc_*_curve25519_x25519_byte_alt .text.hot.aws_lc_*_curve25519_x25519_byte_alt .text.unlikely.aws_lc_*_curve25519_x25519_byte_alt
+    .text.aws_lc_*_curve25519_x25519base_byte_alt .text.hot.aws_lc_*_curve25519_x25519base_byte_alt .text.unlikely.aws_lc_*_curve25519_x25519base_byte_alt
+    .text.aws_lc_*_ec_GFp_mont_felem_from_bytes .text.hot.aws_lc_*_ec_GFp_mont_felem_from_bytes .text.unlikely.aws_lc_*_ec_GFp_mont_felem_from_bytes
+    .text.aws_lc_*_ec_GFp_mont_felem_mul .text.hot.aws_lc_*_ec_GFp_mont_felem_mul .text.unlikely.aws_lc_*_ec_GFp_mont_felem_mul
+    .text.aws_lc_*_ec_GFp_mont_felem_sqr .text.hot.aws_lc_*_ec_GFp_mont_felem_sqr .text.unlikely.aws_lc_*_ec_GFp_mont_felem_sqr
+    .text.aws_lc_*_ec_GFp_mont_felem_to_bytes .text.hot.aws_lc_*_ec_GFp_mont_felem_to_bytes .text.unlikely.aws_lc_*_ec_GFp_mont_felem_to_bytes
+    .text.aws_lc_*_ec_GFp_simple_felem_from_bytes .text.hot.aws_lc_*_ec_GFp_simple_felem_from_bytes .text.unlikely.aws_lc_*_ec_GFp_simple_felem_from_bytes
+    .text.aws_lc_*_ec_GFp_simple_felem_to_bytes .text.hot.aws_lc_*_ec_GFp_simple_felem_to_bytes .text.unlikely.aws_lc_*_ec_GFp_simple_felem_to_bytes
+    .text.aws_lc_*_ec_GFp_simple_is_at_infinity .text.hot.aws_lc_*_ec_GFp_simple_is_at_infinity .text.unlikely.aws_lc_*_ec_GFp_simple_is_at_infinity
+    .text.aws_lc_*_ec_GFp_simple_is_on_curve .text.hot.aws_lc_*_ec_GFp_simple_is_on_curve .text.unlikely.aws_lc_*_ec_GFp_simple_is_on_curve
+    .text.aws_lc_*_ec_GFp_simple_point_copy .text.hot.aws_lc_*_ec_GFp_simple_point_copy .text.unlikely.aws_lc_*_ec_GFp_simple_point_copy
+    .text.aws_lc_*_ec_GFp_simple_point_init .text.hot.aws_lc_*_ec_GFp_simple_point_init .text.unlikely.aws_lc_*_ec_GFp_simple_point_init
+    .text.aws_lc_*_ec_GFp_simple_points_equal .text.hot.aws_lc_*_ec_GFp_simple_points_equal .text.unlikely.aws_lc_*_ec_GFp_simple_points_equal
+    .text.aws_lc_*_ec_affine_to_jacobian .text.hot.aws_lc_*_ec_affine_to_jacobian .text.unlikely.aws_lc_*_ec_affine_to_jacobian
+    .text.aws_lc_*_ec_bignum_to_scalar .text.hot.aws_lc_*_ec_bignum_to_scalar .text.unlikely.aws_lc_*_ec_bignum_to_scalar
+    .text.aws_lc_*_ec_cmp_x_coordinate .text.hot.aws_lc_*_ec_cmp_x_coordinate .text.unlikely.aws_lc_*_ec_cmp_x_coordinate
+    .text.aws_lc_*_ec_felem_add .text.hot.aws_lc_*_ec_felem_add .text.unlikely.aws_lc_*_ec_felem_add
+    .text.aws_lc_*_ec_felem_equal .text.hot.aws_lc_*_ec_felem_equal .text.unlikely.aws_lc_*_ec_felem_equal
+    .text.aws_lc_*_ec_felem_from_bytes .text.hot.aws_lc_*_ec_felem_from_bytes .text.unlikely.aws_lc_*_ec_felem_from_bytes
+    .text.aws_lc_*_ec_felem_neg .text.hot.aws_lc_*_ec_felem_neg .text.unlikely.aws_lc_*_ec_felem_neg
+    .text.aws_lc_*_ec_felem_non_zero_mask .text.hot.aws_lc_*_ec_felem_non_zero_mask .text.unlikely.aws_lc_*_ec_felem_non_zero_mask
+    .text.aws_lc_*_ec_felem_one .text.hot.aws_lc_*_ec_felem_one .text.unlikely.aws_lc_*_ec_felem_one
+    .text.aws_lc_*_ec_felem_sub .text.hot.aws_lc_*_ec_felem_sub .text.unlikely.aws_lc_*_ec_felem_sub
+    .text.aws_lc_*_ec_felem_to_bytes .text.hot.aws_lc_*_ec_felem_to_bytes .text.unlikely.aws_lc_*_ec_felem_to_bytes
+    .text.aws_lc_*_ec_get_x_coordinate_as_bytes .text.hot.aws_lc_*_ec_get_x_coordinate_as_bytes .text.unlikely.aws_lc_*_ec_get_x_coordinate_as_bytes
+    .text.aws_lc_*_ec_get_x_coordinate_as_scalar .text.hot.aws_lc_*_ec_get_x_coordinate_as_scalar .text.unlikely.aws_lc_*_ec_get_x_coordinate_as_scalar
+    .text.aws_lc_*_ec_jacobian_to_affine .text.hot.aws_lc_*_ec_jacobian_to_affine .text.unlikely.aws_lc_*_ec_jacobian_to_affine
+    .text.aws_lc_*_ec_nistp_coordinates_to_point .text.hot.aws_lc_*_ec_nistp_coordinates_to_point .text.unlikely.aws_lc_*_ec_nistp_coordinates_to_point
+    .text.aws_lc_*_ec_nistp_point_add .text.hot.aws_lc_*_ec_nistp_point_add .text.unlikely.aws_lc_*_ec_nistp_point_add
+    .text.aws_lc_*_ec_nistp_point_to_coordinates .text.hot.aws_lc_*_ec_nistp_point_to_coordinates .text.unlikely.aws_lc_*_ec_nistp_point_to_coordinates
+    .text.aws_lc_*_ec_nistp_scalar_mul_base .text.hot.aws_lc_*_ec_nistp_scalar_mul_base .text.unlikely.aws_lc_*_ec_nistp_scalar_mul_base
+    .text.aws_lc_*_ec_point_byte_len .text.hot.aws_lc_*_ec_point_byte_len .text.unlikely.aws_lc_*_ec_point_byte_len
+    .text.aws_lc_*_ec_point_from_uncompressed .text.hot.aws_lc_*_ec_point_from_uncompressed .text.unlikely.aws_lc_*_ec_point_from_uncompressed
+    .text.aws_lc_*_ec_point_mul_scalar_base .text.hot.aws_lc_*_ec_point_mul_scalar_base .text.unlikely.aws_lc_*_ec_point_mul_scalar_base
+    .text.aws_lc_*_ec_point_mul_scalar_public .text.hot.aws_lc_*_ec_point_mul_scalar_public .text.unlikely.aws_lc_*_ec_point_mul_scalar_public
+    .text.aws_lc_*_ec_point_set_affine_coordinates .text.hot.aws_lc_*_ec_point_set_affine_coordinates .text.unlikely.aws_lc_*_ec_point_set_affine_coordinates
+    .text.aws_lc_*_ec_point_to_bytes .text.hot.aws_lc_*_ec_point_to_bytes .text.unlikely.aws_lc_*_ec_point_to_bytes
+    .text.aws_lc_*_ec_random_nonzero_scalar .text.hot.aws_lc_*_ec_random_nonzero_scalar .text.unlikely.aws_lc_*_ec_random_nonzero_scalar
+    .text.aws_lc_*_ec_scalar_add .text.hot.aws_lc_*_ec_scalar_add .text.unlikely.aws_lc_*_ec_scalar_add
+    .text.aws_lc_*_ec_scalar_from_montgomery .text.hot.aws_lc_*_ec_scalar_from_montgomery .text.unlikely.aws_lc_*_ec_scalar_from_montgomery
+    .text.aws_lc_*_ec_scalar_inv0_montgomery .text.hot.aws_lc_*_ec_scalar_inv0_montgomery .text.unlikely.aws_lc_*_ec_scalar_inv0_montgomery
+    .text.aws_lc_*_ec_scalar_is_zero .text.hot.aws_lc_*_ec_scalar_is_zero .text.unlikely.aws_lc_*_ec_scalar_is_zero
+    .text.aws_lc_*_ec_scalar_mul_montgomery .text.hot.aws_lc_*_ec_scalar_mul_montgomery .text.unlikely.aws_lc_*_ec_scalar_mul_montgomery
+    .text.aws_lc_*_ec_scalar_to_montgomery .text.hot.aws_lc_*_ec_scalar_to_montgomery .text.unlikely.aws_lc_*_ec_scalar_to_montgomery
+    .text.aws_lc_*_ec_scalar_to_montgomery_inv_vartime .text.hot.aws_lc_*_ec_scalar_to_montgomery_inv_vartime .text.unlikely.aws_lc_*_ec_scalar_to_montgomery_inv_vartime
+    .text.aws_lc_*_ecdsa_do_verify_no_self_test .text.hot.aws_lc_*_ecdsa_do_verify_no_self_test .text.unlikely.aws_lc_*_ecdsa_do_verify_no_self_test
+    .text.aws_lc_*_ecp_nistz256_avx2_select_w7 .text.hot.aws_lc_*_ecp_nistz256_avx2_select_w7 .text.unlikely.aws_lc_*_ecp_nistz256_avx2_select_w7
+    .text.aws_lc_*_ecp_nistz256_mul_mont .text.hot.aws_lc_*_ecp_nistz256_mul_mont .text.unlikely.aws_lc_*_ecp_nistz256_mul_mont
+    .text.aws_lc_*_ecp_nistz256_neg .text.hot.aws_lc_*_ecp_nistz256_neg .text.unlikely.aws_lc_*_ecp_nistz256_neg
+    .text.aws_lc_*_ecp_nistz256_ord_mul_mont .text.hot.aws_lc_*_ecp_nistz256_ord_mul_mont .text.unlikely.aws_lc_*_ecp_nistz256_ord_mul_mont
+    .text.aws_lc_*_ecp_nistz256_ord_sqr_mont .text.hot.aws_lc_*_ecp_nistz256_ord_sqr_mont .text.unlikely.aws_lc_*_ecp_nistz256_ord_sqr_mont
+    .text.aws_lc_*_ecp_nistz256_point_add .text.hot.aws_lc_*_ecp_nistz256_point_add .text.unlikely.aws_lc_*_ecp_nistz256_point_add
+    .text.aws_lc_*_ecp_nistz256_point_add_affine .text.hot.aws_lc_*_ecp_nistz256_point_add_affine .text.unlikely.aws_lc_*_ecp_nistz256_point_add_affine
+    .text.aws_lc_*_ecp_nistz256_point_double .text.hot.aws_lc_*_ecp_nistz256_point_double .text.unlikely.aws_lc_*_ecp_nistz256_point_double
+    .text.aws_lc_*_ecp_nistz256_select_w5 .text.hot.aws_lc_*_ecp_nistz256_select_w5 .text.unlikely.aws_lc_*_ecp_nistz256_select_w5
+    .text.aws_lc_*_ecp_nistz256_select_w7 .text.hot.aws_lc_*_ecp_nistz256_select_w7 .text.unlikely.aws_lc_*_ecp_nistz256_select_w7
+    .text.aws_lc_*_ecp_nistz256_sqr_mont .text.hot.aws_lc_*_ecp_nistz256_sqr_mont .text.unlikely.aws_lc_*_ecp_nistz256_sqr_mont
+    .text.aws_lc_*_evp_pkey_set0 .text.hot.aws_lc_*_evp_pkey_set0 .text.unlikely.aws_lc_*_evp_pkey_set0
+    .text.aws_lc_*_gcm_init_avx .text.hot.aws_lc_*_gcm_init_avx .text.unlikely.aws_lc_*_gcm_init_avx
+    .text.aws_lc_*_get_entropy_source .text.hot.aws_lc_*_get_entropy_source .text.unlikely.aws_lc_*_get_entropy_source
+    .text.aws_lc_*_is_fips_build .text.hot.aws_lc_*_is_fips_build .text.unlikely.aws_lc_*_is_fips_build
+    .text.aws_lc_*_ml_kem_768_decapsulate .text.hot.aws_lc_*_ml_kem_768_decapsulate .text.unlikely.aws_lc_*_ml_kem_768_decapsulate
+    .text.aws_lc_*_ml_kem_768_decapsulate_no_self_test .text.hot.aws_lc_*_ml_kem_768_decapsulate_no_self_test .text.unlikely.aws_lc_*_ml_kem_768_decapsulate_no_self_test
+    .text.aws_lc_*_ml_kem_768_encapsulate .text.hot.aws_lc_*_ml_kem_768_encapsulate .text.unlikely.aws_lc_*_ml_kem_768_encapsulate
+    .text.aws_lc_*_ml_kem_768_keypair_deterministic .text.hot.aws_lc_*_ml_kem_768_keypair_deterministic .text.unlikely.aws_lc_*_ml_kem_768_keypair_deterministic
+    .text.aws_lc_*_ml_kem_768_keypair_deterministic_no_self_test .text.hot.aws_lc_*_ml_kem_768_keypair_deterministic_no_self_test .text.unlikely.aws_lc_*_ml_kem_768_keypair_deterministic_no_self_test
+    .text.aws_lc_*_ml_kem_common_decapsulate .text.hot.aws_lc_*_ml_kem_common_decapsulate .text.unlikely.aws_lc_*_ml_kem_common_decapsulate
+    .text.aws_lc_*_ml_kem_common_encapsulate .text.hot.aws_lc_*_ml_kem_common_encapsulate .text.unlikely.aws_lc_*_ml_kem_common_encapsulate
+    .text.aws_lc_*_mlkem_invntt_avx2_asm .text.hot.aws_lc_*_mlkem_invntt_avx2_asm .text.unlikely.aws_lc_*_mlkem_invntt_avx2_asm
+    .text.aws_lc_*_mlkem_ntt_avx2_asm .text.hot.aws_lc_*_mlkem_ntt_avx2_asm .text.unlikely.aws_lc_*_mlkem_ntt_avx2_asm
+    .text.aws_lc_*_mlkem_nttfrombytes_avx2_asm .text.hot.aws_lc_*_mlkem_nttfrombytes_avx2_asm .text.unlikely.aws_lc_*_mlkem_nttfrombytes_avx2_asm
+    .text.aws_lc_*_mlkem_ntttobytes_avx2_asm .text.hot.aws_lc_*_mlkem_ntttobytes_avx2_asm .text.unlikely.aws_lc_*_mlkem_ntttobytes_avx2_asm
+    .text.aws_lc_*_mlkem_nttunpack_avx2_asm .text.hot.aws_lc_*_mlkem_nttunpack_avx2_asm .text.unlikely.aws_lc_*_mlkem_nttunpack_avx2_asm
+    .text.aws_lc_*_mlkem_poly_compress_d10_avx2_asm .text.hot.aws_lc_*_mlkem_poly_compress_d10_avx2_asm .text.unlikely.aws_lc_*_mlkem_poly_compress_d10_avx2_asm
+    .text.aws_lc_*_mlkem_poly_compress_d4_avx2_asm .text.hot.aws_lc_*_mlkem_poly_compress_d4_avx2_asm .text.unlikely.aws_lc_*_mlkem_poly_compress_d4_avx2_asm
+    .text.aws_lc_*_mlkem_poly_decompress_d10_avx2_asm .text.hot.aws_lc_*_mlkem_poly_decompress_d10_avx2_asm .text.unlikely.aws_lc_*_mlkem_poly_decompress_d10_avx2_asm
+    .text.aws_lc_*_mlkem_poly_decompress_d4_avx2_asm .text.hot.aws_lc_*_mlkem_poly_decompress_d4_avx2_asm .text.unlikely.aws_lc_*_mlkem_poly_decompress_d4_avx2_asm
+    .text.aws_lc_*_mlkem_poly_mulcache_compute_avx2_asm .text.hot.aws_lc_*_mlkem_poly_mulcache_compute_avx2_asm .text.unlikely.aws_lc_*_mlkem_poly_mulcache_compute_avx2_asm
+    .text.aws_lc_*_mlkem_polyvec_basemul_acc_montgomery_cached_k3_avx2_asm .text.hot.aws_lc_*_mlkem_polyvec_basemul_acc_montgomery_cached_k3_avx2_asm .text.unlikely.aws_lc_*_mlkem_polyvec_basemul_acc_montgomery_cached_k3_avx2_asm
+    .text.aws_lc_*_mlkem_reduce_avx2_asm .text.hot.aws_lc_*_mlkem_reduce_avx2_asm .text.unlikely.aws_lc_*_mlkem_reduce_avx2_asm
+    .text.aws_lc_*_mlkem_rej_uniform_avx2_asm .text.hot.aws_lc_*_mlkem_rej_uniform_avx2_asm .text.unlikely.aws_lc_*_mlkem_rej_uniform_avx2_asm
+    .text.aws_lc_*_mlkem_tomont_avx2_asm .text.hot.aws_lc_*_mlkem_tomont_avx2_asm .text.unlikely.aws_lc_*_mlkem_tomont_avx2_asm
+    .text.aws_lc_*_p384_methods .text.hot.aws_lc_*_p384_methods .text.unlikely.aws_lc_*_p384_methods
+    .text.aws_lc_*_p384_methods_init .text.hot.aws_lc_*_p384_methods_init .text.unlikely.aws_lc_*_p384_methods_init
+    .text.aws_lc_*_p384_montjdouble_alt .text.hot.aws_lc_*_p384_montjdouble_alt .text.unlikely.aws_lc_*_p384_montjdouble_alt
+    .text.aws_lc_*_rdrand_multiple8 .text.hot.aws_lc_*_rdrand_multiple8 .text.unlikely.aws_lc_*_rdrand_multiple8
+    .text.aws_lc_*_sha256_block_data_order_avx .text.hot.aws_lc_*_sha256_block_data_order_avx .text.unlikely.aws_lc_*_sha256_block_data_order_avx
+    .text.aws_lc_*_sha3_keccak4_f1600_alt .text.hot.aws_lc_*_sha3_keccak4_f1600_alt .text.unlikely.aws_lc_*_sha3_keccak4_f1600_alt
+    .text.aws_lc_*_sha3_keccak_f1600 .text.hot.aws_lc_*_sha3_keccak_f1600 .text.unlikely.aws_lc_*_sha3_keccak_f1600
+    .text.aws_lc_*_sha512_block_data_order_avx .text.hot.aws_lc_*_sha512_block_data_order_avx .text.unlikely.aws_lc_*_sha512_block_data_order_avx
+    .text.aws_lc_*_used_for_hmac .text.hot.aws_lc_*_used_for_hmac .text.unlikely.aws_lc_*_used_for_hmac
+    .text.aws_lc_*_vm_ube_fallback_get_seed .text.hot.aws_lc_*_vm_ube_fallback_get_seed .text.unlikely.aws_lc_*_vm_ube_fallback_get_seed
+    .text.aws_lc_*_x25519_public_from_private_s2n_bignum .text.hot.aws_lc_*_x25519_public_from_private_s2n_bignum .text.unlikely.aws_lc_*_x25519_public_from_private_s2n_bignum
+    .text.aws_lc_*_x25519_scalar_mult_generic_s2n_bignum .text.hot.aws_lc_*_x25519_scalar_mult_generic_s2n_bignum .text.unlikely.aws_lc_*_x25519_scalar_mult_generic_s2n_bignum
+    .text.balance .text.hot.balance .text.unlikely.balance
+    .text.balance_nonroot .text.hot.balance_nonroot .text.unlikely.balance_nonroot
+    .text.bignum_montmul_p384_selector .text.hot.bignum_montmul_p384_selector .text.unlikely.bignum_montmul_p384_selector
+    .text.bignum_montsqr_p384_selector .text.hot.bignum_montsqr_p384_selector .text.unlikely.bignum_montsqr_p384_selector
+    .text.bn_cmp_words_consttime .text.hot.bn_cmp_words_consttime .text.unlikely.bn_cmp_words_consttime
+    .text.bn_from_montgomery_in_place .text.hot.bn_from_montgomery_in_place .text.unlikely.bn_from_montgomery_in_place
+    .text.bn_range_to_mask .text.hot.bn_range_to_mask .text.unlikely.bn_range_to_mask
+    .text.btreeBeginTrans .text.hot.btreeBeginTrans .text.unlikely.btreeBeginTrans
+    .text.btreeComputeFreeSpace .text.hot.btreeComputeFreeSpace .text.unlikely.btreeComputeFreeSpace
+    .text.btreeEndTransaction .text.hot.btreeEndTransaction .text.unlikely.btreeEndTransaction
+    .text.btreeEnterAll .text.hot.btreeEnterAll .text.unlikely.btreeEnterAll
+    .text.btreeGetUnusedPage .text.hot.btreeGetUnusedPage .text.unlikely.btreeGetUnusedPage
+    .text.btreeInitPage .text.hot.btreeInitPage .text.unlikely.btreeInitPage
+    .text.btreeLast .text.hot.btreeLast .text.unlikely.btreeLast
+    .text.btreeNext.constprop.0 .text.hot.btreeNext.constprop.0 .text.unlikely.btreeNext.constprop.0
+    .text.btreeParseCellPtr .text.hot.btreeParseCellPtr .text.unlikely.btreeParseCellPtr
+    .text.btreeReleaseAllCursorPages.part.0 .text.hot.btreeReleaseAllCursorPages.part.0 .text.unlikely.btreeReleaseAllCursorPages.part.0
+    .text.callFinaliser .text.hot.callFinaliser .text.unlikely.callFinaliser
+    .text.cbb_buffer_reserve .text.hot.cbb_buffer_reserve .text.unlikely.cbb_buffer_reserve
+    .text.cellSizePtrTableLeaf .text.hot.cellSizePtrTableLeaf .text.unlikely.cellSizePtrTableLeaf
+    .text.chacha_block .text.hot.chacha_block .text.unlikely.chacha_block
+    .text.checkConstraintExprNode .text.hot.checkConstraintExprNode .text.unlikely.checkConstraintExprNode
+    .text.clearSelect .text.hot.clearSelect .text.unlikely.clearSelect
+    .text.codeAllEqualityTerms .text.hot.codeAllEqualityTerms .text.unlikely.codeAllEqualityTerms
+    .text.codeApplyAffinity.isra.0 .text.hot.codeApplyAffinity.isra.0 .text.unlikely.codeApplyAffinity.isra.0
+    .text.codeCompare.part.0.isra.0 .text.hot.codeCompare.part.0.isra.0 .text.unlikely.codeCompare.part.0.isra.0
+    .text.codeEqualityTerm .text.hot.codeEqualityTerm .text.unlikely.codeEqualityTerm
+    .text.codeExprOrVector .text.hot.codeExprOrVector .text.unlikely.codeExprOrVector
+    .text.codeINTerm .text.hot.codeINTerm .text.unlikely.codeINTerm
+    .text.codeInteger .text.hot.codeInteger .text.unlikely.codeInteger
+    .text.codeReturningTrigger .text.hot.codeReturningTrigger .text.unlikely.codeReturningTrigger
+    .text.columnDefaultUncommonCase .text.hot.columnDefaultUncommonCase .text.unlikely.columnDefaultUncommonCase
+    .text.columnIsGoodIndexCandidate.isra.0 .text.hot.columnIsGoodIndexCandidate.isra.0 .text.unlikely.columnIsGoodIndexCandidate.isra.0
+    .text.columnTypeImpl .text.hot.columnTypeImpl .text.unlikely.columnTypeImpl
+    .text.computeCellSize .text.hot.computeCellSize .text.unlikely.computeCellSize
+    .text.computeIndexAffStr .text.hot.computeIndexAffStr .text.unlikely.computeIndexAffStr
+    .text.computeLimitRegisters .text.hot.computeLimitRegisters .text.unlikely.computeLimitRegisters
+    .text.constInsert .text.hot.constInsert .text.unlikely.constInsert
+    .text.copyNodeContent.part.0 .text.hot.copyNodeContent.part.0 .text.unlikely.copyNodeContent.part.0
+    .text.createCollation .text.hot.createCollation .text.unlikely.createCollation
+    .text.ctr_drbg_update.part.0 .text.hot.ctr_drbg_update.part.0 .text.unlikely.ctr_drbg_update.part.0
+    .text.dbMallocRawFinish .text.hot.dbMallocRawFinish .text.unlikely.dbMallocRawFinish
+    .text.dbReallocFinish .text.hot.dbReallocFinish .text.unlikely.dbReallocFinish
+    .text.defragmentPage .text.hot.defragmentPage .text.unlikely.defragmentPage
+    .text.deleteTable .text.hot.deleteTable .text.unlikely.deleteTable
+    .text.disableTerm .text.hot.disableTerm .text.unlikely.disableTerm
+    .text.do_library_init .text.hot.do_library_init .text.unlikely.do_library_init
+    .text.do_sysgenid_init .text.hot.do_sysgenid_init .text.unlikely.do_sysgenid_init
+    .text.dropCell.part.0 .text.hot.dropCell.part.0 .text.unlikely.dropCell.part.0
+    .text.dupedExprSize .text.hot.dupedExprSize .text.unlikely.dupedExprSize
+    .text.ec_GFp_nistp384_mont_felem_to_bytes .text.hot.ec_GFp_nistp384_mont_felem_to_bytes .text.unlikely.ec_GFp_nistp384_mont_felem_to_bytes
+    .text.ec_GFp_nistp384_point_get_affine_coordinates .text.hot.ec_GFp_nistp384_point_get_affine_coordinates .text.unlikely.ec_GFp_nistp384_point_get_affine_coordinates
+    .text.ec_GFp_nistp384_point_mul_base .text.hot.ec_GFp_nistp384_point_mul_base .text.unlikely.ec_GFp_nistp384_point_mul_base
+    .text.ec_GFp_simple_oct2point .text.hot.ec_GFp_simple_oct2point .text.unlikely.ec_GFp_simple_oct2point
+    .text.ec_bits .text.hot.ec_bits .text.unlikely.ec_bits
+    .text.ecdsa_sign_impl .text.hot.ecdsa_sign_impl .text.unlikely.ecdsa_sign_impl
+    .text.eckey_priv_decode .text.hot.eckey_priv_decode .text.unlikely.eckey_priv_decode
+    .text.eckey_priv_encode .text.hot.eckey_priv_encode .text.unlikely.eckey_priv_encode
+    .text.ecp_nistz256_avx2_select_w5 .text.hot.ecp_nistz256_avx2_select_w5 .text.unlikely.ecp_nistz256_avx2_select_w5
+    .text.ecp_nistz256_cmp_x_coordinate .text.hot.ecp_nistz256_cmp_x_coordinate .text.unlikely.ecp_nistz256_cmp_x_coordinate
+    .text.ecp_nistz256_get_affine .text.hot.ecp_nistz256_get_affine .text.unlikely.ecp_nistz256_get_affine
+    .text.ecp_nistz256_inv0_mod_ord .text.hot.ecp_nistz256_inv0_mod_ord .text.unlikely.ecp_nistz256_inv0_mod_ord
+    .text.ecp_nistz256_point_mul_base .text.hot.ecp_nistz256_point_mul_base .text.unlikely.ecp_nistz256_point_mul_base
+    .text.ecp_nistz256_points_mul_public .text.hot.ecp_nistz256_points_mul_public .text.unlikely.ecp_nistz256_points_mul_public
+    .text.ecp_nistz256_scalar_to_montgomery_inv_vartime .text.hot.ecp_nistz256_scalar_to_montgomery_inv_vartime .text.unlikely.ecp_nistz256_scalar_to_montgomery_inv_vartime
+    .text.enlargeAndAppend .text.hot.enlargeAndAppend .text.unlikely.enlargeAndAppend
+    .text.ensure_entropy_state_is_initd_once .text.hot.ensure_entropy_state_is_initd_once .text.unlikely.ensure_entropy_state_is_initd_once
+    .text.entropy_cpu_get_extra_entropy .text.hot.entropy_cpu_get_extra_entropy .text.unlikely.entropy_cpu_get_extra_entropy
+    .text.evp_pkey_ctx_new .text.hot.evp_pkey_ctx_new .text.unlikely.evp_pkey_ctx_new
+    .text.exprAnalyze .text.hot.exprAnalyze .text.unlikely.exprAnalyze
+    .text.exprCompareVariable .text.hot.exprCompareVariable .text.unlikely.exprCompareVariable
+    .text.exprDup .text.hot.exprDup .text.unlikely.exprDup
+    .text.exprDup.constprop.0 .text.hot.exprDup.constprop.0 .text.unlikely.exprDup.constprop.0
+    .text.exprINAffinity.isra.0 .text.hot.exprINAffinity.isra.0 .text.unlikely.exprINAffinity.isra.0
+    .text.exprIdxCover .text.hot.exprIdxCover .text.unlikely.exprIdxCover
+    .text.exprImpliesNotNull .text.hot.exprImpliesNotNull .text.unlikely.exprImpliesNotNull
+    .text.exprListDeleteNN .text.hot.exprListDeleteNN .text.unlikely.exprListDeleteNN
+    .text.exprNodeCanReturnSubtype .text.hot.exprNodeCanReturnSubtype .text.unlikely.exprNodeCanReturnSubtype
+    .text.exprNodeIsConstant .text.hot.exprNodeIsConstant .text.unlikely.exprNodeIsConstant
+    .text.exprSelectUsage .text.hot.exprSelectUsage .text.unlikely.exprSelectUsage
+    .text.fillInUnixFile .text.hot.fillInUnixFile .text.unlikely.fillInUnixFile
+    .text.fill_with_entropy.constprop.0 .text.hot.fill_with_entropy.constprop.0 .text.unlikely.fill_with_entropy.constprop.0
+    .text.findConstInWhere .text.hot.findConstInWhere .text.unlikely.findConstInWhere
+    .text.findElementWithHash .text.hot.findElementWithHash .text.unlikely.findElementWithHash
+    .text.findElementWithHash.constprop.0 .text.hot.findElementWithHash.constprop.0 .text.unlikely.findElementWithHash.constprop.0
+    .text.findReusableFd .text.hot.findReusableFd .text.unlikely.findReusableFd
+    .text.fixSelectCb .text.hot.fixSelectCb .text.unlikely.fixSelectCb
+    .text.frame_dummy .text.hot.frame_dummy .text.unlikely.frame_dummy
+    .text.freeP4 .text.hot.freeP4 .text.unlikely.freeP4
+    .text.freeSpace .text.hot.freeSpace .text.unlikely.freeSpace
+    .text.fts3Rehash .text.hot.fts3Rehash .text.unlikely.fts3Rehash
+    .text.fts3StrCompare .text.hot.fts3StrCompare .text.unlikely.fts3StrCompare
+    .text.fts3StrHash .text.hot.fts3StrHash .text.unlikely.fts3StrHash
+    .text.fts5CreateAux .text.hot.fts5CreateAux .text.unlikely.fts5CreateAux
+    .text.fts5CreateTokenizer .text.hot.fts5CreateTokenizer .text.unlikely.fts5CreateTokenizer
+    .text.fts5CreateTokenizer_v2 .text.hot.fts5CreateTokenizer_v2 .text.unlikely.fts5CreateTokenizer_v2
+    .text.getAndInitPage .text.hot.getAndInitPage .text.unlikely.getAndInitPage
+    .text.getCellInfo .text.hot.getCellInfo .text.unlikely.getCellInfo
+    .text.getPageError .text.hot.getPageError .text.unlikely.getPageError
+    .text.getPageNormal .text.hot.getPageNormal .text.unlikely.getPageNormal
+    .text.getSafetyLevel .text.hot.getSafetyLevel .text.unlikely.getSafetyLevel
+    .text.growOp3 .text.hot.growOp3 .text.unlikely.growOp3
+    .text.heightOfSelect .text.hot.heightOfSelect .text.unlikely.heightOfSelect
+    .text.init_fork_detect .text.hot.init_fork_detect .text.unlikely.init_fork_detect
+    .text.init_random_flavor_once .text.hot.init_random_flavor_once .text.unlikely.init_random_flavor_once
+    .text.insertCell .text.hot.insertCell .text.unlikely.insertCell
+    .text.int_ec_free .text.hot.int_ec_free .text.unlikely.int_ec_free
+    .text.kem_free .text.hot.kem_free .text.unlikely.kem_free
+    .text.kem_get_pub_raw .text.hot.kem_get_pub_raw .text.unlikely.kem_get_pub_raw
+    .text.kem_ml_kem_768_method_init .text.hot.kem_ml_kem_768_method_init .text.unlikely.kem_ml_kem_768_method_init
+    .text.keywordCode.constprop.0 .text.hot.keywordCode.constprop.0 .text.unlikely.keywordCode.constprop.0
+    .text.memjrnlClose .text.hot.memjrnlClose .text.unlikely.memjrnlClose
+    .text.memjrnlWrite .text.hot.memjrnlWrite .text.unlikely.memjrnlWrite
+    .text.mi_abandoned_page_try_reclaim .text.hot.mi_abandoned_page_try_reclaim .text.unlikely.mi_abandoned_page_try_reclaim
+    .text.mi_arena_alloc_claimed .text.hot.mi_arena_alloc_claimed .text.unlikely.mi_arena_alloc_claimed
+    .text.mi_arena_try_alloc_at .text.hot.mi_arena_try_alloc_at .text.unlikely.mi_arena_try_alloc_at
+    .text.mi_arena_try_alloc_visit .text.hot.mi_arena_try_alloc_visit .text.unlikely.mi_arena_try_alloc_visit
+    .text.mi_arenas_page_alloc_fresh .text.hot.mi_arenas_page_alloc_fresh .text.unlikely.mi_arenas_page_alloc_fresh
+    .text.mi_arenas_page_alloc_fresh_ex .text.hot.mi_arenas_page_alloc_fresh_ex .text.unlikely.mi_arenas_page_alloc_fresh_ex
+    .text.mi_arenas_page_alloc_from_slices .text.hot.mi_arenas_page_alloc_from_slices .text.unlikely.mi_arenas_page_alloc_from_slices
+    .text.mi_arenas_page_free_direct_ex .text.hot.mi_arenas_page_free_direct_ex .text.unlikely.mi_arenas_page_free_direct_ex
+    .text.mi_arenas_page_regular_alloc .text.hot.mi_arenas_page_regular_alloc .text.unlikely.mi_arenas_page_regular_alloc
+    .text.mi_arenas_page_singleton_alloc .text.hot.mi_arenas_page_singleton_alloc .text.unlikely.mi_arenas_page_singleton_alloc
+    .text.mi_arenas_try_find_free .text.hot.mi_arenas_try_find_free .text.unlikely.mi_arenas_try_find_free
+    .text.mi_bbitmap_setN .text.hot.mi_bbitmap_setN .text.unlikely.mi_bbitmap_setN
+    .text.mi_bbitmap_try_find_and_clear_generic .text.hot.mi_bbitmap_try_find_and_clear_generic .text.unlikely.mi_bbitmap_try_find_and_clear_generic
+    .text.mi_bchunk_setN .text.hot.mi_bchunk_setN .text.unlikely.mi_bchunk_setN
+    .text.mi_bchunk_try_find_and_clear8 .text.hot.mi_bchunk_try_find_and_clear8 .text.unlikely.mi_bchunk_try_find_and_clear8
+    .text.mi_bchunk_try_find_and_clearNX .text.hot.mi_bchunk_try_find_and_clearNX .text.unlikely.mi_bchunk_try_find_and_clearNX
+    .text.mi_bchunk_try_find_and_clear_1 .text.hot.mi_bchunk_try_find_and_clear_1 .text.unlikely.mi_bchunk_try_find_and_clear_1
+    .text.mi_bchunk_try_find_and_clear_8 .text.hot.mi_bchunk_try_find_and_clear_8 .text.unlikely.mi_bchunk_try_find_and_clear_8
+    .text.mi_bchunk_xsetNC .text.hot.mi_bchunk_xsetNC .text.unlikely.mi_bchunk_xsetNC
+    .text.mi_bchunks_unsafe_setN .text.hot.mi_bchunks_unsafe_setN .text.unlikely.mi_bchunks_unsafe_setN
+    .text.mi_bitmap_is_xsetN .text.hot.mi_bitmap_is_xsetN .text.unlikely.mi_bitmap_is_xsetN
+    .text.mi_bitmap_popcountN .text.hot.mi_bitmap_popcountN .text.unlikely.mi_bitmap_popcountN
+    .text.mi_bitmap_setN .text.hot.mi_bitmap_setN .text.unlikely.mi_bitmap_setN
+    .text.mi_free_batch_miss .text.hot.mi_free_batch_miss .text.unlikely.mi_free_batch_miss
+    .text.mi_free_block_mt_batch .text.hot.mi_free_block_mt_batch .text.unlikely.mi_free_block_mt_batch
+    .text.mi_free_block_mt_batch_init .text.hot.mi_free_block_mt_batch_init .text.unlikely.mi_free_block_mt_batch_init
+    .text.mi_free_block_mt_publish_n.constprop.0 .text.hot.mi_free_block_mt_publish_n.constprop.0 .text.unlikely.mi_free_block_mt_publish_n.constprop.0
+    .text.mi_free_try_collect_mt .text.hot.mi_free_try_collect_mt .text.unlikely.mi_free_try_collect_mt
+    .text.mi_heap_main_init_once .text.hot.mi_heap_main_init_once .text.unlikely.mi_heap_main_init_once
+    .text.mi_lock_acquire .text.hot.mi_lock_acquire .text.unlikely.mi_lock_acquire
+    .text.mi_lock_release .text.hot.mi_lock_release .text.unlikely.mi_lock_release
+    .text.mi_manage_os_memory_ex2 .text.hot.mi_manage_os_memory_ex2 .text.unlikely.mi_manage_os_memory_ex2
+    .text.mi_meta_alloc_ex .text.hot.mi_meta_alloc_ex .text.unlikely.mi_meta_alloc_ex
+    .text.mi_option_env_warn .text.hot.mi_option_env_warn .text.unlikely.mi_option_env_warn
+    .text.mi_option_getenv.constprop.0 .text.hot.mi_option_getenv.constprop.0 .text.unlikely.mi_option_getenv.constprop.0
+    .text.mi_option_state .text.hot.mi_option_state .text.unlikely.mi_option_state
+    .text.mi_options_init_from_environ .text.hot.mi_options_init_from_environ .text.unlikely.mi_options_init_from_environ
+    .text.mi_os_prim_alloc_at.constprop.0 .text.hot.mi_os_prim_alloc_at.constprop.0 .text.unlikely.mi_os_prim_alloc_at.constprop.0
+    .text.mi_out_num .text.hot.mi_out_num .text.unlikely.mi_out_num
+    .text.mi_page_free_direct .text.hot.mi_page_free_direct .text.unlikely.mi_page_free_direct
+    .text.mi_page_free_list_extend.constprop.0 .text.hot.mi_page_free_list_extend.constprop.0 .text.unlikely.mi_page_free_list_extend.constprop.0
+    .text.mi_page_map_alloc_submap_at .text.hot.mi_page_map_alloc_submap_at .text.unlikely.mi_page_map_alloc_submap_at
+    .text.mi_page_map_set_range_prim .text.hot.mi_page_map_set_range_prim .text.unlikely.mi_page_map_set_range_prim
+    .text.mi_page_queue_enqueue_from_ex .text.hot.mi_page_queue_enqueue_from_ex .text.unlikely.mi_page_queue_enqueue_from_ex
+    .text.mi_page_queue_find_free_ex .text.hot.mi_page_queue_find_free_ex .text.unlikely.mi_page_queue_find_free_ex
+    .text.mi_page_queue_push .text.hot.mi_page_queue_push .text.unlikely.mi_page_queue_push
+    .text.mi_page_queue_push_at_end .text.hot.mi_page_queue_push_at_end .text.unlikely.mi_page_queue_push_at_end
+    .text.mi_page_queue_remove .text.hot.mi_page_queue_remove .text.unlikely.mi_page_queue_remove
+    .text.mi_page_thread_collect_to_local.part.0 .text.hot.mi_page_thread_collect_to_local.part.0 .text.unlikely.mi_page_thread_collect_to_local.part.0
+    .text.mi_process_attach .text.hot.mi_process_attach .text.unlikely.mi_process_attach
+    .text.mi_process_init .text.hot.mi_process_init .text.unlikely.mi_process_init
+    .text.mi_reserve_os_memory_ex2 .text.hot.mi_reserve_os_memory_ex2 .text.unlikely.mi_reserve_os_memory_ex2
+    .text.mi_stat_adjust_mt.part.0 .text.hot.mi_stat_adjust_mt.part.0 .text.unlikely.mi_stat_adjust_mt.part.0
+    .text.mi_stat_count_add_mt.part.0.constprop.1 .text.hot.mi_stat_count_add_mt.part.0.constprop.1 .text.unlikely.mi_stat_count_add_mt.part.0.constprop.1
+    .text.mi_stat_counter_add_mt.part.0.constprop.1 .text.hot.mi_stat_counter_add_mt.part.0.constprop.1 .text.unlikely.mi_stat_counter_add_mt.part.0.constprop.1
+    .text.mi_stat_update_mt.part.0 .text.hot.mi_stat_update_mt.part.0 .text.unlikely.mi_stat_update_mt.part.0
+    .text.mi_stat_update_mt.part.0.constprop.1 .text.hot.mi_stat_update_mt.part.0.constprop.1 .text.unlikely.mi_stat_update_mt.part.0.constprop.1
+    .text.mi_stats_add_clear .text.hot.mi_stats_add_clear .text.unlikely.mi_stats_add_clear
+    .text.mi_strn_parse .text.hot.mi_strn_parse .text.unlikely.mi_strn_parse
+    .text.mi_subproc_init.isra.0 .text.hot.mi_subproc_init.isra.0 .text.unlikely.mi_subproc_init.isra.0
+    .text.mi_theap_collect_singleton_or_full_pages .text.hot.mi_theap_collect_singleton_or_full_pages .text.unlikely.mi_theap_collect_singleton_or_full_pages
+    .text.mi_theap_malloc .text.hot.mi_theap_malloc .text.unlikely.mi_theap_malloc
+    .text.mi_theap_malloc_zero_aligned_at_overalloc .text.hot.mi_theap_malloc_zero_aligned_at_overalloc .text.unlikely.mi_theap_malloc_zero_aligned_at_overalloc
+    .text.mi_theap_of_page .text.hot.mi_theap_of_page .text.unlikely.mi_theap_of_page
+    .text.mi_theap_page_update_stats .text.hot.mi_theap_page_update_stats .text.unlikely.mi_theap_page_update_stats
+    .text.mi_theap_queue_first_update .text.hot.mi_theap_queue_first_update .text.unlikely.mi_theap_queue_first_update
+    .text.mi_thread_init .text.hot.mi_thread_init .text.unlikely.mi_thread_init
+    .text.mi_zalloc .text.hot.mi_zalloc .text.unlikely.mi_zalloc
+    .text.ml_kem_768_decaps .text.hot.ml_kem_768_decaps .text.unlikely.ml_kem_768_decaps
+    .text.ml_kem_768_encaps .text.hot.ml_kem_768_encaps .text.unlikely.ml_kem_768_encaps
+    .text.ml_kem_768_keygen_deterministic .text.hot.ml_kem_768_keygen_deterministic .text.unlikely.ml_kem_768_keygen_deterministic
+    .text.mlk_rej_uniform.constprop.0 .text.hot.mlk_rej_uniform.constprop.0 .text.unlikely.mlk_rej_uniform.constprop.0
+    .text.mlkem768_check_pk .text.hot.mlkem768_check_pk .text.unlikely.mlkem768_check_pk
+    .text.mlkem768_dec .text.hot.mlkem768_dec .text.unlikely.mlkem768_dec
+    .text.mlkem768_enc .text.hot.mlkem768_enc .text.unlikely.mlkem768_enc
+    .text.mlkem768_gen_matrix .text.hot.mlkem768_gen_matrix .text.unlikely.mlkem768_gen_matrix
+    .text.mlkem768_indcpa_enc .text.hot.mlkem768_indcpa_enc .text.unlikely.mlkem768_indcpa_enc
+    .text.mlkem768_indcpa_keypair_derand .text.hot.mlkem768_indcpa_keypair_derand .text.unlikely.mlkem768_indcpa_keypair_derand
+    .text.mlkem768_poly_getnoise_eta1_4x .text.hot.mlkem768_poly_getnoise_eta1_4x .text.unlikely.mlkem768_poly_getnoise_eta1_4x
+    .text.mlkem768_polyvec_basemul_acc_montgomery_cached .text.hot.mlkem768_polyvec_basemul_acc_montgomery_cached .text.unlikely.mlkem768_polyvec_basemul_acc_montgomery_cached
+    .text.mlkem_poly_cbd2 .text.hot.mlkem_poly_cbd2 .text.unlikely.mlkem_poly_cbd2
+    .text.mlkem_poly_compress_d4 .text.hot.mlkem_poly_compress_d4 .text.unlikely.mlkem_poly_compress_d4
+    .text.mlkem_poly_frombytes .text.hot.mlkem_poly_frombytes .text.unlikely.mlkem_poly_frombytes
+    .text.mlkem_poly_invntt_tomont .text.hot.mlkem_poly_invntt_tomont .text.unlikely.mlkem_poly_invntt_tomont
+    .text.mlkem_poly_mulcache_compute .text.hot.mlkem_poly_mulcache_compute .text.unlikely.mlkem_poly_mulcache_compute
+    .text.mlkem_poly_ntt .text.hot.mlkem_poly_ntt .text.unlikely.mlkem_poly_ntt
+    .text.mlkem_poly_rej_uniform_x4 .text.hot.mlkem_poly_rej_uniform_x4 .text.unlikely.mlkem_poly_rej_uniform_x4
+    .text.mlkem_poly_tobytes .text.hot.mlkem_poly_tobytes .text.unlikely.mlkem_poly_tobytes
+    .text.moveToChild .text.hot.moveToChild .text.unlikely.moveToChild
+    .text.moveToLeftmost .text.hot.moveToLeftmost .text.unlikely.moveToLeftmost
+    .text.moveToRoot .text.hot.moveToRoot .text.unlikely.moveToRoot
+    .text.newDatabase .text.hot.newDatabase .text.unlikely.newDatabase
+    .text.nolockClose .text.hot.nolockClose .text.unlikely.nolockClose
+    .text.openDatabase .text.hot.openDatabase .text.unlikely.openDatabase
+    .text.openDirectory .text.hot.openDirectory .text.unlikely.openDirectory
+    .text.opt_out_cpu_jitter_entropy_source_methods_init .text.hot.opt_out_cpu_jitter_entropy_source_methods_init .text.unlikely.opt_out_cpu_jitter_entropy_source_methods_init
+    .text.opt_out_cpu_jitter_get_seed_wrap .text.hot.opt_out_cpu_jitter_get_seed_wrap .text.unlikely.opt_out_cpu_jitter_get_seed_wrap
+    .text.opt_out_cpu_jitter_initialize .text.hot.opt_out_cpu_jitter_initialize .text.unlikely.opt_out_cpu_jitter_initialize
+    .text.p384_felem_add_wrapper .text.hot.p384_felem_add_wrapper .text.unlikely.p384_felem_add_wrapper
+    .text.p384_felem_neg_wrapper .text.hot.p384_felem_neg_wrapper .text.unlikely.p384_felem_neg_wrapper
+    .text.p384_felem_nz .text.hot.p384_felem_nz .text.unlikely.p384_felem_nz
+    .text.p384_felem_sub_wrapper .text.hot.p384_felem_sub_wrapper .text.unlikely.p384_felem_sub_wrapper
+    .text.p384_point_add .text.hot.p384_point_add .text.unlikely.p384_point_add
+    .text.p384_point_double .text.hot.p384_point_double .text.unlikely.p384_point_double
+    .text.pageFindSlot .text.hot.pageFindSlot .text.unlikely.pageFindSlot
+    .text.pageFreeArray .text.hot.pageFreeArray .text.unlikely.pageFreeArray
+    .text.pageInsertArray .text.hot.pageInsertArray .text.unlikely.pageInsertArray
+    .text.pagerOpenSavepoint .text.hot.pagerOpenSavepoint .text.unlikely.pagerOpenSavepoint
+    .text.pagerOpenWal .text.hot.pagerOpenWal .text.unlikely.pagerOpenWal
+    .text.pagerUnlockAndRollback .text.hot.pagerUnlockAndRollback .text.unlikely.pagerUnlockAndRollback
+    .text.pagerWalFrames .text.hot.pagerWalFrames .text.unlikely.pagerWalFrames
+    .text.pager_end_transaction .text.hot.pager_end_transaction .text.unlikely.pager_end_transaction
+    .text.pager_unlock .text.hot.pager_unlock .text.unlikely.pager_unlock
+    .text.pager_write .text.hot.pager_write .text.unlikely.pager_write
+    .text.pager_write_pagelist .text.hot.pager_write_pagelist .text.unlikely.pager_write_pagelist
+    .text.parse_key_type .text.hot.parse_key_type .text.unlikely.parse_key_type
+    .text.pcache1Alloc .text.hot.pcache1Alloc .text.unlikely.pcache1Alloc
+    .text.pcache1Cachesize .text.hot.pcache1Cachesize .text.unlikely.pcache1Cachesize
+    .text.pcache1Create .text.hot.pcache1Create .text.unlikely.pcache1Create
+    .text.pcache1Destroy .text.hot.pcache1Destroy .text.unlikely.pcache1Destroy
+    .text.pcache1EnforceMaxPage .text.hot.pcache1EnforceMaxPage .text.unlikely.pcache1EnforceMaxPage
+    .text.pcache1Fetch .text.hot.pcache1Fetch .text.unlikely.pcache1Fetch
+    .text.pcache1FetchStage2 .text.hot.pcache1FetchStage2 .text.unlikely.pcache1FetchStage2
+    .text.pcache1Free .text.hot.pcache1Free .text.unlikely.pcache1Free
+    .text.pcache1Init .text.hot.pcache1Init .text.unlikely.pcache1Init
+    .text.pcache1ResizeHash .text.hot.pcache1ResizeHash .text.unlikely.pcache1ResizeHash
+    .text.pcache1Truncate .text.hot.pcache1Truncate .text.unlikely.pcache1Truncate
+    .text.pcache1TruncateUnsafe .text.hot.pcache1TruncateUnsafe .text.unlikely.pcache1TruncateUnsafe
+    .text.pcache1Unpin .text.hot.pcache1Unpin .text.unlikely.pcache1Unpin
+    .text.pcacheFetchFinishWithInit .text.hot.pcacheFetchFinishWithInit .text.unlikely.pcacheFetchFinishWithInit
+    .text.pcacheManageDirtyList .text.hot.pcacheManageDirtyList .text.unlikely.pcacheManageDirtyList
+    .text.pcacheSortDirtyList .text.hot.pcacheSortDirtyList .text.unlikely.pcacheSortDirtyList
+    .text.pkey_ec_cleanup .text.hot.pkey_ec_cleanup .text.unlikely.pkey_ec_cleanup
+    .text.pkey_ec_copy .text.hot.pkey_ec_copy .text.unlikely.pkey_ec_copy
+    .text.pkey_ec_ctrl .text.hot.pkey_ec_ctrl .text.unlikely.pkey_ec_ctrl
+    .text.pkey_ec_init .text.hot.pkey_ec_init .text.unlikely.pkey_ec_init
+    .text.pkey_ec_keygen .text.hot.pkey_ec_keygen .text.unlikely.pkey_ec_keygen
+    .text.pkey_ec_sign .text.hot.pkey_ec_sign .text.unlikely.pkey_ec_sign
+    .text.pkey_ec_verify .text.hot.pkey_ec_verify .text.unlikely.pkey_ec_verify
+    .text.pkey_kem_cleanup .text.hot.pkey_kem_cleanup .text.unlikely.pkey_kem_cleanup
+    .text.pkey_kem_decapsulate .text.hot.pkey_kem_decapsulate .text.unlikely.pkey_kem_decapsulate
+    .text.pkey_kem_encapsulate .text.hot.pkey_kem_encapsulate .text.unlikely.pkey_kem_encapsulate
+    .text.pkey_kem_init .text.hot.pkey_kem_init .text.unlikely.pkey_kem_init
+    .text.pkey_kem_keygen .text.hot.pkey_kem_keygen .text.unlikely.pkey_kem_keygen
+    .text.pkey_x25519_ctrl .text.hot.pkey_x25519_ctrl .text.unlikely.pkey_x25519_ctrl
+    .text.pkey_x25519_derive .text.hot.pkey_x25519_derive .text.unlikely.pkey_x25519_derive
+    .text.pkey_x25519_keygen .text.hot.pkey_x25519_keygen .text.unlikely.pkey_x25519_keygen
+    .text.posixIoFinderImpl .text.hot.posixIoFinderImpl .text.unlikely.posixIoFinderImpl
+    .text.posixOpen .text.hot.posixOpen .text.unlikely.posixOpen
+    .text.propagateConstantExprRewrite .text.hot.propagateConstantExprRewrite .text.unlikely.propagateConstantExprRewrite
+    .text.pthreadMutexAlloc .text.hot.pthreadMutexAlloc .text.unlikely.pthreadMutexAlloc
+    .text.pthreadMutexEnter .text.hot.pthreadMutexEnter .text.unlikely.pthreadMutexEnter
+    .text.pthreadMutexFree .text.hot.pthreadMutexFree .text.unlikely.pthreadMutexFree
+    .text.pthreadMutexInit .text.hot.pthreadMutexInit .text.unlikely.pthreadMutexInit
+    .text.pthreadMutexLeave .text.hot.pthreadMutexLeave .text.unlikely.pthreadMutexLeave
+    .text.pthread_atfork .text.hot.pthread_atfork .text.unlikely.pthread_atfork
+    .text.rand_bytes_impl.part.0 .text.hot.rand_bytes_impl.part.0 .text.unlikely.rand_bytes_impl.part.0
+    .text.readDbPage .text.hot.readDbPage .text.unlikely.readDbPage
+    .text.register_tm_clones .text.hot.register_tm_clones .text.unlikely.register_tm_clones
+    .text.releaseAllSavepoints .text.hot.releaseAllSavepoints .text.unlikely.releaseAllSavepoints
+    .text.releaseMemArray.part.0 .text.hot.releaseMemArray.part.0 .text.unlikely.releaseMemArray.part.0
+    .text.resizeIndexObject .text.hot.resizeIndexObject .text.unlikely.resizeIndexObject
+    .text.resizeResolveLabel .text.hot.resizeResolveLabel .text.unlikely.resizeResolveLabel
+    .text.resolveExprStep .text.hot.resolveExprStep .text.unlikely.resolveExprStep
+    .text.resolveOrderGroupBy .text.hot.resolveOrderGroupBy .text.unlikely.resolveOrderGroupBy
+    .text.resolveP2Values .text.hot.resolveP2Values .text.unlikely.resolveP2Values
+    .text.resolveSelectStep .text.hot.resolveSelectStep .text.unlikely.resolveSelectStep
+    .text.returnSingleInt .text.hot.returnSingleInt .text.unlikely.returnSingleInt
+    .text.returnSingleText.part.0 .text.hot.returnSingleText.part.0 .text.unlikely.returnSingleText.part.0
+    .text.robust_open .text.hot.robust_open .text.unlikely.robust_open
+    .text.round .text.hot.round .text.unlikely.round
+    .text.saveCursorsOnList .text.hot.saveCursorsOnList .text.unlikely.saveCursorsOnList
+    .text.scalar_rwnaf.constprop.0 .text.hot.scalar_rwnaf.constprop.0 .text.unlikely.scalar_rwnaf.constprop.0
+    .text.selectAddSubqueryTypeInfo .text.hot.selectAddSubqueryTypeInfo .text.unlikely.selectAddSubqueryTypeInfo
+    .text.selectExpander .text.hot.selectExpander .text.unlikely.selectExpander
+    .text.selectInnerLoop .text.hot.selectInnerLoop .text.unlikely.selectInnerLoop
+    .text.setAllPagerFlags.part.0 .text.hot.setAllPagerFlags.part.0 .text.unlikely.setAllPagerFlags.part.0
+    .text.setPragmaResultColumnNames .text.hot.setPragmaResultColumnNames .text.unlikely.setPragmaResultColumnNames
+    .text.setupLookaside .text.hot.setupLookaside .text.unlikely.setupLookaside
+    .text.sha256_block_data_order .text.hot.sha256_block_data_order .text.unlikely.sha256_block_data_order
+    .text.sha256_final .text.hot.sha256_final .text.unlikely.sha256_final
+    .text.sha256_init .text.hot.sha256_init .text.unlikely.sha256_init
+    .text.sha256_update .text.hot.sha256_update .text.unlikely.sha256_update
+    .text.sha384_final .text.hot.sha384_final .text.unlikely.sha384_final
+    .text.sha384_init .text.hot.sha384_init .text.unlikely.sha384_init
+    .text.sha384_update .text.hot.sha384_update .text.unlikely.sha384_update
+    .text.split._ZN10tokio_util4sync18cancellation_token17CancellationToken25run_until_cancelled_owned28_$u7b$$u7b$closure$u7d$$u7d$17hd5ad80f7b9f490f3E*
+    .text.split._ZN11a2a_sidecar5admin5Admin9readiness17h6e8a93c421defb66E*
+    .text.split._ZN11a2a_sidecar5store5Store4open17hccaa90884c209f19E*
+    .text.split._ZN11a2a_sidecar6config4load7compile17h2d13e6853c7189c8E*
+    .text.split._ZN11a2a_sidecar6config4yaml5parse17hcd3cc005b1d87450E*
+    .text.split._ZN11a2a_sidecar6config4yaml7Origins9folder_of17he7ad4ed6d7465f9bE*
+    .text.split._ZN11a2a_sidecar6listen7inbound43_$LT$impl$u20$a2a_sidecar..listen..Node$GT$7closing28_$u7b$$u7b$closure$u7d$$u7d$17h5d45ec58a82310c2E*
+    .text.split._ZN11a2a_sidecar7sidecar5serve28_$u7b$$u7b$closure$u7d$$u7d$17hdc86ba51444e4e3dE*
+    .text.split._ZN11a2a_sidecar8identity9authority9write_new17he93ab80ebe5e93ccE*
+    .text.split._ZN11a2a_sidecar8outbound6search6Search4next28_$u7b$$u7b$closure$u7d$$u7d$17he8aae0d5b409de36E*
+    .text.split._ZN11a2a_sidecar8outbound8instance8Instance4hear17he62244d646619847E*
+    .text.split._ZN11a2a_sidecar8outbound8instance8Instance4link28_$u7b$$u7b$closure$u7d$$u7d$17hab5f5fa4609fb5b9E*
+    .text.split._ZN11a2a_sidecar8outbound8instance8Instance4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h65fd5d35249f11f3E*
+    .text.split._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17h4f2434b3edea7705E*
+    .text.split._ZN11a2a_sidecar9transport12http2_client10Connection4open28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$17hee958d5a8af9dd01E*
+    .text.split._ZN11a2a_sidecar9transport3tls12connect_with28_$u7b$$u7b$closure$u7d$$u7d$17h8b28176dcef1a974E*
+    .text.split._ZN11a2a_sidecar9transport8greeting9Greetings4next28_$u7b$$u7b$closure$u7d$$u7d$17he5286fcc2e6d0128E*
+    .text.split._ZN11x509_parser4time20parse_choice_of_time17hd8201e5b9b810ee0E*
+    .text.split._ZN12clap_builder6parser9validator9Validator8validate17h1c3ed457573b3a8aE*
+    .text.split._ZN13granit_parser5input8buffered22BufferedInput$LT$T$GT$14fill_lookahead17hdeb9050c3af58695E*
+    .text.split._ZN143_$LT$http..header..map..HeaderMap$LT$T$GT$$u20$as$u20$core..iter..traits..collect..Extend$LT$$LP$http..header..name..HeaderName$C$T$RP$$GT$$GT$6extend17h32c101ee30938f65E*
+    .text.split._ZN2h25codec12framed_write16Encoder$LT$B$GT$6buffer17h73c88cb92cd057afE*
+    .text.split._ZN2h25hpack7decoder7Decoder17try_decode_string17h4f710ffb624ba66fE*
+    .text.split._ZN2h25hpack7encoder10encode_str17hd16eb40dc4372cf8E*
+    .text.split._ZN2h25proto10connection22DynConnection$LT$B$GT$10recv_frame17ha4663a0d83d2547fE*
+    .text.split._ZN2h26server23Connection$LT$T$C$B$GT$6accept28_$u7b$$u7b$closure$u7d$$u7d$17h8019f23a8a2d9414E*
+    .text.split._ZN3pem13encode_config17h83b234a79357a9e3E*
+    .text.split._ZN4core3ptr103drop_in_place$LT$h2..proto..streams..streams..Streams$LT$bytes..bytes..Bytes$C$h2..client..Peer$GT$$GT$17h665abaa5e5f97c52E*
+    .text.split._ZN4core3ptr104drop_in_place$LT$a2a_sidecar..transport..http2_client..Connection..send..$u7b$$u7b$closure$u7d$$u7d$$GT$17h08a67e43d1f51cdeE*
+    .text.split._ZN4core3ptr131drop_in_place$LT$h2..codec..framed_write..Encoder$LT$h2..proto..streams..prioritize..Prioritized$LT$bytes..bytes..Bytes$GT$$GT$$GT$17h7e4d518e1ac66fc1E*
+    .text.split._ZN4core3ptr185drop_in_place$LT$a2a_sidecar..transport..http2_client..Pool..connect$LT$a2a_sidecar..outbound..instance..Instance..open..$u7b$$u7b$closure$u7d$$u7d$$GT$..$u7b$$u7b$closure$u7d$$u7d$$GT$17h64f29ac8ed6926e3E*
+    .text.split._ZN4core3ptr223drop_in_place$LT$h2..codec..framed_read..FramedRead$LT$h2..codec..framed_write..FramedWrite$LT$a2a_sidecar..transport..coalesce..Coalesced$C$h2..proto..streams..prioritize..Prioritized$LT$bytes..bytes..Bytes$GT$$GT$$GT$$GT$17h237f31ee5d36de20E*
+    .text.split._ZN4core3ptr54drop_in_place$LT$a2a_sidecar..config..yaml..Origin$GT$17h3373e1d594899b91E*
+    .text.split._ZN4core3ptr54drop_in_place$LT$granit_parser..scanner..TokenType$GT$17hcce7f7ec071e2046E*
+    .text.split._ZN4core3ptr57drop_in_place$LT$h2..codec..framed_read..FrameDecoder$GT$17h7da66da375b89477E*
+    .text.split._ZN4core3ptr57drop_in_place$LT$h2..proto..streams..streams..Actions$GT$17h8a66204e4254e9c9E*
+    .text.split._ZN4core3ptr58drop_in_place$LT$alloc..vec..Vec$LT$rcgen..SanType$GT$$GT$17ha0cd83b63091def6E*
+    .text.split._ZN4core3ptr58drop_in_place$LT$rcgen..certificate..CertificateParams$GT$17h6aec3410a6de4dd2E*
+    .text.split._ZN4core3ptr97drop_in_place$LT$a2a_sidecar..outbound..instance..Instance..open..$u7b$$u7b$closure$u7d$$u7d$$GT$17h2f2430cd7eac2dc1E*
+    .text.split._ZN4sha26sha25611compress25617hda039f1bdf889d5cE*
+    .text.split._ZN5alloc7raw_vec19RawVec$LT$T$C$A$GT$8grow_one17h8decf96e525d1a51E*
+    .text.split._ZN5rcgen27write_dt_utc_or_generalized17hb1bc8c3c2fc896c8E*
+    .text.split._ZN5rcgen8key_pair7KeyPair12generate_for17h11cadeab5ef83019E*
+    .text.split._ZN5tokio7runtime4task3raw4poll17h85d555e0b94ce922E*
+    .text.split._ZN5tokio7runtime4task5waker11wake_by_ref17h2d4fe192ce19c215E*
+    .text.split._ZN5tokio7runtime7builder7Builder5build17hb80120a819dab1ebE*
+    .text.split._ZN6base646engine6Engine6encode5inner17h4ccf094844c2a340E*
+    .text.split._ZN6rustls12common_state11CommonState17queue_tls_message17hd9135d7ea91b2206E*
+    .text.split._ZN6rustls12common_state11CommonState20send_single_fragment17h769fb6ab337d2cb8E*
+    .text.split._ZN6rustls4conn26ConnectionCore$LT$Data$GT$19process_new_packets17heb9e203b80afffdfE*
+    .text.split._ZN6rustls4conn26ConnectionCore$LT$Data$GT$19process_new_packets17hfb165f44a157e3d6E*
+    .text.split._ZN6rustls4msgs7message14MessagePayload6encode17h41e02b06f1ac5f0eE*
+    .text.split._ZN6rustls7hash_hs19HandshakeHashBuffer11add_message17hd271d2e1ebb3e804E*
+    .text.split._ZN6webpki4time77_$LT$impl$u20$webpki..der..FromDer$u20$for$u20$rustls_pki_types..UnixTime$GT$8from_der17h1ce668e397b69cb7E*
+    .text.split._ZN71_$LT$core..hash..sip..Hasher$LT$S$GT$$u20$as$u20$core..hash..Hasher$GT$5write17h05335a37a7e0108cE*
+    .text.split._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17he5b3d3461612f75bE*
+    .text.split._ZN72_$LT$core..pin..Pin$LT$P$GT$$u20$as$u20$core..future..future..Future$GT$4poll17hfb3c8f8d2ff34732E*
+    .text.split._ZN7asn1_rs8datetime12ASN1DateTime11to_datetime17h0a69e36b5fa5736dE*
+    .text.split._ZN80_$LT$a2a_sidecar..telemetry..record..Record$u20$as$u20$core..ops..drop..Drop$GT$4drop17h18a09078d386cb42E*
+    .text.split._ZN84_$LT$a2a_sidecar..envelope..address..Agent$u20$as$u20$core..str..traits..FromStr$GT$8from_str17hf671f4115486b0e7E*
+    .text.split._ZN88_$LT$rustls..msgs..handshake..ServerExtensions$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17hde8090f7705012bcE*
+    .text.split._ZN8arc_swap4debt4list9LocalNode4with17h03166aa1e6489a18E*
+    .text.split._ZN8arc_swap4debt4list9LocalNode4with17hcb290c6e8ff7c147E*
+    .text.split._ZN8indexmap3map25IndexMap$LT$K$C$V$C$S$GT$11insert_full17he3f15a1515f3828fE*
+    .text.split._ZN90_$LT$base64..engine..general_purpose..GeneralPurpose$u20$as$u20$base64..engine..Engine$GT$15internal_decode17h5ce45194b2c76e63E*
+    .text.split._ZN90_$LT$rustls..msgs..handshake..ClientHelloPayload$u20$as$u20$rustls..msgs..codec..Codec$GT$4read17h9af5d01d66c3f66eE*
+    .text.sqlite3AddColumn .text.hot.sqlite3AddColumn .text.unlikely.sqlite3AddColumn
+    .text.sqlite3AddDefaultValue .text.hot.sqlite3AddDefaultValue .text.unlikely.sqlite3AddDefaultValue
+    .text.sqlite3AddPrimaryKey .text.hot.sqlite3AddPrimaryKey .text.unlikely.sqlite3AddPrimaryKey
+    .text.sqlite3AddReturning .text.hot.sqlite3AddReturning .text.unlikely.sqlite3AddReturning
+    .text.sqlite3AnalysisLoad .text.hot.sqlite3AnalysisLoad .text.unlikely.sqlite3AnalysisLoad
+    .text.sqlite3Atoi64 .text.hot.sqlite3Atoi64 .text.unlikely.sqlite3Atoi64
+    .text.sqlite3BinaryCompare .text.hot.sqlite3BinaryCompare .text.unlikely.sqlite3BinaryCompare
+    .text.sqlite3BitvecDestroy .text.hot.sqlite3BitvecDestroy .text.unlikely.sqlite3BitvecDestroy
+    .text.sqlite3BitvecSet .text.hot.sqlite3BitvecSet .text.unlikely.sqlite3BitvecSet
+    .text.sqlite3BtreeClose.isra.0 .text.hot.sqlite3BtreeClose.isra.0 .text.unlikely.sqlite3BtreeClose.isra.0
+    .text.sqlite3BtreeCommitPhaseOne.part.0 .text.hot.sqlite3BtreeCommitPhaseOne.part.0 .text.unlikely.sqlite3BtreeCommitPhaseOne.part.0
+    .text.sqlite3BtreeCommitPhaseTwo .text.hot.sqlite3BtreeCommitPhaseTwo .text.unlikely.sqlite3BtreeCommitPhaseTwo
+    .text.sqlite3BtreeCreateTable .text.hot.sqlite3BtreeCreateTable .text.unlikely.sqlite3BtreeCreateTable
+    .text.sqlite3BtreeCursor .text.hot.sqlite3BtreeCursor .text.unlikely.sqlite3BtreeCursor
+    .text.sqlite3BtreeFirst .text.hot.sqlite3BtreeFirst .text.unlikely.sqlite3BtreeFirst
+    .text.sqlite3BtreeIndexMoveto .text.hot.sqlite3BtreeIndexMoveto .text.unlikely.sqlite3BtreeIndexMoveto
+    .text.sqlite3BtreeInsert .text.hot.sqlite3BtreeInsert .text.unlikely.sqlite3BtreeInsert
+    .text.sqlite3BtreeNext.constprop.0 .text.hot.sqlite3BtreeNext.constprop.0 .text.unlikely.sqlite3BtreeNext.constprop.0
+    .text.sqlite3BtreeOpen .text.hot.sqlite3BtreeOpen .text.unlikely.sqlite3BtreeOpen
+    .text.sqlite3BtreeRollback.isra.0 .text.hot.sqlite3BtreeRollback.isra.0 .text.unlikely.sqlite3BtreeRollback.isra.0
+    .text.sqlite3BtreeSavepoint.part.0 .text.hot.sqlite3BtreeSavepoint.part.0 .text.unlikely.sqlite3BtreeSavepoint.part.0
+    .text.sqlite3BtreeSetCacheSize.isra.0 .text.hot.sqlite3BtreeSetCacheSize.isra.0 .text.unlikely.sqlite3BtreeSetCacheSize.isra.0
+    .text.sqlite3BtreeSetVersion .text.hot.sqlite3BtreeSetVersion .text.unlikely.sqlite3BtreeSetVersion
+    .text.sqlite3BtreeTableMoveto .text.hot.sqlite3BtreeTableMoveto .text.unlikely.sqlite3BtreeTableMoveto
+    .text.sqlite3BtreeUpdateMeta .text.hot.sqlite3BtreeUpdateMeta .text.unlikely.sqlite3BtreeUpdateMeta
+    .text.sqlite3CheckObjectName .text.hot.sqlite3CheckObjectName .text.unlikely.sqlite3CheckObjectName
+    .text.sqlite3Checkpoint .text.hot.sqlite3Checkpoint .text.unlikely.sqlite3Checkpoint
+    .text.sqlite3CodeRhsOfIN .text.hot.sqlite3CodeRhsOfIN .text.unlikely.sqlite3CodeRhsOfIN
+    .text.sqlite3CodeRowTrigger .text.hot.sqlite3CodeRowTrigger .text.unlikely.sqlite3CodeRowTrigger
+    .text.sqlite3ColumnIndex .text.hot.sqlite3ColumnIndex .text.unlikely.sqlite3ColumnIndex
+    .text.sqlite3CompleteInsertion .text.hot.sqlite3CompleteInsertion .text.unlikely.sqlite3CompleteInsertion
+    .text.sqlite3CreateFunc .text.hot.sqlite3CreateFunc .text.unlikely.sqlite3CreateFunc
+    .text.sqlite3CreateIndex .text.hot.sqlite3CreateIndex .text.unlikely.sqlite3CreateIndex
+    .text.sqlite3DbFreeNN .text.hot.sqlite3DbFreeNN .text.unlikely.sqlite3DbFreeNN
+    .text.sqlite3DbIsNamed .text.hot.sqlite3DbIsNamed .text.unlikely.sqlite3DbIsNamed
+    .text.sqlite3DbMallocRawNN .text.hot.sqlite3DbMallocRawNN .text.unlikely.sqlite3DbMallocRawNN
+    .text.sqlite3DbMallocZero .text.hot.sqlite3DbMallocZero .text.unlikely.sqlite3DbMallocZero
+    .text.sqlite3DbStrDup .text.hot.sqlite3DbStrDup .text.unlikely.sqlite3DbStrDup
+    .text.sqlite3DbstatRegister .text.hot.sqlite3DbstatRegister .text.unlikely.sqlite3DbstatRegister
+    .text.sqlite3DecOrHexToI64 .text.hot.sqlite3DecOrHexToI64 .text.unlikely.sqlite3DecOrHexToI64
+    .text.sqlite3DeleteColumnNames .text.hot.sqlite3DeleteColumnNames .text.unlikely.sqlite3DeleteColumnNames
+    .text.sqlite3DeleteReturning .text.hot.sqlite3DeleteReturning .text.unlikely.sqlite3DeleteReturning
+    .text.sqlite3EndTable .text.hot.sqlite3EndTable .text.unlikely.sqlite3EndTable
+    .text.sqlite3ExprAffinity .text.hot.sqlite3ExprAffinity .text.unlikely.sqlite3ExprAffinity
+    .text.sqlite3ExprAlloc.constprop.0 .text.hot.sqlite3ExprAlloc.constprop.0 .text.unlikely.sqlite3ExprAlloc.constprop.0
+    .text.sqlite3ExprAlloc.constprop.1 .text.hot.sqlite3ExprAlloc.constprop.1 .text.unlikely.sqlite3ExprAlloc.constprop.1
+    .text.sqlite3ExprAnd .text.hot.sqlite3ExprAnd .text.unlikely.sqlite3ExprAnd
+    .text.sqlite3ExprCanBeNull .text.hot.sqlite3ExprCanBeNull .text.unlikely.sqlite3ExprCanBeNull
+    .text.sqlite3ExprCheckIN .text.hot.sqlite3ExprCheckIN .text.unlikely.sqlite3ExprCheckIN
+    .text.sqlite3ExprCode.part.0 .text.hot.sqlite3ExprCode.part.0 .text.unlikely.sqlite3ExprCode.part.0
+    .text.sqlite3ExprCodeExprList.isra.0 .text.hot.sqlite3ExprCodeExprList.isra.0 .text.unlikely.sqlite3ExprCodeExprList.isra.0
+    .text.sqlite3ExprCodeFactorable .text.hot.sqlite3ExprCodeFactorable .text.unlikely.sqlite3ExprCodeFactorable
+    .text.sqlite3ExprCodeGetColumnOfTable .text.hot.sqlite3ExprCodeGetColumnOfTable .text.unlikely.sqlite3ExprCodeGetColumnOfTable
+    .text.sqlite3ExprCodeRunJustOnce .text.hot.sqlite3ExprCodeRunJustOnce .text.unlikely.sqlite3ExprCodeRunJustOnce
+    .text.sqlite3ExprCodeTarget .text.hot.sqlite3ExprCodeTarget .text.unlikely.sqlite3ExprCodeTarget
+    .text.sqlite3ExprCodeTemp .text.hot.sqlite3ExprCodeTemp .text.unlikely.sqlite3ExprCodeTemp
+    .text.sqlite3ExprCollSeq .text.hot.sqlite3ExprCollSeq .text.unlikely.sqlite3ExprCollSeq
+    .text.sqlite3ExprCompare .text.hot.sqlite3ExprCompare .text.unlikely.sqlite3ExprCompare
+    .text.sqlite3ExprCompare.part.0 .text.hot.sqlite3ExprCompare.part.0 .text.unlikely.sqlite3ExprCompare.part.0
+    .text.sqlite3ExprCompareCollSeq .text.hot.sqlite3ExprCompareCollSeq .text.unlikely.sqlite3ExprCompareCollSeq
+    .text.sqlite3ExprDeleteGeneric .text.hot.sqlite3ExprDeleteGeneric .text.unlikely.sqlite3ExprDeleteGeneric
+    .text.sqlite3ExprDeleteNN .text.hot.sqlite3ExprDeleteNN .text.unlikely.sqlite3ExprDeleteNN
+    .text.sqlite3ExprIfFalse .text.hot.sqlite3ExprIfFalse .text.unlikely.sqlite3ExprIfFalse
+    .text.sqlite3ExprImpliesExpr .text.hot.sqlite3ExprImpliesExpr .text.unlikely.sqlite3ExprImpliesExpr
+    .text.sqlite3ExprInt32 .text.hot.sqlite3ExprInt32 .text.unlikely.sqlite3ExprInt32
+    .text.sqlite3ExprIsInteger .text.hot.sqlite3ExprIsInteger .text.unlikely.sqlite3ExprIsInteger
+    .text.sqlite3ExprListAppend .text.hot.sqlite3ExprListAppend .text.unlikely.sqlite3ExprListAppend
+    .text.sqlite3ExprListAppendGrow .text.hot.sqlite3ExprListAppendGrow .text.unlikely.sqlite3ExprListAppendGrow
+    .text.sqlite3ExprListAppendNew .text.hot.sqlite3ExprListAppendNew .text.unlikely.sqlite3ExprListAppendNew
+    .text.sqlite3ExprListCompare .text.hot.sqlite3ExprListCompare .text.unlikely.sqlite3ExprListCompare
+    .text.sqlite3ExprListDup .text.hot.sqlite3ExprListDup .text.unlikely.sqlite3ExprListDup
+    .text.sqlite3ExprListDup.constprop.0 .text.hot.sqlite3ExprListDup.constprop.0 .text.unlikely.sqlite3ExprListDup.constprop.0
+    .text.sqlite3ExprListSetName.part.0 .text.hot.sqlite3ExprListSetName.part.0 .text.unlikely.sqlite3ExprListSetName.part.0
+    .text.sqlite3ExprNeedsNoAffinityChange .text.hot.sqlite3ExprNeedsNoAffinityChange .text.unlikely.sqlite3ExprNeedsNoAffinityChange
+    .text.sqlite3ExprSetHeightAndFlags.part.0 .text.hot.sqlite3ExprSetHeightAndFlags.part.0 .text.unlikely.sqlite3ExprSetHeightAndFlags.part.0
+    .text.sqlite3ExprSimplifiedAndOr .text.hot.sqlite3ExprSimplifiedAndOr .text.unlikely.sqlite3ExprSimplifiedAndOr
+    .text.sqlite3ExprWalkNoop .text.hot.sqlite3ExprWalkNoop .text.unlikely.sqlite3ExprWalkNoop
+    .text.sqlite3FindCollSeq.part.0 .text.hot.sqlite3FindCollSeq.part.0 .text.unlikely.sqlite3FindCollSeq.part.0
+    .text.sqlite3FindFunction .text.hot.sqlite3FindFunction .text.unlikely.sqlite3FindFunction
+    .text.sqlite3FindInIndex.constprop.0 .text.hot.sqlite3FindInIndex.constprop.0 .text.unlikely.sqlite3FindInIndex.constprop.0
+    .text.sqlite3FindTable .text.hot.sqlite3FindTable .text.unlikely.sqlite3FindTable
+    .text.sqlite3FinishCoding .text.hot.sqlite3FinishCoding .text.unlikely.sqlite3FinishCoding
+    .text.sqlite3FkCheck .text.hot.sqlite3FkCheck .text.unlikely.sqlite3FkCheck
+    .text.sqlite3FreeIndex .text.hot.sqlite3FreeIndex .text.unlikely.sqlite3FreeIndex
+    .text.sqlite3Fts3HashInsert .text.hot.sqlite3Fts3HashInsert .text.unlikely.sqlite3Fts3HashInsert
+    .text.sqlite3Fts3Init .text.hot.sqlite3Fts3Init .text.unlikely.sqlite3Fts3Init
+    .text.sqlite3Fts5Init .text.hot.sqlite3Fts5Init .text.unlikely.sqlite3Fts5Init
+    .text.sqlite3GenerateColumnNames .text.hot.sqlite3GenerateColumnNames .text.unlikely.sqlite3GenerateColumnNames
+    .text.sqlite3GenerateConstraintChecks .text.hot.sqlite3GenerateConstraintChecks .text.unlikely.sqlite3GenerateConstraintChecks
+    .text.sqlite3GenerateIndexKey .text.hot.sqlite3GenerateIndexKey .text.unlikely.sqlite3GenerateIndexKey
+    .text.sqlite3GenerateRowIndexDelete.isra.0 .text.hot.sqlite3GenerateRowIndexDelete.isra.0 .text.unlikely.sqlite3GenerateRowIndexDelete.isra.0
+    .text.sqlite3GetInt32 .text.hot.sqlite3GetInt32 .text.unlikely.sqlite3GetInt32
+    .text.sqlite3GetToken .text.hot.sqlite3GetToken .text.unlikely.sqlite3GetToken
+    .text.sqlite3GetVarint32 .text.hot.sqlite3GetVarint32 .text.unlikely.sqlite3GetVarint32
+    .text.sqlite3GetVdbe.part.0 .text.hot.sqlite3GetVdbe.part.0 .text.unlikely.sqlite3GetVdbe.part.0
+    .text.sqlite3HashInsert .text.hot.sqlite3HashInsert .text.unlikely.sqlite3HashInsert
+    .text.sqlite3Init .text.hot.sqlite3Init .text.unlikely.sqlite3Init
+    .text.sqlite3InitCallback .text.hot.sqlite3InitCallback .text.unlikely.sqlite3InitCallback
+    .text.sqlite3InitOne .text.hot.sqlite3InitOne .text.unlikely.sqlite3InitOne
+    .text.sqlite3Initialize .text.hot.sqlite3Initialize .text.unlikely.sqlite3Initialize
+    .text.sqlite3Insert .text.hot.sqlite3Insert .text.unlikely.sqlite3Insert
+    .text.sqlite3InsertBuiltinFuncs.constprop.2 .text.hot.sqlite3InsertBuiltinFuncs.constprop.2 .text.unlikely.sqlite3InsertBuiltinFuncs.constprop.2
+    .text.sqlite3IsReadOnly .text.hot.sqlite3IsReadOnly .text.unlikely.sqlite3IsReadOnly
+    .text.sqlite3IsRowid .text.hot.sqlite3IsRowid .text.unlikely.sqlite3IsRowid
+    .text.sqlite3KeyInfoFromExprList .text.hot.sqlite3KeyInfoFromExprList .text.unlikely.sqlite3KeyInfoFromExprList
+    .text.sqlite3KeyInfoOfIndex .text.hot.sqlite3KeyInfoOfIndex .text.unlikely.sqlite3KeyInfoOfIndex
+    .text.sqlite3LocateCollSeq .text.hot.sqlite3LocateCollSeq .text.unlikely.sqlite3LocateCollSeq
+    .text.sqlite3LocateTable .text.hot.sqlite3LocateTable .text.unlikely.sqlite3LocateTable
+    .text.sqlite3LockAndPrepare .text.hot.sqlite3LockAndPrepare .text.unlikely.sqlite3LockAndPrepare
+    .text.sqlite3MPrintf .text.hot.sqlite3MPrintf .text.unlikely.sqlite3MPrintf
+    .text.sqlite3Malloc .text.hot.sqlite3Malloc .text.unlikely.sqlite3Malloc
+    .text.sqlite3Malloc.part.0 .text.hot.sqlite3Malloc.part.0 .text.unlikely.sqlite3Malloc.part.0
+    .text.sqlite3MemCompare .text.hot.sqlite3MemCompare .text.unlikely.sqlite3MemCompare
+    .text.sqlite3MemFree .text.hot.sqlite3MemFree .text.unlikely.sqlite3MemFree
+    .text.sqlite3MemInit .text.hot.sqlite3MemInit .text.unlikely.sqlite3MemInit
+    .text.sqlite3MemMalloc .text.hot.sqlite3MemMalloc .text.unlikely.sqlite3MemMalloc
+    .text.sqlite3MemRealloc .text.hot.sqlite3MemRealloc .text.unlikely.sqlite3MemRealloc
+    .text.sqlite3MemRoundup .text.hot.sqlite3MemRoundup .text.unlikely.sqlite3MemRoundup
+    .text.sqlite3MemSize .text.hot.sqlite3MemSize .text.unlikely.sqlite3MemSize
+    .text.sqlite3MutexInit .text.hot.sqlite3MutexInit .text.unlikely.sqlite3MutexInit
+    .text.sqlite3NameFromToken .text.hot.sqlite3NameFromToken .text.unlikely.sqlite3NameFromToken
+    .text.sqlite3NestedParse .text.hot.sqlite3NestedParse .text.unlikely.sqlite3NestedParse
+    .text.sqlite3OpenTable .text.hot.sqlite3OpenTable .text.unlikely.sqlite3OpenTable
+    .text.sqlite3OpenTableAndIndices .text.hot.sqlite3OpenTableAndIndices .text.unlikely.sqlite3OpenTableAndIndices
+    .text.sqlite3OsSync.part.0 .text.hot.sqlite3OsSync.part.0 .text.unlikely.sqlite3OsSync.part.0
+    .text.sqlite3PExpr .text.hot.sqlite3PExpr .text.unlikely.sqlite3PExpr
+    .text.sqlite3PExprIs .text.hot.sqlite3PExprIs .text.unlikely.sqlite3PExprIs
+    .text.sqlite3PagerClose.isra.0 .text.hot.sqlite3PagerClose.isra.0 .text.unlikely.sqlite3PagerClose.isra.0
+    .text.sqlite3PagerCommitPhaseOne.part.0 .text.hot.sqlite3PagerCommitPhaseOne.part.0 .text.unlikely.sqlite3PagerCommitPhaseOne.part.0
+    .text.sqlite3PagerOpenWal .text.hot.sqlite3PagerOpenWal .text.unlikely.sqlite3PagerOpenWal
+    .text.sqlite3PagerRollback .text.hot.sqlite3PagerRollback .text.unlikely.sqlite3PagerRollback
+    .text.sqlite3PagerSetJournalMode .text.hot.sqlite3PagerSetJournalMode .text.unlikely.sqlite3PagerSetJournalMode
+    .text.sqlite3PagerSetPagesize .text.hot.sqlite3PagerSetPagesize .text.unlikely.sqlite3PagerSetPagesize
+    .text.sqlite3PagerSharedLock .text.hot.sqlite3PagerSharedLock .text.unlikely.sqlite3PagerSharedLock
+    .text.sqlite3ParseObjectReset .text.hot.sqlite3ParseObjectReset .text.unlikely.sqlite3ParseObjectReset
+    .text.sqlite3ParseUri.constprop.0 .text.hot.sqlite3ParseUri.constprop.0 .text.unlikely.sqlite3ParseUri.constprop.0
+    .text.sqlite3PcacheMakeClean .text.hot.sqlite3PcacheMakeClean .text.unlikely.sqlite3PcacheMakeClean
+    .text.sqlite3PcacheRelease .text.hot.sqlite3PcacheRelease .text.unlikely.sqlite3PcacheRelease
+    .text.sqlite3PcacheSetPageSize .text.hot.sqlite3PcacheSetPageSize .text.unlikely.sqlite3PcacheSetPageSize
+    .text.sqlite3PcacheTruncate .text.hot.sqlite3PcacheTruncate .text.unlikely.sqlite3PcacheTruncate
+    .text.sqlite3Pragma .text.hot.sqlite3Pragma .text.unlikely.sqlite3Pragma
+    .text.sqlite3Prepare .text.hot.sqlite3Prepare .text.unlikely.sqlite3Prepare
+    .text.sqlite3ReadSchema .text.hot.sqlite3ReadSchema .text.unlikely.sqlite3ReadSchema
+    .text.sqlite3Realloc .text.hot.sqlite3Realloc .text.unlikely.sqlite3Realloc
+    .text.sqlite3ResolveExprListNames .text.hot.sqlite3ResolveExprListNames .text.unlikely.sqlite3ResolveExprListNames
+    .text.sqlite3ResolveExprNames .text.hot.sqlite3ResolveExprNames .text.unlikely.sqlite3ResolveExprNames
+    .text.sqlite3ResolveOrderGroupBy .text.hot.sqlite3ResolveOrderGroupBy .text.unlikely.sqlite3ResolveOrderGroupBy
+    .text.sqlite3ResolveSelfReference .text.hot.sqlite3ResolveSelfReference .text.unlikely.sqlite3ResolveSelfReference
+    .text.sqlite3RtreeInit .text.hot.sqlite3RtreeInit .text.unlikely.sqlite3RtreeInit
+    .text.sqlite3RunParser .text.hot.sqlite3RunParser .text.unlikely.sqlite3RunParser
+    .text.sqlite3SchemaGet .text.hot.sqlite3SchemaGet .text.unlikely.sqlite3SchemaGet
+    .text.sqlite3Select .text.hot.sqlite3Select .text.unlikely.sqlite3Select
+    .text.sqlite3SelectDup.constprop.0 .text.hot.sqlite3SelectDup.constprop.0 .text.unlikely.sqlite3SelectDup.constprop.0
+    .text.sqlite3SelectNew .text.hot.sqlite3SelectNew .text.unlikely.sqlite3SelectNew
+    .text.sqlite3SelectPopWith .text.hot.sqlite3SelectPopWith .text.unlikely.sqlite3SelectPopWith
+    .text.sqlite3SelectPrep .text.hot.sqlite3SelectPrep .text.unlikely.sqlite3SelectPrep
+    .text.sqlite3SelectWalkNoop .text.hot.sqlite3SelectWalkNoop .text.unlikely.sqlite3SelectWalkNoop
+    .text.sqlite3SetTextEncoding .text.hot.sqlite3SetTextEncoding .text.unlikely.sqlite3SetTextEncoding
+    .text.sqlite3ShadowTableName .text.hot.sqlite3ShadowTableName .text.unlikely.sqlite3ShadowTableName
+    .text.sqlite3SrcListAppend .text.hot.sqlite3SrcListAppend .text.unlikely.sqlite3SrcListAppend
+    .text.sqlite3SrcListAppendFromTerm .text.hot.sqlite3SrcListAppendFromTerm .text.unlikely.sqlite3SrcListAppendFromTerm
+    .text.sqlite3SrcListAssignCursors .text.hot.sqlite3SrcListAssignCursors .text.unlikely.sqlite3SrcListAssignCursors
+    .text.sqlite3SrcListDelete .text.hot.sqlite3SrcListDelete .text.unlikely.sqlite3SrcListDelete
+    .text.sqlite3SrcListDup .text.hot.sqlite3SrcListDup .text.unlikely.sqlite3SrcListDup
+    .text.sqlite3SrcListIndexedBy .text.hot.sqlite3SrcListIndexedBy .text.unlikely.sqlite3SrcListIndexedBy
+    .text.sqlite3SrcListLookup .text.hot.sqlite3SrcListLookup .text.unlikely.sqlite3SrcListLookup
+    .text.sqlite3StartTable .text.hot.sqlite3StartTable .text.unlikely.sqlite3StartTable
+    .text.sqlite3TableAffinity .text.hot.sqlite3TableAffinity .text.unlikely.sqlite3TableAffinity
+    .text.sqlite3TestExtInit .text.hot.sqlite3TestExtInit .text.unlikely.sqlite3TestExtInit
+    .text.sqlite3TriggerColmask .text.hot.sqlite3TriggerColmask .text.unlikely.sqlite3TriggerColmask
+    .text.sqlite3TriggerList .text.hot.sqlite3TriggerList .text.unlikely.sqlite3TriggerList
+    .text.sqlite3TwoPartName .text.hot.sqlite3TwoPartName .text.unlikely.sqlite3TwoPartName
+    .text.sqlite3UniqueConstraint .text.hot.sqlite3UniqueConstraint .text.unlikely.sqlite3UniqueConstraint
+    .text.sqlite3Update.constprop.0 .text.hot.sqlite3Update.constprop.0 .text.unlikely.sqlite3Update.constprop.0
+    .text.sqlite3VMPrintf .text.hot.sqlite3VMPrintf .text.unlikely.sqlite3VMPrintf
+    .text.sqlite3VdbeAddOp3 .text.hot.sqlite3VdbeAddOp3 .text.unlikely.sqlite3VdbeAddOp3
+    .text.sqlite3VdbeAddOp3.constprop.0 .text.hot.sqlite3VdbeAddOp3.constprop.0 .text.unlikely.sqlite3VdbeAddOp3.constprop.0
+    .text.sqlite3VdbeAddOpList.constprop.3 .text.hot.sqlite3VdbeAddOpList.constprop.3 .text.unlikely.sqlite3VdbeAddOpList.constprop.3
+    .text.sqlite3VdbeAddParseSchemaOp .text.hot.sqlite3VdbeAddParseSchemaOp .text.unlikely.sqlite3VdbeAddParseSchemaOp
+    .text.sqlite3VdbeChangeP4 .text.hot.sqlite3VdbeChangeP4 .text.unlikely.sqlite3VdbeChangeP4
+    .text.sqlite3VdbeChangeToNoop.isra.0 .text.hot.sqlite3VdbeChangeToNoop.isra.0 .text.unlikely.sqlite3VdbeChangeToNoop.isra.0
+    .text.sqlite3VdbeCloseStatement .text.hot.sqlite3VdbeCloseStatement .text.unlikely.sqlite3VdbeCloseStatement
+    .text.sqlite3VdbeDelete .text.hot.sqlite3VdbeDelete .text.unlikely.sqlite3VdbeDelete
+    .text.sqlite3VdbeExec .text.hot.sqlite3VdbeExec .text.unlikely.sqlite3VdbeExec
+    .text.sqlite3VdbeExplain .text.hot.sqlite3VdbeExplain .text.unlikely.sqlite3VdbeExplain
+    .text.sqlite3VdbeFreeCursorNN .text.hot.sqlite3VdbeFreeCursorNN .text.unlikely.sqlite3VdbeFreeCursorNN
+    .text.sqlite3VdbeHalt .text.hot.sqlite3VdbeHalt .text.unlikely.sqlite3VdbeHalt
+    .text.sqlite3VdbeIntValue .text.hot.sqlite3VdbeIntValue .text.unlikely.sqlite3VdbeIntValue
+    .text.sqlite3VdbeLoadString .text.hot.sqlite3VdbeLoadString .text.unlikely.sqlite3VdbeLoadString
+    .text.sqlite3VdbeMakeReady .text.hot.sqlite3VdbeMakeReady .text.unlikely.sqlite3VdbeMakeReady
+    .text.sqlite3VdbeMemGrow .text.hot.sqlite3VdbeMemGrow .text.unlikely.sqlite3VdbeMemGrow
+    .text.sqlite3VdbeMemMakeWriteable .text.hot.sqlite3VdbeMemMakeWriteable .text.unlikely.sqlite3VdbeMemMakeWriteable
+    .text.sqlite3VdbeMemSetStr .text.hot.sqlite3VdbeMemSetStr .text.unlikely.sqlite3VdbeMemSetStr
+    .text.sqlite3VdbeMemSetText .text.hot.sqlite3VdbeMemSetText .text.unlikely.sqlite3VdbeMemSetText
+    .text.sqlite3VdbeMemStringify .text.hot.sqlite3VdbeMemStringify .text.unlikely.sqlite3VdbeMemStringify
+    .text.sqlite3VdbeOtherWriter .text.hot.sqlite3VdbeOtherWriter .text.unlikely.sqlite3VdbeOtherWriter
+    .text.sqlite3VdbeSetNumCols .text.hot.sqlite3VdbeSetNumCols .text.unlikely.sqlite3VdbeSetNumCols
+    .text.sqlite3VdbeSorterReset .text.hot.sqlite3VdbeSorterReset .text.unlikely.sqlite3VdbeSorterReset
+    .text.sqlite3VtabCreateModule .text.hot.sqlite3VtabCreateModule .text.unlikely.sqlite3VtabCreateModule
+    .text.sqlite3VtabSavepoint .text.hot.sqlite3VtabSavepoint .text.unlikely.sqlite3VtabSavepoint
+    .text.sqlite3WalCheckpoint .text.hot.sqlite3WalCheckpoint .text.unlikely.sqlite3WalCheckpoint
+    .text.sqlite3WalClose .text.hot.sqlite3WalClose .text.unlikely.sqlite3WalClose
+    .text.sqlite3WalDefaultHook .text.hot.sqlite3WalDefaultHook .text.unlikely.sqlite3WalDefaultHook
+    .text.sqlite3WalkExprNN .text.hot.sqlite3WalkExprNN .text.unlikely.sqlite3WalkExprNN
+    .text.sqlite3WalkSelect .text.hot.sqlite3WalkSelect .text.unlikely.sqlite3WalkSelect
+    .text.sqlite3WalkWinDefnDummyCallback .text.hot.sqlite3WalkWinDefnDummyCallback .text.unlikely.sqlite3WalkWinDefnDummyCallback
+    .text.sqlite3WhereAddLimit .text.hot.sqlite3WhereAddLimit .text.unlikely.sqlite3WhereAddLimit
+    .text.sqlite3WhereBegin .text.hot.sqlite3WhereBegin .text.unlikely.sqlite3WhereBegin
+    .text.sqlite3WhereClauseClear .text.hot.sqlite3WhereClauseClear .text.unlikely.sqlite3WhereClauseClear
+    .text.sqlite3WhereCodeOneLoopStart .text.hot.sqlite3WhereCodeOneLoopStart .text.unlikely.sqlite3WhereCodeOneLoopStart
+    .text.sqlite3WhereEnd .text.hot.sqlite3WhereEnd .text.unlikely.sqlite3WhereEnd
+    .text.sqlite3WhereExprUsageFull .text.hot.sqlite3WhereExprUsageFull .text.unlikely.sqlite3WhereExprUsageFull
+    .text.sqlite3WhereSplit .text.hot.sqlite3WhereSplit .text.unlikely.sqlite3WhereSplit
+    .text.sqlite3WithDup .text.hot.sqlite3WithDup .text.unlikely.sqlite3WithDup
+    .text.sqlite3_bind_int64 .text.hot.sqlite3_bind_int64 .text.unlikely.sqlite3_bind_int64
+    .text.sqlite3_bind_parameter_count .text.hot.sqlite3_bind_parameter_count .text.unlikely.sqlite3_bind_parameter_count
+    .text.sqlite3_busy_handler .text.hot.sqlite3_busy_handler .text.unlikely.sqlite3_busy_handler
+    .text.sqlite3_busy_timeout .text.hot.sqlite3_busy_timeout .text.unlikely.sqlite3_busy_timeout
+    .text.sqlite3_changes64 .text.hot.sqlite3_changes64 .text.unlikely.sqlite3_changes64
+    .text.sqlite3_clear_bindings .text.hot.sqlite3_clear_bindings .text.unlikely.sqlite3_clear_bindings
+    .text.sqlite3_column_count .text.hot.sqlite3_column_count .text.unlikely.sqlite3_column_count
+    .text.sqlite3_column_int64 .text.hot.sqlite3_column_int64 .text.unlikely.sqlite3_column_int64
+    .text.sqlite3_column_name .text.hot.sqlite3_column_name .text.unlikely.sqlite3_column_name
+    .text.sqlite3_column_text .text.hot.sqlite3_column_text .text.unlikely.sqlite3_column_text
+    .text.sqlite3_column_type .text.hot.sqlite3_column_type .text.unlikely.sqlite3_column_type
+    .text.sqlite3_config .text.hot.sqlite3_config .text.unlikely.sqlite3_config
+    .text.sqlite3_create_function .text.hot.sqlite3_create_function .text.unlikely.sqlite3_create_function
+    .text.sqlite3_create_function_v2 .text.hot.sqlite3_create_function_v2 .text.unlikely.sqlite3_create_function_v2
+    .text.sqlite3_create_module .text.hot.sqlite3_create_module .text.unlikely.sqlite3_create_module
+    .text.sqlite3_create_module_v2 .text.hot.sqlite3_create_module_v2 .text.unlikely.sqlite3_create_module_v2
+    .text.sqlite3_db_config .text.hot.sqlite3_db_config .text.unlikely.sqlite3_db_config
+    .text.sqlite3_errcode .text.hot.sqlite3_errcode .text.unlikely.sqlite3_errcode
+    .text.sqlite3_exec .text.hot.sqlite3_exec .text.unlikely.sqlite3_exec
+    .text.sqlite3_file_control .text.hot.sqlite3_file_control .text.unlikely.sqlite3_file_control
+    .text.sqlite3_finalize .text.hot.sqlite3_finalize .text.unlikely.sqlite3_finalize
+    .text.sqlite3_free .text.hot.sqlite3_free .text.unlikely.sqlite3_free
+    .text.sqlite3_free_filename .text.hot.sqlite3_free_filename .text.unlikely.sqlite3_free_filename
+    .text.sqlite3_initialize .text.hot.sqlite3_initialize .text.unlikely.sqlite3_initialize
+    .text.sqlite3_keyword_check .text.hot.sqlite3_keyword_check .text.unlikely.sqlite3_keyword_check
+    .text.sqlite3_libversion_number .text.hot.sqlite3_libversion_number .text.unlikely.sqlite3_libversion_number
+    .text.sqlite3_malloc .text.hot.sqlite3_malloc .text.unlikely.sqlite3_malloc
+    .text.sqlite3_malloc64 .text.hot.sqlite3_malloc64 .text.unlikely.sqlite3_malloc64
+    .text.sqlite3_mprintf .text.hot.sqlite3_mprintf .text.unlikely.sqlite3_mprintf
+    .text.sqlite3_mutex_alloc .text.hot.sqlite3_mutex_alloc .text.unlikely.sqlite3_mutex_alloc
+    .text.sqlite3_mutex_enter .text.hot.sqlite3_mutex_enter .text.unlikely.sqlite3_mutex_enter
+    .text.sqlite3_mutex_free .text.hot.sqlite3_mutex_free .text.unlikely.sqlite3_mutex_free
+    .text.sqlite3_mutex_leave .text.hot.sqlite3_mutex_leave .text.unlikely.sqlite3_mutex_leave
+    .text.sqlite3_open_v2 .text.hot.sqlite3_open_v2 .text.unlikely.sqlite3_open_v2
+    .text.sqlite3_os_init .text.hot.sqlite3_os_init .text.unlikely.sqlite3_os_init
+    .text.sqlite3_overload_function .text.hot.sqlite3_overload_function .text.unlikely.sqlite3_overload_function
+    .text.sqlite3_prepare_v2 .text.hot.sqlite3_prepare_v2 .text.unlikely.sqlite3_prepare_v2
+    .text.sqlite3_prepare_v3 .text.hot.sqlite3_prepare_v3 .text.unlikely.sqlite3_prepare_v3
+    .text.sqlite3_randomness .text.hot.sqlite3_randomness .text.unlikely.sqlite3_randomness
+    .text.sqlite3_reset .text.hot.sqlite3_reset .text.unlikely.sqlite3_reset
+    .text.sqlite3_snprintf .text.hot.sqlite3_snprintf .text.unlikely.sqlite3_snprintf
+    .text.sqlite3_step .text.hot.sqlite3_step .text.unlikely.sqlite3_step
+    .text.sqlite3_str_append .text.hot.sqlite3_str_append .text.unlikely.sqlite3_str_append
+    .text.sqlite3_str_appendall .text.hot.sqlite3_str_appendall .text.unlikely.sqlite3_str_appendall
+    .text.sqlite3_str_vappendf .text.hot.sqlite3_str_vappendf .text.unlikely.sqlite3_str_vappendf
+    .text.sqlite3_stricmp .text.hot.sqlite3_stricmp .text.unlikely.sqlite3_stricmp
+    .text.sqlite3_strnicmp .text.hot.sqlite3_strnicmp .text.unlikely.sqlite3_strnicmp
+    .text.sqlite3_threadsafe .text.hot.sqlite3_threadsafe .text.unlikely.sqlite3_threadsafe
+    .text.sqlite3_total_changes64 .text.hot.sqlite3_total_changes64 .text.unlikely.sqlite3_total_changes64
+    .text.sqlite3_uri_boolean .text.hot.sqlite3_uri_boolean .text.unlikely.sqlite3_uri_boolean
+    .text.sqlite3_uri_parameter .text.hot.sqlite3_uri_parameter .text.unlikely.sqlite3_uri_parameter
+    .text.sqlite3_value_int64 .text.hot.sqlite3_value_int64 .text.unlikely.sqlite3_value_int64
+    .text.sqlite3_value_text .text.hot.sqlite3_value_text .text.unlikely.sqlite3_value_text
+    .text.sqlite3_value_type .text.hot.sqlite3_value_type .text.unlikely.sqlite3_value_type
+    .text.sqlite3_vfs_find .text.hot.sqlite3_vfs_find .text.unlikely.sqlite3_vfs_find
+    .text.sqlite3_vfs_register .text.hot.sqlite3_vfs_register .text.unlikely.sqlite3_vfs_register
+    .text.sqlite3_vmprintf .text.hot.sqlite3_vmprintf .text.unlikely.sqlite3_vmprintf
+    .text.sqlite3_wal_autocheckpoint .text.hot.sqlite3_wal_autocheckpoint .text.unlikely.sqlite3_wal_autocheckpoint
+    .text.sqlite3_wal_hook .text.hot.sqlite3_wal_hook .text.unlikely.sqlite3_wal_hook
+    .text.strAccumFinishRealloc .text.hot.strAccumFinishRealloc .text.unlikely.strAccumFinishRealloc
+    .text.subjournalPageIfRequired .text.hot.subjournalPageIfRequired .text.unlikely.subjournalPageIfRequired
+    .text.termCanDriveIndex .text.hot.termCanDriveIndex .text.unlikely.termCanDriveIndex
+    .text.thread_local_init .text.hot.thread_local_init .text.unlikely.thread_local_init
+    .text.tokenExpr .text.hot.tokenExpr .text.unlikely.tokenExpr
+    .text.triggersReallyExist .text.hot.triggersReallyExist .text.unlikely.triggersReallyExist
+    .text.ube_state_initialize .text.hot.ube_state_initialize .text.unlikely.ube_state_initialize
+    .text.unixAccess .text.hot.unixAccess .text.unlikely.unixAccess
+    .text.unixDelete .text.hot.unixDelete .text.unlikely.unixDelete
+    .text.unixDeviceCharacteristics .text.hot.unixDeviceCharacteristics .text.unlikely.unixDeviceCharacteristics
+    .text.unixFileControl .text.hot.unixFileControl .text.unlikely.unixFileControl
+    .text.unixFileLock.isra.0 .text.hot.unixFileLock.isra.0 .text.unlikely.unixFileLock.isra.0
+    .text.unixFileSize .text.hot.unixFileSize .text.unlikely.unixFileSize
+    .text.unixFullPathname .text.hot.unixFullPathname .text.unlikely.unixFullPathname
+    .text.unixLock .text.hot.unixLock .text.unlikely.unixLock
+    .text.unixOpen .text.hot.unixOpen .text.unlikely.unixOpen
+    .text.unixRandomness .text.hot.unixRandomness .text.unlikely.unixRandomness
+    .text.unixRead .text.hot.unixRead .text.unlikely.unixRead
+    .text.unixSync .text.hot.unixSync .text.unlikely.unixSync
+    .text.unixTruncate .text.hot.unixTruncate .text.unlikely.unixTruncate
+    .text.unixWrite .text.hot.unixWrite .text.unlikely.unixWrite
+    .text.unix_mmap .text.hot.unix_mmap .text.unlikely.unix_mmap
+    .text.unix_mmap_prim.constprop.0 .text.hot.unix_mmap_prim.constprop.0 .text.unlikely.unix_mmap_prim.constprop.0
+    .text.unix_mmap_prim_aligned.constprop.0 .text.hot.unix_mmap_prim_aligned.constprop.0 .text.unlikely.unix_mmap_prim_aligned.constprop.0
+    .text.updateRangeAffinityStr .text.hot.updateRangeAffinityStr .text.unlikely.updateRangeAffinityStr
+    .text.valueFromExpr.constprop.0 .text.hot.valueFromExpr.constprop.0 .text.unlikely.valueFromExpr.constprop.0
+    .text.valueNew .text.hot.valueNew .text.unlikely.valueNew
+    .text.valueToText .text.hot.valueToText .text.unlikely.valueToText
+    .text.vdbeChangeP4Full .text.hot.vdbeChangeP4Full .text.unlikely.vdbeChangeP4Full
+    .text.vdbeMergeEngineFree .text.hot.vdbeMergeEngineFree .text.unlikely.vdbeMergeEngineFree
+    .text.verifyDbFile .text.hot.verifyDbFile .text.unlikely.verifyDbFile
+    .text.walCheckpoint .text.hot.walCheckpoint .text.unlikely.walCheckpoint
+    .text.walChecksumBytes .text.hot.walChecksumBytes .text.unlikely.walChecksumBytes
+    .text.walFindFrame.constprop.0 .text.hot.walFindFrame.constprop.0 .text.unlikely.walFindFrame.constprop.0
+    .text.walIndexAppend .text.hot.walIndexAppend .text.unlikely.walIndexAppend
+    .text.walIndexPageRealloc .text.hot.walIndexPageRealloc .text.unlikely.walIndexPageRealloc
+    .text.walIndexReadHdr .text.hot.walIndexReadHdr .text.unlikely.walIndexReadHdr
+    .text.walIndexTryHdr .text.hot.walIndexTryHdr .text.unlikely.walIndexTryHdr
+    .text.walIndexWriteHdr .text.hot.walIndexWriteHdr .text.unlikely.walIndexWriteHdr
+    .text.walLimitSize .text.hot.walLimitSize .text.unlikely.walLimitSize
+    .text.walMerge .text.hot.walMerge .text.unlikely.walMerge
+    .text.walTryBeginRead .text.hot.walTryBeginRead .text.unlikely.walTryBeginRead
+    .text.walWriteOneFrame.isra.0 .text.hot.walWriteOneFrame.isra.0 .text.unlikely.walWriteOneFrame.isra.0
+    .text.walWriteToLog .text.hot.walWriteToLog .text.unlikely.walWriteToLog
+    .text.whereApplyPartialIndexConstraints .text.hot.whereApplyPartialIndexConstraints .text.unlikely.whereApplyPartialIndexConstraints
+    .text.whereClauseInsert .text.hot.whereClauseInsert .text.unlikely.whereClauseInsert
+    .text.whereInfoFree .text.hot.whereInfoFree .text.unlikely.whereInfoFree
+    .text.whereInterstageHeuristic .text.hot.whereInterstageHeuristic .text.unlikely.whereInterstageHeuristic
+    .text.whereIsCoveringIndex .text.hot.whereIsCoveringIndex .text.unlikely.whereIsCoveringIndex
+    .text.whereLoopAddAll .text.hot.whereLoopAddAll .text.unlikely.whereLoopAddAll
+    .text.whereLoopAddBtree .text.hot.whereLoopAddBtree .text.unlikely.whereLoopAddBtree
+    .text.whereLoopAddBtreeIndex .text.hot.whereLoopAddBtreeIndex .text.unlikely.whereLoopAddBtreeIndex
+    .text.whereLoopCheaperProperSubset .text.hot.whereLoopCheaperProperSubset .text.unlikely.whereLoopCheaperProperSubset
+    .text.whereLoopFindLesser .text.hot.whereLoopFindLesser .text.unlikely.whereLoopFindLesser
+    .text.whereLoopInsert .text.hot.whereLoopInsert .text.unlikely.whereLoopInsert
+    .text.whereLoopOutputAdjust .text.hot.whereLoopOutputAdjust .text.unlikely.whereLoopOutputAdjust
+    .text.wherePartIdxExpr .text.hot.wherePartIdxExpr .text.unlikely.wherePartIdxExpr
+    .text.wherePathSatisfiesOrderBy .text.hot.wherePathSatisfiesOrderBy .text.unlikely.wherePathSatisfiesOrderBy
+    .text.wherePathSolver.isra.0 .text.hot.wherePathSolver.isra.0 .text.unlikely.wherePathSolver.isra.0
+    .text.whereScanInit .text.hot.whereScanInit .text.unlikely.whereScanInit
+    .text.whereScanNext .text.hot.whereScanNext .text.unlikely.whereScanNext
+    .text.whereUsablePartialIndex .text.hot.whereUsablePartialIndex .text.unlikely.whereUsablePartialIndex
+    .text.writeJournalHdr.constprop.0 .text.hot.writeJournalHdr.constprop.0 .text.unlikely.writeJournalHdr.constprop.0
+    .text.x25519_free .text.hot.x25519_free .text.unlikely.x25519_free
+    .text.x25519_get_pub_raw .text.hot.x25519_get_pub_raw .text.unlikely.x25519_get_pub_raw
+    .text.x25519_set_priv_raw .text.hot.x25519_set_priv_raw .text.unlikely.x25519_set_priv_raw
+    .text.x25519_set_pub_raw .text.hot.x25519_set_pub_raw .text.unlikely.x25519_set_pub_raw
+    .text.yy_reduce.constprop.0 .text.hot.yy_reduce.constprop.0 .text.unlikely.yy_reduce.constprop.0
+    .text.zeroPage .text.hot.zeroPage .text.unlikely.zeroPage
+  )
+  /* the rest */ *(
+    .text .text.*
+  )
+} } INSERT AFTER .plt;

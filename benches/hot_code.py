@@ -1,5 +1,6 @@
 """Writes hot-code.ld anew from what a pair of sidecars runs. Give it a release binary; see docs/performance.md."""
 
+import bisect
 import re
 import sys
 import time
@@ -10,42 +11,46 @@ from load import BODY, CONNECTIONS, PATH, latency_us, start_agent
 from rig import ROOT, Rig
 from sidecars import SidecarPair
 
-HEAD = "/* Written by benches/hot_code.py. A name that is stale or missing costs only a little speed and memory. */"
+HEAD = "/* Written by benches/hot_code.py. A name that is stale or missing costs only speed and memory. */"
+BY_ADDRESS = ["--dump-instr=yes", "--compress-pos=no", "--compress-strings=no"]
 
 
 def pattern(symbol: str) -> str:
-    """Without the parts that differ from build to build."""
-    if symbol.startswith("_R"):
-        return re.sub(r"Cs[0-9A-Za-z]+_", "Cs*_", symbol)
-    return re.sub(r"(17h[0-9a-f]{16}E).*", r"\1*", re.sub(r"^aws_lc_[0-9_]+", "aws_lc_*_", symbol))
+    """The sections that may hold a function, without the parts of its name that differ from build to build."""
+    name = re.sub(r"^aws_lc_[0-9_]+", "aws_lc_*_", re.sub(r"^(_ZN.*17h[0-9a-f]{16}E|_R[^.]*).*", r"\1*", symbol))
+    kinds = [".split"] if symbol.endswith(".cold") and name != symbol else ["", ".hot", ".unlikely"]
+    return " ".join(f".text{kind}.{name}" for kind in kinds)
 
 
-def run_since_last(rig: Rig, pair: SidecarPair, own: set[str], dump: int) -> set[str]:
-    symbols: set[str] = set()
+def run_since_last(rig: Rig, pair: SidecarPair, dump: int) -> set[str]:
+    """By address, as callgrind has no name for the part that is split off a function."""
+    table = [line.split() for line in rig.run("nm", "--defined-only", "--numeric-sort", rig.binary).splitlines()]
+    starts, ran = [int(start, 16) for start, _, _ in table], set()
     for sidecar in (pair.sender, pair.receiver):
-        profile = dump_profile(rig, sidecar, dump)
-        symbols.update(re.findall(r"^fn=([^'\n]+)", profile, re.MULTILINE))
-    return set(map(pattern, symbols & own))
+        for costs in dump_profile(rig, sidecar, dump).split("\nob=")[1:]:
+            if costs.startswith(str(rig.binary)):
+                ran.update(re.findall(r"^0x\w+", costs, re.MULTILINE))
+    return {pattern(table[bisect.bisect(starts, int(address, 16)) - 1][2]) for address in ran}
 
 
-def section(name: str, patterns: set[str]) -> str:
-    lines = "".join(f"    .text*.{each}\n" for each in sorted(patterns))
-    return f"  .text.{name} : {{ *(\n{lines}  ) }}\n"
+def group(name: str, patterns: set[str]) -> str:
+    lines = "".join(f"    {each}\n" for each in sorted(patterns))
+    return f"  /* {name} */ *(\n{lines}  )\n"
 
 
 def main() -> None:
     with Rig(Path(sys.argv[1]).resolve()) as rig:
-        own = {line.split()[-1] for line in rig.run("nm", "--defined-only", rig.binary).splitlines()}
-        pair = SidecarPair(rig, start_agent(rig), wrapper=[*CALLGRIND, "--demangle=no", "--compress-strings=no"])
+        pair = SidecarPair(rig, start_agent(rig), wrapper=[*CALLGRIND, *BY_ADDRESS])
         load = ["h2load", "--h1", "--clients", CONNECTIONS, "--requests", 1000, "--data", rig.write("body", BODY)]
         rig.run(*load, pair.url(PATH))
         # Long enough for every timer of an idle sidecar.
         time.sleep(12)
-        start = run_since_last(rig, pair, own, 1)
+        start = run_since_last(rig, pair, 1)
         latency_us(rig, pair)
-        calls = run_since_last(rig, pair, own, 2)
-    sections = section("calls", calls) + section("start", start - calls)
-    (ROOT / "hot-code.ld").write_text(f"{HEAD}\nSECTIONS {{\n{sections}}} INSERT BEFORE .text;\n")
+        calls = run_since_last(rig, pair, 2)
+    # All stay in `.text`, the only section in which callgrind looks for code.
+    groups = group("calls", calls) + group("a start", start - calls) + group("the rest", {".text .text.*"})
+    (ROOT / "hot-code.ld").write_text(f"{HEAD}\nSECTIONS {{ .text : {{\n{groups}}} }} INSERT AFTER .plt;\n")
 
 
 if __name__ == "__main__":
