@@ -16,10 +16,10 @@ BODY = json.dumps(PAYLOAD)
 PATH = "/reserve"
 
 
-def start_agent(rig: Rig) -> int:
-    """Starts an agent that answers 1 KiB to everything, as cheaply as can be. Gives its port."""
+def start_agent(rig: Rig, reply: str = BODY) -> int:
+    """Starts an agent that has one reply to everything, as cheaply as can be. Gives its port."""
     port = free_port()
-    server = f"server {{ listen 127.0.0.1:{port}; default_type application/json; return 200 '{BODY}'; }}"
+    server = f"server {{ listen 127.0.0.1:{port}; default_type application/json; return 200 '{reply}'; }}"
     nginx(rig, LOAD_CPU, port, server)
     return port
 

@@ -5,9 +5,8 @@ import json
 from http.client import HTTPConnection
 
 from figures import Figure, print_figures, print_targets, take_turns
-from load import PATH, Load
-from peers import nginx
-from rig import LOAD_CPU, Failed, Rig, free_port
+from load import PATH, Load, start_agent
+from rig import Failed, Rig
 from sidecars import SidecarPair
 
 JSON, CHECKED, PACKED = "JSON, unread", "JSON, checked against a schema", "JSON, packed for the hop"
@@ -47,10 +46,10 @@ def start_converting(rig: Rig, agent: int) -> SidecarPair:
     return SidecarPair(rig, agent, "converting", accepts=["application/json"], actions={PATH[1:]: action})
 
 
-def start_checking(rig: Rig, agent: int) -> SidecarPair:
+def checked_actions(rig: Rig) -> dict[str, object]:
     line = required(product_id="string", quantity="integer", price="number", gift="boolean")
     schema = both_ways(rig, "order.json", required(order_id="integer", lines={"type": "array", "items": line}))
-    return SidecarPair(rig, agent, "checking", actions={PATH[1:]: {"schema": schema}})
+    return {PATH[1:]: {"schema": schema}}
 
 
 def encoded(pair: SidecarPair, media_type: str) -> bytes:
@@ -65,16 +64,14 @@ def encoded(pair: SidecarPair, media_type: str) -> bytes:
 
 def measure(rig: Rig) -> None:
     """The agent reads and writes JSON, so each call is checked, packed or converted in both directions."""
-    agent = free_port()
-    server = f"server {{ listen 127.0.0.1:{agent}; default_type application/json; return 200 '{BODY}'; }}"
-    nginx(rig, LOAD_CPU, agent, server)
+    agent = start_agent(rig, BODY)
     converting = start_converting(rig, agent)
     packing = SidecarPair(rig, agent, "packing", outbound={"default": {"encoding": "msgpack"}})
     bodies = {name: encoded(converting, media_type) for name, media_type in TYPES.items()}
 
     loads = {
         JSON: Load(rig, SidecarPair(rig, agent), BODY),
-        CHECKED: Load(rig, start_checking(rig, agent), BODY),
+        CHECKED: Load(rig, SidecarPair(rig, agent, "checking", actions=checked_actions(rig)), BODY),
         PACKED: Load(rig, packing, BODY),
     } | {name: Load(rig, converting, body, content_type=TYPES[name]) for name, body in bodies.items()}
     slices = take_turns(9, loads, lambda load: load.slice(0.2, settle=0.05))

@@ -2,8 +2,9 @@
 
 import os
 
+import payloads
 from figures import Figure, at_least, at_most, print_figures, print_targets, take_turns
-from load import PATH, Load, start_agent
+from load import BODY, PATH, Load, start_agent
 from rig import CPUS, Pair, Rig
 from sidecars import Sidecar, SidecarPair
 
@@ -31,26 +32,30 @@ def cpu_by_size(rig: Rig, agent: int) -> Figure:
     return Figure.of("CPU per call", "µs", slices, lambda taken: taken.cpu_us)
 
 
-def calling_itself(rig: Rig, agent: int, workers: int) -> Pair:
-    """One sidecar does the work of both ends, on any core, so that it and not the load is the bottleneck."""
-    sidecar = Sidecar(rig, f"workers-{workers}", app={"url": agent}, workers=workers)
+def calling_itself(rig: Rig, agent: int, workers: int, actions: dict[str, object]) -> Pair:
+    """One sidecar does the work of both ends, on any core, so that it has more to do than the load."""
+    sidecar = Sidecar(rig, f"workers-{workers}-for-{agent}", app={"url": agent}, workers=workers, actions=actions)
     for thread in os.listdir(f"/proc/{sidecar.process.popen.pid}/task"):
         os.sched_setaffinity(int(thread), CPUS)
     return Pair(sidecar.outbound, [sidecar.process], f"/agent/{sidecar.name}/v1")
 
 
-def rate_by_workers(rig: Rig, agent: int) -> Figure:
-    loads = {f"`workers: {count}`": Load(rig, calling_itself(rig, agent, count)) for count in [1, 2]}
+def rate_by_workers(rig: Rig, title: str, body: str, actions: dict[str, object]) -> Figure:
+    agent = start_agent(rig, body)
+    loads = {f"`workers: {count}`": Load(rig, calling_itself(rig, agent, count, actions), body) for count in [1, 2]}
     slices = take_turns(15, loads, lambda load: load.slice(0.3))
     for load in loads.values():
         load.finish()
-    return Figure.of("calls", "/s", slices, lambda taken: taken.rate)
+    return Figure.of(title, "/s", slices, lambda taken: taken.rate)
 
 
 def measure(rig: Rig) -> None:
-    agent = start_agent(rig)
-    cpu, rate = cpu_by_size(rig, agent), rate_by_workers(rig, agent)
-    (few, many), (one, two) = cpu.samples, rate.samples
+    cpu = cpu_by_size(rig, start_agent(rig))
+    plain = rate_by_workers(rig, "plain calls", BODY, {})
+    checked = rate_by_workers(rig, "calls checked against a schema", payloads.BODY, payloads.checked_actions(rig))
+    (few, many), (one, two) = cpu.samples, plain.samples
     print_figures("routes, peers, hosts and actions", cpu)
-    print_figures("one sidecar at both ends", rate)
-    print_targets(cpu.ratio(many, few, at_most(1.05)), rate.ratio(two, one, at_least(1)))
+    print_figures("one sidecar at both ends", plain, checked)
+    print_targets(
+        cpu.ratio(many, few, at_most(1.05)), *(rate.ratio(two, one, at_least(1)) for rate in [plain, checked])
+    )
