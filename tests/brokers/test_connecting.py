@@ -88,6 +88,7 @@ def tls_listener(tls):
         listener.shutdown(socket.SHUT_RDWR)
 
 
+@pytest.mark.servers
 @pytest.mark.parametrize(
     ("kind", "scheme", "more", "said"),
     [("kafka", "ssl", {}, b"a2a-sidecar"), ("pulsar", "pulsar+ssl", {"token": "hunter2"}, b"hunter2")],
@@ -129,6 +130,7 @@ def test_a_bad_config_names_its_cause(mesh, config, cause):
     assert "hunter2" not in result.stderr
 
 
+@pytest.mark.servers
 def test_a_printed_config_holds_no_secret(mesh):
     brokers = {"a": {"amqp": "AMQP://u:hunter2@h/v"}, "b": {"kafka": "h:1, i:2", "options": {"x": "hunter2"}}}
     printed = check(mesh, "--print", brokers=brokers).stdout
