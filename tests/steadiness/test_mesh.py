@@ -9,6 +9,7 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,17 +29,23 @@ def usage(member):
     return f"{memory:.1f} MiB | {len(os.listdir(process / 'fd'))} | {store:.1f} MiB"
 
 
+def inflict(fleet, faults):
+    """Each fault's start is kept beside the sidecars' logs, and in their time."""
+    for fault in fleet.random.sample(faults, len(faults)):
+        with (fleet.mesh.folder / "faults").open("a") as log:
+            print(datetime.now(UTC).isoformat(), fault.__name__, file=log)
+        fault(fleet)
+
+
 def endure(fleet):
     """Gives the spans of time that had no accident."""
     start, calm = time.monotonic(), []
     print("| minute | memory | descriptors | store |")
     while not calm or time.monotonic() < start + MINUTES * 60:
-        for fault in fleet.random.sample(ACCIDENTS, len(ACCIDENTS)):
-            fault(fleet)
+        inflict(fleet, ACCIDENTS)
         fleet.heal()
         since = time.monotonic()
-        for change in fleet.random.sample(PLANNED, len(PLANNED)):
-            change(fleet)
+        inflict(fleet, PLANNED)
         calm.append((since, time.monotonic()))
         print(f"| {(time.monotonic() - start) / 60:.0f} | {usage(fleet.members[0])} |")
     return calm
@@ -65,7 +72,8 @@ def test_the_three_promises_hold_under_faults(mesh):
     sent = {kind: sum(len(getattr(load, kind)) for load in loads) for kind in ["messages", "events", "runs"]}
     marked = sum(sighting.is_marked for sighting in fleet.sightings)
     print(f"{len(calm)} rounds of faults; calls: {dict(outcomes)}; {sent}; {marked} marked as redelivered")
-    assert breaches(loads, fleet.sightings, calm) == []
+    found = breaches(loads, fleet.sightings, calm)
+    assert not found, "\n".join([f"the logs and the file `faults` are in {mesh.folder}", *map(str, found)])
     assert outcomes["whole"] and outcomes["forbidden"] and all(sent.values())
 
 
