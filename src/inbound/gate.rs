@@ -28,8 +28,8 @@ struct State {
 /// One of the places, given up when dropped.
 pub struct Permit<'a> {
     gate: &'a Gate,
-    /// Only an adaptive limit needs the clock.
-    since: Option<Instant>,
+    /// When it began, and as one of how many. Only an adaptive limit needs that.
+    start: Option<(Instant, usize)>,
     ending: Ending,
 }
 
@@ -71,7 +71,7 @@ impl Gate {
     /// Takes a place, even if none is free.
     pub fn force(&self) -> Permit<'_> {
         self.state.lock().inside += 1;
-        self.permit(false)
+        Permit { gate: self, start: None, ending: Ending::Unanswered }
     }
 
     pub fn waiting(&self) -> usize {
@@ -83,7 +83,7 @@ impl Gate {
             let mut state = self.state.lock();
             if state.inside < state.limit {
                 state.inside += 1;
-                return Ok(self.permit(state.capacity.is_some()));
+                return Ok(self.permit(&state));
             }
             let (wake, woken) = oneshot::channel();
             // Whoever is turned away finds its channel closed.
@@ -101,7 +101,7 @@ impl Gate {
         let spare = spare.filter(|spare| *spare < policy.queue_timeout.0);
         match Box::pin(tokio::time::timeout(spare.unwrap_or(policy.queue_timeout.0), &mut waiter.woken)).await
         {
-            Ok(Ok(())) => Ok(self.permit(is_adaptive)),
+            Ok(Ok(())) => Ok(self.permit(&self.state.lock())),
             Ok(Err(_)) => Err(Code::Overloaded
                 .because(format!("the agent is busy, and its queue of {} is full", policy.queue))
                 .key("inbound.queue")),
@@ -114,8 +114,9 @@ impl Gate {
         }
     }
 
-    fn permit(&self, is_timed: bool) -> Permit<'_> {
-        Permit { gate: self, since: is_timed.then(Instant::now), ending: Ending::Unanswered }
+    fn permit(&self, state: &State) -> Permit<'_> {
+        let start = state.capacity.as_ref().map(|_| (Instant::now(), state.inside));
+        Permit { gate: self, start, ending: Ending::Unanswered }
     }
 }
 
@@ -144,7 +145,7 @@ impl Permit<'_> {
             }
         }
         // The call's time no longer says anything of the agent.
-        self.since = None;
+        self.start = None;
         self.gate.state.lock().leave();
         Lent(self.gate)
     }
@@ -158,8 +159,8 @@ impl Permit<'_> {
 impl Drop for Permit<'_> {
     fn drop(&mut self) {
         let state = &mut *self.gate.state.lock();
-        if let (Some(capacity), Some(since)) = (&mut state.capacity, self.since) {
-            capacity.ended(self.ending, since.elapsed(), state.inside);
+        if let (Some(capacity), Some((since, load))) = (&mut state.capacity, self.start) {
+            capacity.ended(self.ending, since.elapsed(), load, state.inside - 1);
             state.limit = capacity.limit();
         }
         state.leave();

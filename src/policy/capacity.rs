@@ -91,8 +91,9 @@ impl Capacity {
         self.limit
     }
 
-    /// Notes a call that `took` so long, and was one of `load` at the agent as it ended.
-    pub fn ended(&mut self, ending: Ending, took: Duration, load: usize) {
+    /// Notes a call that began as one of `load`, `took` so long, and leaves `others` at the agent. By the load
+    /// at their end, a burst's first calls would look quick in a queue that they never stood in.
+    pub fn ended(&mut self, ending: Ending, took: Duration, load: usize, others: usize) {
         if self.stale > 0 {
             self.stale -= 1;
             return;
@@ -114,7 +115,7 @@ impl Capacity {
             let round = std::mem::take(&mut self.round);
             let limit = self.next_limit(&round).max(1);
             if std::mem::replace(&mut self.limit, limit) != limit {
-                self.stale = load - 1;
+                self.stale = others;
             }
         }
     }

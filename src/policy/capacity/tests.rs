@@ -37,14 +37,22 @@ fn run(capacity: &mut Capacity, agent: Agent, calls: usize, seed: u64) -> Stretc
             let work = (agent.mean as f64 * luck) as u64;
             let end = free_at.pop().unwrap().0.max(now) + work;
             free_at.push(Reverse(end));
-            open.push(Reverse((end, now, work)));
+            open.push(Reverse((end, now, work, open.len() + 1)));
         }
-        let Reverse((end, start, work)) = open.pop().unwrap();
+        let Reverse((end, start, work, load)) = open.pop().unwrap();
         (now, worked, waited) = (end, worked + work, waited + end - start);
-        capacity.ended(Ending::Answered, Duration::from_micros(end - start), open.len() + 1);
+        capacity.ended(Ending::Answered, Duration::from_micros(end - start), load, open.len());
     }
     let throughput = worked as f64 / (now * agent.workers as u64) as f64;
     Stretch { throughput, slowdown: waited as f64 / worked as f64 }
+}
+
+/// A thousand calls of a second each, at most `callers` at once.
+fn steady(capacity: &mut Capacity, ending: Ending, callers: usize) {
+    for _ in 0..1000 {
+        let load = capacity.limit().min(callers);
+        capacity.ended(ending, Duration::from_secs(1), load, load - 1);
+    }
 }
 
 fn agents() -> impl Strategy<Value = Agent> {
@@ -74,7 +82,7 @@ proptest! {
         let mut capacity = Capacity::default();
         for (ending, digits, load) in calls {
             let (before, ending) = (capacity.limit(), [Ending::Answered, Ending::Refused, Ending::Unanswered][ending]);
-            capacity.ended(ending, Duration::from_nanos(20u64.pow(digits as u32) - 1), load.min(before));
+            capacity.ended(ending, Duration::from_nanos(20u64.pow(digits as u32) - 1), load.min(before), load - 1);
             prop_assert!(capacity.limit() >= 1);
         }
     }
@@ -91,10 +99,20 @@ fn an_agent_with_room_is_not_held_back_for_long() {
 }
 
 #[test]
+fn a_sudden_overload_is_seen_within_a_few_rounds() {
+    let has_shrunk = |&seed: &u64| {
+        let mut capacity = Capacity::default();
+        run(&mut capacity, Agent { workers: 8, mean: 100_000, spread: 0.3 }, 400, seed);
+        capacity.limit() <= 16
+    };
+    assert!((0..20).filter(has_shrunk).count() >= 18);
+}
+
+#[test]
 fn it_retreats_from_an_agent_that_refuses_or_never_answers() {
     for ending in [Ending::Refused, Ending::Unanswered] {
         let mut capacity = Capacity::default();
-        (0..1000).for_each(|_| capacity.ended(ending, Duration::from_secs(1), capacity.limit()));
+        steady(&mut capacity, ending, usize::MAX);
         assert_eq!(capacity.limit(), 1);
         run(&mut capacity, Agent { workers: 20, mean: 1000, spread: 0.0 }, 400, 0);
         assert!(capacity.limit() >= 20);
@@ -104,8 +122,8 @@ fn it_retreats_from_an_agent_that_refuses_or_never_answers() {
 #[test]
 fn light_load_and_impatient_callers_leave_it_alone() {
     let mut capacity = Capacity::default();
-    (0..1000).for_each(|_| capacity.ended(Ending::Answered, Duration::from_secs(1), capacity.limit().min(6)));
+    steady(&mut capacity, Ending::Answered, 6);
     assert_eq!(capacity.limit(), FIRST_LIMIT);
-    (0..1000).for_each(|_| capacity.ended(Ending::Unanswered, Duration::from_secs(1), FIRST_LIMIT));
+    steady(&mut capacity, Ending::Unanswered, FIRST_LIMIT);
     assert_eq!(capacity.limit(), FIRST_LIMIT);
 }
