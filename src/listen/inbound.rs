@@ -187,10 +187,7 @@ impl Node {
         request: Request<Body>,
     ) -> Result<(Head, Body)> {
         self.identity.check_not_barred(sender).inspect_err(|error| log_refusal(peer, Some(sender), error))?;
-        if peer.session.as_ref().is_some_and(|session| !session.is_valid()) {
-            return Err(Code::Unauthenticated
-                .because("a certificate of this connection has expired or was replaced; connect again"));
-        }
+        peer.session.iter().try_for_each(Session::admit)?;
         if request.method() == http::Method::CONNECT {
             return Err(Code::InvalidRequest.because("the inbound listener opens no tunnels"));
         }

@@ -121,12 +121,10 @@ impl Registry {
 
     /// The agent whose certificate the peer has shown, if that still counts.
     pub(super) fn caller<'a>(&self, peer: &'a Peer) -> Result<&'a Agent> {
-        match &peer.session {
-            None => Err(Code::Unauthenticated.because("this route needs a client certificate of the mesh")),
-            Some(session) if !session.is_valid() => Err(Code::Unauthenticated
-                .because("a certificate of this connection has expired or was replaced; connect again")),
-            Some(session) => self.check_not_barred(&session.peer.agent).map(|()| &session.peer.agent),
-        }
+        let anonymous = || Code::Unauthenticated.because("this route needs a client certificate of the mesh");
+        let session = peer.session.as_ref().ok_or_else(anonymous)?;
+        session.admit()?;
+        self.check_not_barred(&session.peer.agent).map(|()| &session.peer.agent)
     }
 
     pub(super) fn check_not_barred(&self, agent: &Agent) -> Result<()> {

@@ -16,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
 use super::body::Polled;
-use super::socket::{Linger, write_joined};
+use super::socket::{Linger, QUIET, write_joined};
 use super::{Body, Io};
 use crate::envelope::names;
 use crate::error::{Code, Error};
@@ -202,7 +202,7 @@ impl AsyncWrite for Followed {
                 written => refusal.advance(written),
             }
         }
-        linger.poll_close(io, cx)
+        linger.poll_close(io, QUIET, cx)
     }
 }
 

@@ -16,6 +16,7 @@ use super::coalesce::Coalesced;
 use super::headers::is_grpc;
 use super::http2::{self, MAX_SERVED_STREAMS, PING_EVERY, configure};
 use super::http2_received::Received;
+use super::socket::{QUIET_WHILE_SENDING, close_gently};
 use super::{Body, Handler, Io, Server};
 use crate::error::{Code, Error};
 
@@ -46,8 +47,8 @@ impl Server {
         let (io, streams) = (Coalesced::new(io), Arc::new(()));
         let serve = async {
             let handshake = tokio::time::timeout(self.header_time, builder.handshake(io.clone()));
-            let Ok(Ok(mut connection)) = handshake.await else { return };
-            let Some(mut pings) = connection.ping_pong() else { return };
+            let Ok(Ok(mut connection)) = handshake.await else { return false };
+            let Some(mut pings) = connection.ping_pong() else { return false };
             let mut dead = pin!(async {
                 tokio::time::sleep(PING_EVERY).await;
                 while client == Client::Agent || http2::answers(&mut pings).await {
@@ -59,7 +60,8 @@ impl Server {
                 tokio::select! {
                     biased;
                     accepted = connection.accept() => {
-                        let Some(Ok((request, responder))) = accepted else { return };
+                        let Some(accepted) = accepted else { return true };
+                        let Ok((request, responder)) = accepted else { return false };
                         let (head, stream) = request.into_parts();
                         let is_head = head.method == http::Method::HEAD;
                         let body = Received::body(stream, &head.headers);
@@ -71,12 +73,16 @@ impl Server {
                         stopping = true;
                         connection.graceful_shutdown();
                     }
-                    () = &mut dead => return,
+                    () = &mut dead => return false,
                 }
             }
         };
         // One reference is this function's, and one the greeting's, which stays open.
-        io.drive(|| Arc::strong_count(&streams) > 3, serve).await;
+        let has_ended_well = io.drive(|| Arc::strong_count(&streams) > 3, serve).await;
+        if has_ended_well {
+            // A client acknowledges data for as long as it reads, and the last of it may not have left yet.
+            Box::pin(close_gently(io, QUIET_WHILE_SENDING)).await;
+        }
     }
 }
 

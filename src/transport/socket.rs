@@ -10,9 +10,9 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep};
 
 /// A closing connection is read until it has been quiet for this long.
-const QUIET: Duration = Duration::from_millis(250);
-/// The same for a client that is seen to be still sending, which a busy machine may pause.
-const QUIET_WHILE_SENDING: Duration = Duration::from_secs(5);
+pub(super) const QUIET: Duration = Duration::from_millis(250);
+/// The same for a client that is known to be still sending, which a busy machine or the network may pause.
+pub(super) const QUIET_WHILE_SENDING: Duration = Duration::from_secs(5);
 const LINGER: Duration = Duration::from_secs(30);
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -46,13 +46,18 @@ pub(super) fn write_joined(
 pub(super) struct Linger(Option<(Pin<Box<Sleep>>, Instant)>);
 
 impl Linger {
-    /// Closes the sending side, then discards input.
-    pub fn poll_close(&mut self, io: &mut impl Io, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    /// Closes the sending side, then discards input. The first of it has the time `first` to come.
+    pub fn poll_close(
+        &mut self,
+        io: &mut impl Io,
+        first: Duration,
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<()>> {
         if self.0.is_none() {
             ready!(Pin::new(&mut *io).poll_shutdown(cx))?;
         }
         let (quiet, end) =
-            self.0.get_or_insert_with(|| (Box::pin(tokio::time::sleep(QUIET)), Instant::now() + LINGER));
+            self.0.get_or_insert_with(|| (Box::pin(tokio::time::sleep(first)), Instant::now() + LINGER));
         let mut scrap = [0; 16 << 10];
         loop {
             let mut scrap = ReadBuf::new(&mut scrap);
@@ -117,7 +122,7 @@ impl AsyncWrite for Listening {
 }
 
 /// Closes a connection so that what was last written to it still arrives.
-pub(super) async fn close_gently(mut io: impl Io) {
+pub(super) async fn close_gently(mut io: impl Io, first: Duration) {
     let mut linger = Linger::default();
-    let _ = std::future::poll_fn(|cx| linger.poll_close(&mut io, cx)).await;
+    let _ = std::future::poll_fn(|cx| linger.poll_close(&mut io, first, cx)).await;
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, CommonState};
@@ -10,6 +11,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::Io;
+use super::socket::{QUIET, close_gently};
 use crate::envelope::{Agent, unix_time};
 use crate::error::{Code, Error, Result};
 use crate::identity::{Credentials, Subject};
@@ -26,9 +28,22 @@ pub struct Session {
 
 impl Session {
     /// Whether neither certificate has expired. A connection can outlive them, so each call asks.
-    pub fn is_valid(&self) -> bool {
+    fn is_valid(&self) -> bool {
         let now = unix_time();
         now < self.peer.not_after && self.own.is_valid(now)
+    }
+
+    /// Refuses a call that has come too late for this connection. It may have been long on its way, so the
+    /// error is one that its sender tries again.
+    pub fn admit(&self) -> Result<()> {
+        if self.is_valid() {
+            Ok(())
+        } else if self.own.superseded.is_cancelled() {
+            let cause = "this connection's certificate was replaced; connect again";
+            Err(Code::Overloaded.because(cause).retry_in(Duration::ZERO))
+        } else {
+            Err(Code::IdentityMismatch.because("a certificate of this connection has expired; connect again"))
+        }
     }
 
     /// Whether a new connection would be no different.
@@ -115,7 +130,7 @@ pub async fn accept(own: Arc<Credentials>, stream: TcpStream, is_open: bool) -> 
         Ok(stream) => stream,
         Err((error, stream)) => {
             // The client is already sending, and a reset would take the alert from it.
-            super::socket::close_gently(stream).await;
+            close_gently(stream, QUIET).await;
             return Err(if error.kind() == io::ErrorKind::InvalidData {
                 error.to_string()
             } else {

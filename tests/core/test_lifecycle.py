@@ -1,11 +1,12 @@
 """Reloads, draining and worker threads."""
 
+import contextlib
 import json
 import signal
 
 import pytest
 from core.support import arrived, connect, load, more, named, refusal
-from harness import fetch, wait_for
+from harness import Link, Reply, fetch, wait_for
 
 
 def call(caller, path="/x"):
@@ -89,6 +90,19 @@ def test_a_draining_sidecar_finishes_open_calls_and_takes_no_new_ones(mesh, stal
     assert stock.sidecar.call("GET", "/agent/peer/v1/").status == 200
     stall.release()
     assert (open_call.result().status, stock.sidecar.process.wait(60), len(stock.requests)) == (200, 0, 1)
+
+
+def test_a_response_that_is_still_on_a_slow_network_outlasts_the_drain(mesh, background):
+    """The caller acknowledges data all along, and a socket that was closed would answer that with a reset."""
+    body = bytes(500_000)
+    stock = mesh.serve("stock", lambda request: Reply(body=body), drain="2m")
+    with contextlib.closing(Link(int(stock.sidecar.inbound.split(":")[1]), room=8192)) as link:
+        link.delay = 0.02
+        caller = mesh.sidecar("caller", discovery={"static": {"agent://stock/v1": [f"127.0.0.1:{link.port}"]}})
+        download = background(call, caller)
+        arrived(stock)
+        assert stock.sidecar.stop() == 0
+        assert download.result().body == body
 
 
 def test_open_calls_are_cut_once_drain_has_passed(mesh, stall, background):

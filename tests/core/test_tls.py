@@ -1,5 +1,6 @@
 """Mutual TLS: names, authorities, expiry and rotation."""
 
+import contextlib
 import datetime
 import http.client
 import json
@@ -13,7 +14,7 @@ from core.support import load, more, refusal
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
-from harness import fetch, wait_for
+from harness import Link, fetch, wait_for
 
 
 def issue(mesh, name, uri=None, seconds=3600, key=None):
@@ -164,6 +165,25 @@ def test_certificates_rotate_under_load_with_no_call_dropped(mesh, background):
         more(statuses, 50)
     assert set(statuses) == {200}
     assert len(stock.requests) == len(statuses)
+
+
+def test_what_the_network_holds_back_past_a_rotation_is_sent_again(mesh, background):
+    stock = stock_at(mesh)
+    with contextlib.closing(Link(int(stock.sidecar.inbound.split(":")[1]))) as link:
+        discovery = {"static": {"agent://stock/v1": [f"127.0.0.1:{link.port}"]}}
+        caller = mesh.sidecar("caller", identity=mesh.identity("caller"), discovery=discovery, state_dir="state")
+        assert call(caller).status == 200
+        link.flowing.clear()
+        direct = background(call, caller)
+        status = caller.send("agent://stock/v1", "x", requires_ack=True).headers["location"]
+        mesh.identity("stock")
+        wait_for(lambda: stock.sidecar.logs("certificate loaded"))
+        time.sleep(6)  # A connection of the old certificate takes calls for 5 s more.
+        link.flowing.set()
+        assert direct.result().status == 200
+        wait_for(lambda: caller.call("GET", status).json["state"] == "completed")
+    assert len(stock.requests) == 3
+    assert stock.sidecar.metric("errors_total") == 2
 
 
 def test_a_withdrawn_authority_ends_its_pooled_connections(mesh):

@@ -13,9 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from durable.checker import History, Run
-from durable.link import Link
 from durable.support import STOCK, dead_letters, emptied
-from harness import free_port, wait_for
+from harness import Link, free_port, wait_for
 
 SESSIONS = ["a", "b", "c", "d", None]
 # Each stream's third message fails at every try.

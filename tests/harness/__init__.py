@@ -2,6 +2,7 @@
 
 from .agent import Agent, Reply, Request
 from .client import Response, fetch
+from .link import Link
 from .mesh import BINARY, ROOT, Mesh, Sidecar
 from .wait import free_port, listening, program, wait_for
 
@@ -9,6 +10,7 @@ __all__ = [
     "BINARY",
     "ROOT",
     "Agent",
+    "Link",
     "Mesh",
     "Reply",
     "Request",

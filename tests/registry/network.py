@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import subprocess
+from pathlib import Path
 
 from harness import program
 
@@ -37,6 +38,12 @@ class Machine:
         with self.inside():
             argv = [program(name), *arguments.split()]
             return subprocess.run(argv, input=input, text=True, check=True, stdout=subprocess.PIPE).stdout
+
+    def is_caught_up(self):
+        """Whether no TCP socket here has timed out on a segment that it must send again."""
+        with self.inside():
+            _, *sockets = Path("/proc/thread-self/net/tcp").read_text().splitlines()
+        return all(int(line.split()[6], 16) == 0 for line in sockets)
 
     @contextlib.contextmanager
     def dropping(self, *conditions):

@@ -6,8 +6,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from durable.link import Link
-from harness import Reply, fetch, free_port, wait_for
+from harness import Link, Reply, fetch, free_port, wait_for
 from registry.center import Center
 
 NAMES = [f"agent-{letter}" for letter in "abcdefghij"]
@@ -115,6 +114,9 @@ class Fleet:
             link.close()
 
     def heal(self):
+        """The end of a killed sidecar's connection can wait behind lost segments, and until then callers use it."""
+        for machine in [self.hub, *self.machines]:
+            wait_for(machine.is_caught_up, f"{machine.address} to send what was lost", seconds=120)
         for member in self.members:
             wait_for(member.sees_all_well, f"{member.label} to find all its peers well", seconds=120)
 

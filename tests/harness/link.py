@@ -1,16 +1,20 @@
-"""A TCP proxy between two sidecars, which can delay what passes and lose what the receiver says."""
+"""A TCP proxy between two sidecars, which can delay or hold what passes, and lose what the receiver says."""
 
 import contextlib
 import socket
 import threading
 import time
 
-from harness import free_port
+from .wait import free_port
 
 
 class Link:
-    def __init__(self, target_port, host="127.0.0.1"):
-        self.target, self.port = (host, target_port), free_port()
+    """It takes in about `room` bytes at a time, and the rest waits at its sender."""
+
+    def __init__(self, target_port, host="127.0.0.1", room=65536):
+        self.target, self.port, self.room = (host, target_port), free_port(), room
+        self.flowing = threading.Event()
+        self.flowing.set()
         self.is_mute = self.is_broken = False
         self.lost = self.delay = 0
         self._sockets = set()
@@ -31,7 +35,9 @@ class Link:
                 threading.Thread(target=self._serve, args=[self._listener.accept()[0]], daemon=True).start()
 
     def _serve(self, near):
-        with near, contextlib.suppress(OSError), socket.create_connection(self.target) as far:
+        with near, contextlib.suppress(OSError), socket.socket() as far:
+            far.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, self.room)
+            far.connect(self.target)
             self._sockets |= {near, far}
             if not self.is_broken:
                 back = threading.Thread(target=self._pump, args=[far, near, True], daemon=True)
@@ -43,11 +49,12 @@ class Link:
     def _pump(self, source, sink, is_answer):
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(65536):
+            while data := source.recv(self.room):
                 if is_answer and self.is_mute:
                     self.lost += len(data)
                 else:
                     time.sleep(self.delay)
+                    self.flowing.wait()
                     sink.sendall(data)
         self._shut(source, sink)
 
