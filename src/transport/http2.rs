@@ -28,7 +28,7 @@ pub const MAX_RESETS: usize = 1000;
 const BEFORE_RESET: Duration = Duration::from_millis(10);
 
 pub const PING_EVERY: Duration = Duration::from_secs(10);
-const PING_TIMEOUT: Duration = Duration::from_secs(20);
+pub const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Applies the settings to a client's or a server's builder, which share no trait.
 macro_rules! configure {

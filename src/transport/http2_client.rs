@@ -16,10 +16,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::coalesce::Coalesced;
 use super::headers::ParserLimits;
-use super::http2::{self, MAX_STREAMS, PING_EVERY, configure};
+use super::http2::{self, MAX_STREAMS, PING_EVERY, PING_TIMEOUT, configure};
 use super::http2_received::Received;
 use super::tls::Session;
 use super::{Body, Io, Watcher};
+use crate::config::Span;
 use crate::error::{Code, Delivered, Error, Result, with_sources};
 
 /// A connection that no call has used for this long is closed.
@@ -37,6 +38,8 @@ pub struct Connection {
 struct State {
     streams: AtomicUsize,
     was_used: AtomicBool,
+    /// Whether it was ended for leaving a ping unanswered.
+    is_silent: AtomicBool,
     retired: CancellationToken,
 }
 
@@ -67,10 +70,11 @@ impl Connection {
                 } else if last_used.elapsed() > IDLE {
                     shared.retired.cancel();
                 }
+                let asked = Instant::now();
                 if let Some(pings) = &mut pings
                     && !http2::answers(pings).await
                 {
-                    return;
+                    return shared.is_silent.store(asked.elapsed() >= PING_TIMEOUT, Relaxed);
                 }
             }
         });
@@ -114,6 +118,10 @@ impl Connection {
     fn failed(&self, error: &h2::Error, delivered: Delivered) -> Error {
         if !error.is_reset() {
             self.state.retired.cancel();
+        }
+        if self.state.is_silent.load(Relaxed) {
+            let cause = format!("it answered no ping within {}", Span(PING_TIMEOUT));
+            return Code::Unreachable.because(cause).delivered(delivered);
         }
         failure(error, delivered)
     }

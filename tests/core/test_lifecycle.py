@@ -113,6 +113,15 @@ def test_open_calls_are_cut_once_drain_has_passed(mesh, stall, background):
     refusal(open_call.result(), "unreachable", delivered="maybe")
 
 
+def test_a_peer_that_falls_silent_is_given_up_with_the_cause(mesh):
+    stock, caller = mesh.serve("stock"), mesh.sidecar("caller")
+    assert call(caller).status == 200
+    stock.sidecar.process.send_signal(signal.SIGSTOP)
+    response = call(caller)
+    refusal(response, "unreachable", delivered="maybe")
+    assert "answered no ping within 20s" in response.json["detail"]
+
+
 def test_a_second_interrupt_ends_the_drain(mesh, stall, background):
     stock = mesh.serve("stock", stall, drain="10m")
     background(call, mesh.sidecar("caller"), "/slow")
