@@ -22,15 +22,21 @@ def pattern(symbol: str) -> str:
     return " ".join(f".text{kind}.{name}" for kind in kinds)
 
 
-def run_since_last(rig: Rig, pair: SidecarPair, dump: int) -> set[str]:
-    """By address, as callgrind has no name for the part that is split off a function."""
-    table = [line.split() for line in rig.run("nm", "--defined-only", "--numeric-sort", rig.binary).splitlines()]
-    starts, ran = [int(start, 16) for start, _, _ in table], set()
+def run_since_last(rig: Rig, pair: SidecarPair, dump: int) -> set[int]:
+    """Addresses, as callgrind has no name for the part that is split off a function."""
+    ran = set()
     for sidecar in (pair.sender, pair.receiver):
         for costs in dump_profile(rig, sidecar, dump).split("\nob=")[1:]:
             if costs.startswith(str(rig.binary)):
                 ran.update(re.findall(r"^0x\w+", costs, re.MULTILINE))
-    return {pattern(table[bisect.bisect(starts, int(address, 16)) - 1][2]) for address in ran}
+    return {int(address, 16) for address in ran}
+
+
+def patterns_at(rig: Rig, *groups: set[int]) -> list[set[str]]:
+    table = [line.split() for line in rig.run("nm", "--defined-only", "--numeric-sort", rig.binary).splitlines()]
+    starts = [int(start, 16) for start, _, _ in table]
+    rows = [{bisect.bisect(starts, address) - 1 for address in addresses} for addresses in groups]
+    return [{pattern(table[row][2]) for row in each} for each in rows]
 
 
 def group(name: str, patterns: set[str]) -> str:
@@ -45,9 +51,9 @@ def main() -> None:
         rig.run(*load, pair.url(PATH))
         # Long enough for every timer of an idle sidecar.
         time.sleep(12)
-        start = run_since_last(rig, pair, 1)
+        earlier = run_since_last(rig, pair, 1)
         latency_us(rig, pair)
-        calls = run_since_last(rig, pair, 2)
+        start, calls = patterns_at(rig, earlier, run_since_last(rig, pair, 2))
     # All stay in `.text`, the only section in which callgrind looks for code.
     groups = group("calls", calls) + group("a start", start - calls) + group("the rest", {".text .text.*"})
     (ROOT / "hot-code.ld").write_text(f"{HEAD}\nSECTIONS {{ .text : {{\n{groups}}} }} INSERT AFTER .plt;\n")
