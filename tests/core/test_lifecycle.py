@@ -96,9 +96,9 @@ def test_a_response_that_is_still_on_a_slow_network_outlasts_the_drain(mesh, bac
     """The caller acknowledges data all along, and a socket that was closed would answer that with a reset."""
     body = bytes(500_000)
     stock = mesh.serve("stock", lambda request: Reply(body=body), drain="2m")
-    with contextlib.closing(Link(int(stock.sidecar.inbound.split(":")[1]), room=8192)) as link:
+    with contextlib.closing(Link(stock.sidecar.inbound, room=8192)) as link:
         link.delay = 0.02
-        caller = mesh.sidecar("caller", discovery={"static": {"agent://stock/v1": [f"127.0.0.1:{link.port}"]}})
+        caller = mesh.sidecar("caller", discovery={"static": {"agent://stock/v1": [link.address]}})
         download = background(call, caller)
         arrived(stock)
         assert stock.sidecar.stop() == 0

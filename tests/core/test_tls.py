@@ -169,8 +169,8 @@ def test_certificates_rotate_under_load_with_no_call_dropped(mesh, background):
 
 def test_what_the_network_holds_back_past_a_rotation_is_sent_again(mesh, background):
     stock = stock_at(mesh)
-    with contextlib.closing(Link(int(stock.sidecar.inbound.split(":")[1]))) as link:
-        discovery = {"static": {"agent://stock/v1": [f"127.0.0.1:{link.port}"]}}
+    with contextlib.closing(Link(stock.sidecar.inbound)) as link:
+        discovery = {"static": {"agent://stock/v1": [link.address]}}
         caller = mesh.sidecar("caller", identity=mesh.identity("caller"), discovery=discovery, state_dir="state")
         assert call(caller).status == 200
         link.flowing.clear()

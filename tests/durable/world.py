@@ -44,16 +44,15 @@ class World:
         self._done, self._pool = threading.Event(), ThreadPoolExecutor(len(SESSIONS))
 
         identities = self._identities()
-        self.agent_ports, ports = [free_port() for _ in range(3)], [free_port() for _ in range(3)]
+        self.agent_ports = [free_port() for _ in range(3)]
+        inbounds = [f"127.0.0.1:{free_port()}" for _ in range(3)]
         self.agents = [self.start_agent(port) for port in self.agent_ports]
-        self.links = [Link(port) for port in ports]
+        self.links = [Link(inbound) for inbound in inbounds]
         self.replicas = [
-            self._sidecar(
-                n, "stock", identities, app={"url": self.agent_ports[n]}, listen={"inbound": f"127.0.0.1:{port}"}
-            )
-            for n, port in enumerate(ports)
+            self._sidecar(n, "stock", identities, app={"url": self.agent_ports[n]}, listen={"inbound": inbound})
+            for n, inbound in enumerate(inbounds)
         ]
-        discovery = {"static": {STOCK: [f"127.0.0.1:{link.port}" for link in self.links]}}
+        discovery = {"static": {STOCK: [link.address for link in self.links]}}
         self.sender = self._sidecar(3, "orders", identities, discovery=discovery, delivery={"failover": failover})
 
     def _identities(self):

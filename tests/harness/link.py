@@ -9,16 +9,18 @@ from .wait import free_port
 
 
 class Link:
-    """It takes in about `room` bytes at a time, and the rest waits at its sender."""
+    """Leads from its `address` to `target`, both HOST:PORT. Beyond about `room` bytes, data waits at its sender."""
 
-    def __init__(self, target_port, host="127.0.0.1", room=65536):
-        self.target, self.port, self.room = (host, target_port), free_port(), room
+    def __init__(self, target, room=65536):
+        host, target_port = target.split(":")
+        port = free_port()
+        self.target, self.address, self.room = (host, int(target_port)), f"{host}:{port}", room
         self.flowing = threading.Event()
         self.flowing.set()
         self.is_mute = self.is_broken = False
         self.lost = self.delay = 0
         self._sockets = set()
-        self._listener = socket.create_server((host, self.port))
+        self._listener = socket.create_server((host, port))
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):

@@ -41,7 +41,7 @@ class Member:
 
     def __init__(self, fleet, name, replica, machine):
         self.fleet, self.name, self.label, self.machine = fleet, name, f"{name}-{replica}", machine
-        self.turn, port = threading.Lock(), free_port()
+        self.turn, inbound = threading.Lock(), f"{machine.address}:{free_port()}"
         steps = {
             "first": {"call": f"agent://{after(name)}", "action": "first", "compensate": {"action": "undo"}},
             "second": {"needs": ["first"], "call": f"agent://{after(name, 2)}", "action": "second"},
@@ -49,7 +49,7 @@ class Member:
         actions = dict.fromkeys(["echo", "stream", "work", "first", "second", "undo"], {})
         with machine.inside():
             self.agent = fleet.mesh.agent(self._answer)
-            self.link = Link(port, machine.address) if machine is fleet.machines[0] else None
+            self.link = Link(inbound) if machine is fleet.machines[0] else None
             self.sidecar = fleet.center.sidecar(
                 name,
                 self.agent,
@@ -57,8 +57,8 @@ class Member:
                 state_dir=self.label,
                 listen={
                     "outbound": f"127.0.0.1:{free_port()}",
-                    "inbound": f"{machine.address}:{port}",
-                    "advertise": f"{machine.address}:{self.link.port if self.link else port}",
+                    "inbound": inbound,
+                    "advertise": self.link.address if self.link else inbound,
                 },
                 # Short, so that the stores reach their lasting size within minutes.
                 delivery={"max_age": "3m", "dedup_window": "2m", "max_backoff": "1s"},
