@@ -23,6 +23,8 @@ mod outbound;
 mod protocol;
 mod seal;
 
+mod skills;
+
 mod payload;
 
 mod discovery;

@@ -12,6 +12,7 @@ mod health;
 mod loops;
 mod mcp;
 mod rate_limit;
+mod skills;
 mod upload;
 
 use std::net::SocketAddr;
@@ -32,8 +33,9 @@ use self::health::AgentHealth;
 use self::loops::{Loops, Queueing};
 use self::mcp::RuleAudit;
 use self::rate_limit::RateLimits;
+use self::skills::AgentSkills;
 use self::upload::Upload;
-use crate::config::{Config, Speaks};
+use crate::config::{Config, SharedConfig, Speaks};
 use crate::context::{Chain, Chains, InstanceId, IssuedIds};
 use crate::envelope::{Envelope, HeaderText, Recipient};
 use crate::error::{Code, Delivered, Result};
@@ -50,6 +52,7 @@ pub struct Inbound {
     pub issued: Arc<IssuedIds>,
     pub loops: Loops,
     pub rule_audit: RuleAudit,
+    pub skills: AgentSkills,
     app: ArcSwapOption<AppClient>,
     limiter: ConcurrencyLimiter,
     rate_limits: RateLimits,
@@ -82,6 +85,7 @@ impl Inbound {
             issued: Arc::default(),
             loops: Loops::default(),
             rule_audit: RuleAudit::default(),
+            skills: AgentSkills::default(),
             app: ArcSwapOption::empty(),
             limiter: ConcurrencyLimiter::new(0),
             rate_limits: RateLimits::default(),
@@ -347,6 +351,11 @@ impl Inbound {
     pub fn watch_health(self: Arc<Self>) {
         self.health.reset_age();
         tokio::spawn(async move { self.health.keep_checking(&self.app).await });
+    }
+
+    /// Starts the task that loads the agent's skills when they are needed.
+    pub fn watch_skills(self: Arc<Self>, config: SharedConfig) {
+        tokio::spawn(async move { self.skills.keep_current(&self, config).await });
     }
 
     /// Checks now, and says why a call would not reach the agent.

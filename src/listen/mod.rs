@@ -3,15 +3,18 @@
 //! - [`local`] is the listener that the agent calls.
 //! - [`peer`] is the listener that other sidecars call.
 //! - [`api`] has the sidecar's own routes, which the local listener serves.
+//! - [`faces`] has the routes that run skills, and [`catalog`] knows which there are.
 //!
 //! The other modules are what these share.
 
 pub mod api;
+pub mod catalog;
 mod dispatch;
 mod documents;
 pub mod drain;
 pub mod errors;
 mod exchange;
+pub mod faces;
 pub mod guard;
 pub mod inspection;
 pub mod local;

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::catalog::Catalog;
 use crate::config;
 use crate::context::SharedContext;
 use crate::delivery::Delivery;
@@ -27,6 +28,7 @@ pub struct Node {
     pub server: Server,
     pub outbound: Arc<Outbound>,
     pub inbound: Arc<Inbound>,
+    pub catalog: Arc<Catalog>,
     /// The error, here and in `workflows`, says why there is no store.
     pub delivery: Result<Arc<Delivery>, String>,
     pub workflows: Result<Arc<WorkflowEngine>, String>,

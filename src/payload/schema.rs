@@ -8,8 +8,11 @@ use super::error::{PayloadError, Result};
 /// `json` has been through a codec, so it is within the limits and has no key twice. Empty, it is `null`.
 pub fn check(schema: &Validator, json: &[u8]) -> Result<()> {
     let json = if json.is_empty() { b"null" } else { json };
-    let payload: serde_json::Value = serde_json::from_slice(json).map_err(PayloadError::new)?;
-    schema.validate(&payload).map_err(|failure| to_payload_error(&failure))
+    check_value(schema, &serde_json::from_slice(json).map_err(PayloadError::new)?)
+}
+
+pub fn check_value(schema: &Validator, payload: &serde_json::Value) -> Result<()> {
+    schema.validate(payload).map_err(|failure| to_payload_error(&failure))
 }
 
 fn to_payload_error(failure: &ValidationError) -> PayloadError {

@@ -40,6 +40,7 @@ use crate::delivery::{Delivery, Services};
 use crate::discovery::{Discovery, SidecarAddresses};
 use crate::identity::Identity;
 use crate::inbound::Inbound;
+use crate::listen::catalog::Catalog;
 use crate::listen::local::LocalListener;
 use crate::listen::{Node, errors, peer};
 use crate::outbound::{Dialer, Outbound};
@@ -103,6 +104,7 @@ async fn serve(
         local.serve(listener, Some(port));
     }
     node.inbound.clone().watch_health();
+    node.inbound.clone().watch_skills(node.config.clone());
     Arc::new(Admin { node: node.clone(), addresses: addresses.clone(), pending: reloader.pending.clone() })
         .serve(listeners.admin, listeners.metrics);
     tokio::spawn(reloader.watch(node.clone(), discovery, hangup));
@@ -186,6 +188,7 @@ fn assemble(
         Err(cause) => Err(cause),
     };
     Ok(Node {
+        catalog: Catalog::new(config.clone(), identity.clone(), discovery.clone(), outbound.clone()),
         config,
         identity,
         discovery,

@@ -154,6 +154,7 @@ impl Reloader {
         node.config.store(Arc::new(config));
         *self.pending.lock() = pending;
         discovery.invalidate();
+        node.inbound.skills.invalidate();
         Ok(())
     }
 }

@@ -56,6 +56,8 @@ use crate::error::{nearest_hint, similar};
 pub struct Config {
     /// This sidecar's agent. A bare name means version `v1`.
     pub agent: Agent,
+    /// What the agent is for, as the catalog shows it. By default what its OpenAPI description, card or MCP server says.
+    pub description: Option<String>,
     /// Where the agent listens. Omit it for an agent that only calls.
     pub app: Option<App>,
     #[serde(default)]

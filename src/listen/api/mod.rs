@@ -1,5 +1,6 @@
 //! The sidecar's own routes on the local listener: messages, workflows, channels and the registry's routes.
 
+pub mod agents;
 mod channels;
 mod messages;
 mod registry;
@@ -10,10 +11,10 @@ use std::sync::Arc;
 use http::{Method, Response};
 
 pub use self::workflows::run_status;
-use super::Node;
 use super::dispatch::{MESSAGES_PATH, send_posted_document};
 use super::errors::{self, ErrorFormat};
 use super::exchange::{refuse_local, refuse_plain};
+use super::{Node, faces};
 use crate::config::Config;
 use crate::envelope::MESSAGE_PATH;
 use crate::error::{Code, quoted};
@@ -39,6 +40,10 @@ pub(super) async fn handle(node: &Arc<Node>, config: &Config, head: Head, mut bo
             return status.unwrap_or_else(|error| errors::problem(&error));
         }
         _ if path.starts_with(workflows::PREFIX) => return workflows::handle(node, config, head, body).await,
+        _ if path.starts_with(faces::call::PREFIX) => {
+            return faces::call::handle(node, config, head, body).await;
+        }
+        _ if agents::has_route(&head) => agents::handle(node, &head).await,
         _ if channels::has_route(&head) => {
             channels::handle(node.clone(), head.clone(), std::mem::take(&mut body)).await
         }

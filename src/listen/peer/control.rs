@@ -12,8 +12,9 @@ use crate::listen::inspection::{self, ProbeResponse};
 use crate::listen::{Node, exchange};
 use crate::outbound::lookup::{self, LookupRequest, LookupResponse, MAX_MESSAGE};
 use crate::protocol::affinity;
+use crate::skills;
 use crate::telemetry::Side;
-use crate::transport::{Body, json_response};
+use crate::transport::{self, Body, json_response};
 
 /// `control` is the value of the header.
 pub async fn handle(
@@ -30,6 +31,7 @@ pub async fn handle(
             return handle_batch(node, config, sender, body).await.unwrap_or_else(refuse);
         }
         lookup::CONTROL => handle_lookup(node, config, sender, body).await,
+        skills::CONTROL => handle_skills(node, sender, body).await,
         inspection::PROBE => handle_probe(node, config, sender).await,
         inspection::NEIGHBOURS => Ok(json_response(StatusCode::OK, &inspection::neighbours(node, config))),
         _ => Err(Code::InvalidRequest.because("this sidecar does not know that `sidecar-control`")),
@@ -70,6 +72,14 @@ async fn handle_lookup(
         }
     };
     Ok(json_response(StatusCode::OK, &response))
+}
+
+/// Lists the skills that the peer may call.
+async fn handle_skills(node: &Node, sender: &Agent, mut body: Body) -> Result<Response<Body>> {
+    let json = node.buffer.peek_request(&mut body, MAX_MESSAGE).await?.unwrap_or_default();
+    let request = serde_json::from_slice(&json).unwrap_or_default();
+    let listing = node.inbound.list_skills(&node.config, sender, request).await?;
+    Ok(transport::response(StatusCode::OK, "application/json", listing))
 }
 
 async fn has_sent(node: &Node, to: &Agent, id: &str) -> bool {

@@ -14,6 +14,9 @@ use crate::config::yaml::{ConfigError, SourceMaps};
 pub struct Action {
     #[serde(skip)]
     pub name: String,
+    /// What it does, for the people and models that choose a skill.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
     /// The agent's method and path, such as `GET /stock/{product_id}`; by default `POST /ACTION`.
     /// `* /admin/*` is any method, and any path from `/admin` down.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -52,7 +55,9 @@ impl Action {
         let mut read = Vec::new();
         if let Some(files) = schema {
             let both = files.load(folder("schema"), &mut read, json_schema);
-            [payload.schema, reply.schema] = both.map_err(|cause| invalid("schema", cause))?;
+            let [of_payload, of_reply] = both.map_err(|cause| invalid("schema", cause))?;
+            (payload.schema, payload.schema_text) = of_payload.unzip();
+            (reply.schema, reply.schema_text) = of_reply.unzip();
         }
         if let Some(files) = avro {
             let both = files.load(folder("avro"), &mut read, |file, _| AvroSchema::parse(read_json(file)?));

@@ -15,6 +15,7 @@ use protox::file::{File, FileResolver, GoogleFileResolver};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
 
 use crate::config::values::PATH_SEGMENT;
 use crate::error::{nearest, nearest_hint};
@@ -58,6 +59,8 @@ pub struct ProtobufTypes {
 #[derive(Debug, Default)]
 pub struct PayloadSchemas {
     pub schema: Option<Validator>,
+    /// `schema` with what it refers to written in, for the catalog.
+    pub schema_text: Option<Box<RawValue>>,
     pub protobuf: Option<MessageDescriptor>,
     pub avro: Option<AvroSchema>,
 }
@@ -108,18 +111,20 @@ pub(super) fn read_json(file: &Path) -> Result<Value> {
     serde_json::from_str(&read_text(file)?).context("not valid JSON")
 }
 
-pub(super) fn json_schema(file: &Path, read: &mut Vec<PathBuf>) -> Result<Validator> {
+pub(super) fn json_schema(file: &Path, read: &mut Vec<PathBuf>) -> Result<(Validator, Box<RawValue>)> {
     const IN_PATH: &AsciiSet = &PATH_SEGMENT.remove(b'/');
     let (path, referenced) = (std::path::absolute(file)?, LocalRefRetriever::default());
-    let validator = jsonschema::options()
+    let options = jsonschema::options()
         .with_base_uri(format!("file://{}", utf8_percent_encode(&path.to_string_lossy(), IN_PATH)))
-        .with_retriever(referenced.clone())
-        .build(&read_json(file)?);
+        .with_retriever(referenced.clone());
+    let schema = read_json(file)?;
+    let validator = options.build(&schema);
     read.append(&mut referenced.0.lock());
-    validator.map_err(|error| match error.instance_path().as_str() {
+    let validator = validator.map_err(|error| match error.instance_path().as_str() {
         "" => anyhow!("not a valid JSON Schema: {error}"),
         path => anyhow!("not a valid JSON Schema at {path}: {error}"),
-    })
+    })?;
+    Ok((validator, to_raw_value(&options.dereference(&schema)?)?))
 }
 
 /// Follows a `$ref` to another file, and to nothing else. It notes the files, so that they are watched.
