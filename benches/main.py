@@ -18,6 +18,7 @@ import backlog
 import bodies
 import brokers
 import calls
+import catalog
 import durable
 import instructions
 import overheads
@@ -68,6 +69,7 @@ GROUPS = {
     "durable": Group("Durable messages", durable.measure, ["nginx", "wrk", "redis-server"]),
     "brokers": Group("Over NATS", brokers.measure, ["nginx", "wrk", "nats-server", "go"]),
     "workflows": Group("Workflows", workflows.measure, ["nginx", "wrk"]),
+    "catalog": Group("Catalog", catalog.measure, ["nginx"]),
     "registry": Group("Registry", measure_registry, []),
     "backlog": Group("Backlog", backlog.measure, ["nginx"]),
 }

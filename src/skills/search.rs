@@ -5,11 +5,12 @@ use std::ops::{Bound, Range};
 
 use super::SkillSet;
 
-const NAME_WEIGHT: f32 = 4.0;
-const TAG_WEIGHT: f32 = 3.0;
-const AGENT_NAME_WEIGHT: f32 = 2.5;
-const DESCRIPTION_WEIGHT: f32 = 1.5;
-const AGENT_DESCRIPTION_WEIGHT: f32 = 1.0;
+// Close together, so that matching one more word counts for more than where a word is.
+const NAME_WEIGHT: f32 = 2.0;
+const TAG_WEIGHT: f32 = 1.7;
+const AGENT_NAME_WEIGHT: f32 = 1.4;
+const DESCRIPTION_WEIGHT: f32 = 1.0;
+const AGENT_DESCRIPTION_WEIGHT: f32 = 0.7;
 /// For a word of the query that is only the start of a term.
 const PREFIX_FACTOR: f32 = 0.5;
 const MIN_PREFIX: usize = 3;
@@ -52,7 +53,7 @@ impl SearchIndex {
                 index.documents.push(Hit { agent, skill: Some(at) });
                 let own = start + at as u32..start + at as u32 + 1;
                 // Of two names with a word, the shorter is the more about it.
-                index.add(&skill.name, NAME_WEIGHT + 1.0 / terms(&skill.name).len().max(1) as f32, &own);
+                index.add(&skill.name, NAME_WEIGHT + 0.5 / terms(&skill.name).len().max(1) as f32, &own);
                 skill.tags.iter().for_each(|tag| index.add(tag, TAG_WEIGHT, &own));
                 index.add(&skill.description, DESCRIPTION_WEIGHT, &own);
             }
