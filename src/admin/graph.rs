@@ -30,6 +30,8 @@ struct Graph {
     /// For each chain of agents, how many calls came back to an agent that was already in it.
     returns: BTreeMap<Vec<Agent>, u64>,
     missing: Vec<Value>,
+    /// The agents of which some sidecar did not answer.
+    silent: BTreeSet<String>,
 }
 
 /// The same calls as each end counted them. Only the caller sees those that never arrive, and only the
@@ -58,6 +60,7 @@ pub async fn handle(node: &Node) -> Value {
         match response {
             Ok((agent, neighbours)) => graph.add(agent, neighbours),
             Err(error) => {
+                graph.silent.insert(agent.unversioned().to_string());
                 graph.missing.push(json!({"agent": agent, "address": address, "cause": error.detail}))
             }
         }
@@ -112,7 +115,8 @@ impl Graph {
         });
         let edges = self.edges.iter().map(|((from, to), edge)| {
             let in_loop = loop_of.get(from.as_str()).is_some_and(|at| loop_of.get(to.as_str()) == Some(at));
-            edge.busier_view().describe(json!({"from": from, "to": to, "in_loop": in_loop}))
+            let (counted_by, stats) = edge.view(!self.silent.contains(from));
+            stats.describe(json!({"from": from, "to": to, "in_loop": in_loop, "counted_by": counted_by}))
         });
         let returns = self.returns.iter().map(|(agents, count)| json!({"agents": agents, "count": count}));
         self.missing.sort_by_cached_key(Value::to_string);
@@ -125,10 +129,14 @@ impl Graph {
 }
 
 impl Edge {
-    /// The view with more recent calls, or else with more errors: a durable send succeeds at the caller
-    /// even if the agent then fails.
-    fn busier_view(&self) -> &TrafficStats {
-        let size = |stats: &TrafficStats| (stats.recent.calls, stats.recent.errors(), stats.total.calls);
-        if size(&self.at_recipient) > size(&self.at_caller) { &self.at_recipient } else { &self.at_caller }
+    /// The caller's count is what it got: after retries and fallbacks, and with its timeouts. The recipient's stands in
+    /// where the caller's sidecars have gone, or where some are silent and the others have seen less of it.
+    fn view(&self, has_all_callers: bool) -> (&'static str, &TrafficStats) {
+        let size = |stats: &TrafficStats| (stats.recent.calls, stats.total.calls);
+        let is_partial = !has_all_callers || self.at_caller.total.calls == 0;
+        match is_partial && size(&self.at_recipient) > size(&self.at_caller) {
+            true => ("recipient", &self.at_recipient),
+            false => ("caller", &self.at_caller),
+        }
     }
 }

@@ -46,7 +46,7 @@ pub fn handle(node: &Node, addresses: &SidecarAddresses, pending: &[PendingResta
         "taps": node.telemetry.tap.watchers(),
         "faults": faults(&config),
         "rule_warnings": node.inbound.rule_audit.warnings(),
-        "buckets_ms": BUCKET_BOUNDS.map(|bound| bound * 1000.0),
+        "buckets_ms": BUCKET_BOUNDS.map(|micros| micros as f64 / 1000.0),
         "peers": peers(node),
         "failures": failures,
         "config": config::without_defaults(&config, pending),
@@ -108,6 +108,7 @@ fn peers(node: &Node) -> Vec<Value> {
         let actions: Vec<_> =
             actions.iter().map(|(name, stats)| stats.describe(json!({"action": name}))).collect();
         let mut peer = stats.describe(json!({"side": side, "peer": name}));
+        peer["total"]["latencies"] = json!(Vec::from_iter(stats.total.latencies.in_ms()));
         (peer["backlog"], peer["dead_letters"]) = (outbox.unfinished.into(), outbox.dead.into());
         peer["instances"] = json!(to.map(|to| node.outbound.last_instances(&to)).unwrap_or_default());
         peer["actions"] = actions.into();

@@ -8,7 +8,7 @@ use http::Method;
 use serde_json::Value;
 
 use super::client::{self, SidecarSelector};
-use super::terminal::{self, FAINT, NOTABLE, TRAFFIC_TITLES, cell, items, paint, print, table};
+use super::terminal::{self, BAD, FAINT, NOTABLE, TRAFFIC_TITLES, cell, items, paint, print, table};
 
 #[derive(clap::Args)]
 pub struct Graph {
@@ -56,6 +56,13 @@ fn text(graph: &Value) -> String {
     }];
     lines.push(String::new());
     let list = |names: &mut dyn Iterator<Item = &Value>| names.map(cell).collect::<Vec<_>>().join(", ");
+    for edge in edges.iter().filter(|edge| edge["recent"]["errors"] != 0) {
+        let codes = edge["recent"]["codes"].as_object().into_iter().flatten();
+        let codes =
+            Vec::from_iter(codes.map(|(code, count)| format!("{count} {}", cell(&code.as_str().into()))));
+        let (from, to) = (cell(&edge["from"]), cell(&edge["to"]));
+        lines.push(paint(BAD, format!("errors from {from} to {to}: {}", codes.join(", "))));
+    }
     for names in items(&graph["loops"]) {
         lines.push(paint(NOTABLE, format!("loop: {}", list(&mut items(names).iter()))));
     }

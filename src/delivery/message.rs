@@ -9,6 +9,7 @@ use prost::Message as _;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use super::attempt_report::{AttemptReport, ErrorReply};
 use crate::config::Config;
 use crate::envelope::{Agent, Envelope, HeaderText, Recipient, document, names};
 use crate::error::{Code, Delivered, Error, Result};
@@ -204,6 +205,8 @@ pub struct Outcome {
     /// The reply's headers and body were delivered, and have since been dropped to make space.
     #[prost(bool, tag = 9)]
     pub is_dropped: bool,
+    #[prost(message, optional, boxed, tag = 10)]
+    pub last_attempt: Option<Box<AttemptReport>>,
 }
 
 impl Outcome {
@@ -307,7 +310,39 @@ impl Outcome {
     /// For a message whose reply nobody reads: a reply that is not a success makes it a dead letter.
     pub fn dead_letter_if_failed(self) -> Self {
         let Some(cause) = self.failure() else { return self };
-        Self::dead_letter(&Code::AgentFailed.because(cause).delivered(Delivered::Maybe), self.attempts)
+        let error = Code::AgentFailed.because(cause).delivered(Delivered::Maybe);
+        let reply = Some(ErrorReply::new(self.status, &self.body));
+        let report = AttemptReport { reply, ..self.last_attempt.map(|report| *report).unwrap_or_default() };
+        Self { last_attempt: Some(Box::new(report)), ..Self::dead_letter(&error, self.attempts) }
+    }
+
+    /// For a dead letter, what the agent answered to its last attempt.
+    pub fn error_reply(&self) -> Option<&ErrorReply> {
+        self.last_attempt.as_ref()?.reply.as_deref()
+    }
+
+    /// All of a message's attempts as one, as far as the outcome alone tells. A cancellation has none.
+    pub fn summarize(&self) -> Option<AttemptReport> {
+        let code_of = |status: u32| match StatusCode::from_u16(status as u16) {
+            Ok(status) if !status.is_success() => ReplyFailure::Status(status).code(),
+            _ => ReplyFailure::Envelope.code(),
+        };
+        let (status, cause, reply) = match (self.error(), self.error_reply()) {
+            (Some(error), None) => return Some(AttemptReport::from_error(&error)),
+            (Some(error), Some(reply)) => {
+                (reply.status, Some(error.detail.clone()), Some(reply.clone().into()))
+            }
+            (None, _) if self.is_reply() => (self.status, self.failure(), None),
+            (None, _) => return None,
+        };
+        let code = if cause.is_some() { code_of(status) } else { "" }.to_owned();
+        Some(AttemptReport {
+            status,
+            code,
+            cause: cause.unwrap_or_default(),
+            reply,
+            ..AttemptReport::default()
+        })
     }
 
     pub fn error(&self) -> Option<Error> {

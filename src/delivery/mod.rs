@@ -17,6 +17,7 @@ mod inbox;
 mod outbox;
 
 // What the three share.
+mod attempt_report;
 mod memory;
 mod message;
 mod services;
@@ -34,6 +35,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::adoption::Adopter;
+pub use self::attempt_report::ErrorReply;
 use self::brokers::{Brokers, Publisher};
 use self::inbox::Inbox;
 pub use self::message::IDEMPOTENCY_KEY;

@@ -1,12 +1,15 @@
 //! The protocol between an outbox and an inbox.
 //!
 //! The outbox posts a `Batch`. The response is a stream of `BatchEvent`s: first that each message is stored, then
-//! its outcome. If the stream breaks, the outbox posts what is unfinished again. The inbox knows a message
+//! each attempt that is to be retried, then its outcome.
+//!
+//! If the stream breaks, the outbox posts what is unfinished again. The inbox knows a message
 //! by its key, so a repeat only subscribes to its events again, and a message that the inbox has lost is restored.
 
 use bytes::{Buf, Bytes, BytesMut};
 use prost::Message as _;
 
+use super::attempt_report::AttemptReport;
 use super::message::unreadable;
 use crate::error::{Code, Error, Result};
 use crate::transport::Body;
@@ -109,6 +112,9 @@ pub struct BatchEvent {
     /// With an outcome, its row in the inbox.
     #[prost(int64, tag = 4)]
     pub row: i64,
+    /// An attempt that has failed, and is not the last.
+    #[prost(message, optional, boxed, tag = 5)]
+    pub retried: Option<Box<AttemptReport>>,
 }
 
 impl BatchEvent {
@@ -117,7 +123,11 @@ impl BatchEvent {
     }
 
     pub fn finished(index: u32, outcome: Bytes, row: i64) -> Self {
-        Self { index, outcome: Some(outcome), refusal: None, row }
+        Self { index, outcome: Some(outcome), row, ..Self::default() }
+    }
+
+    pub fn retried(index: u32, attempt: Box<AttemptReport>) -> Self {
+        Self { index, retried: Some(attempt), ..Self::default() }
     }
 
     pub fn refused(index: u32, error: &Error) -> Self {

@@ -71,6 +71,9 @@ pub async fn dispatch(
             _ => {
                 let receipt = Box::pin(node.delivery()?.outbox.submit(config, call)).await;
                 conventions::describe_message(Default::default(), call, &exchange.record);
+                if receipt.is_ok() && matches!(call.envelope.recipient, Recipient::Agent(_)) {
+                    exchange.record.stored();
+                }
                 return receipt.map(accepted);
             }
         };

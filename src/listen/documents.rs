@@ -16,7 +16,7 @@ use crate::transport::{Body, Call, Head};
 /// Wraps a call's outcome, whether a reply or an error, in a document.
 pub async fn respond(
     node: &Node,
-    exchange: Exchange,
+    mut exchange: Exchange,
     envelope: &Envelope,
     outcome: Result<Response<Body>>,
 ) -> Response<Body> {
@@ -26,6 +26,7 @@ pub async fn respond(
         response.body_mut().tap(exchange.record.response_excerpt());
         let reply = node.buffer.read_all(response.body_mut()).await;
         let reply = reply.map_err(|error| error.about("the agent's reply").delivered(Delivered::Maybe))?;
+        exchange.saw_payload(&reply);
         let status = response.status();
         let headers = response.headers_mut();
         envelope.write_reply(!status.is_client_error() && !status.is_server_error(), headers);

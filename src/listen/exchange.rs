@@ -1,6 +1,8 @@
 //! What both listeners do at the start and the end of a call.
 
-use http::Response;
+use bytes::Bytes;
+use http::{Method, Response};
+use http_body::Frame;
 
 use super::Node;
 use super::drain::DrainGuard;
@@ -9,7 +11,7 @@ use crate::config::Config;
 use crate::context::OpenCall;
 use crate::envelope::{Agent, Envelope, HeaderText, Recipient, names};
 use crate::error::{Error, Result};
-use crate::protocol::conventions;
+use crate::protocol::{conventions, outcome};
 use crate::telemetry::{CallRecord, Side, debug_call};
 use crate::transport::{Body, BodyObserver, Call, Head};
 
@@ -24,6 +26,12 @@ pub struct Exchange {
 }
 
 impl BodyObserver for Exchange {
+    fn saw(&mut self, frame: &Frame<Bytes>) {
+        if let Some(data) = frame.data_ref() {
+            self.saw_payload(data);
+        }
+    }
+
     fn ended(&mut self, error: Option<&Error>) {
         self.record.ended(error);
     }
@@ -32,10 +40,21 @@ impl BodyObserver for Exchange {
 impl Exchange {
     pub fn begin(node: &Node, config: &Config, side: Side, call: &mut Call) -> Self {
         let (label, access_log) = (call.label(), config.telemetry.access_log);
-        let record = CallRecord::received(&node.telemetry, access_log, side, &mut call.envelope, label);
+        let mut record = CallRecord::received(&node.telemetry, access_log, side, &mut call.envelope, label);
+        // A subscription may never have an event.
+        if call.head.method == Method::GET {
+            record.set_has_data();
+        }
         conventions::describe_request(side, call, &record);
         call.body.tap(record.request_excerpt());
         Self { record, open_call: None, drain_guard: DrainGuard::new(side, &call.head, &mut call.body) }
+    }
+
+    /// Takes note of a part of the response's payload.
+    pub fn saw_payload(&mut self, data: &[u8]) {
+        if !data.is_empty() && self.record.set_has_data() {
+            outcome::check_undeclared(data, &mut self.record);
+        }
     }
 
     /// Counts the call as open, or fails at `limits.streams`.

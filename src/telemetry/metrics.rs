@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -12,9 +13,9 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use super::latency::DurationHistogram;
 use super::series::{Labels, Series};
 use super::side::Side;
-use super::stats::DurationHistogram;
 use super::window::{SlidingWindow, Traffic};
 
 const PREFIX: &str = "a2a_sidecar";
@@ -70,7 +71,31 @@ impl Metrics {
         metrics
     }
 
-    pub(super) fn series(&self, side: Side, peer: &[u8], action: &[u8]) -> Arc<Series> {
+    /// Counts a call that has ended. `wait` is the time until its response started, and `code` is set if it failed.
+    #[inline]
+    pub fn count_call(
+        &self,
+        side: Side,
+        peer: &[u8],
+        action: &[u8],
+        wait: Option<Duration>,
+        code: Option<&'static str>,
+        attempts: u32,
+    ) {
+        let series = self.series(side, peer, action);
+        series.calls.inc();
+        if let Some(wait) = wait {
+            series.durations.observe(wait);
+        }
+        if let Some(code) = code {
+            self.count_error(&series, code);
+        }
+        if attempts > 1 {
+            self.retries.get_or_create(&series.labels).inc_by((attempts - 1).into());
+        }
+    }
+
+    fn series(&self, side: Side, peer: &[u8], action: &[u8]) -> Arc<Series> {
         let key = |peer: &[u8], action: &[u8]| self.hasher.hash_one((side as u8, peer, action));
         let mut series = self.series.lock();
         if let Some(known) = series.get(&key(peer, action)) {
@@ -100,14 +125,10 @@ impl Metrics {
         self.series.lock().iter().map(|(&key, series)| (key, series.clone())).collect()
     }
 
-    pub(super) fn count_error(&self, series: &Series, code: &'static str) {
+    fn count_error(&self, series: &Series, code: &'static str) {
         let new =
             || self.errors.get_or_create_owned(&[&series.labels[..], &[("code", code.to_owned())]].concat());
         series.errors.lock().entry(code).or_insert_with(new).inc();
-    }
-
-    pub(super) fn count_retries(&self, series: &Series, retries: u32) {
-        self.retries.get_or_create(&series.labels).inc_by(retries.into());
     }
 
     pub fn last_reload_failed(&self) -> bool {
@@ -176,8 +197,6 @@ fn label(text: &[u8]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::telemetry::stats::TrafficStats;
 

@@ -1,5 +1,6 @@
 //! One call's passage through one sidecar, reported as log lines, metrics, a span and a line of the tap.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -8,16 +9,35 @@ use http::{HeaderValue, StatusCode};
 use super::side::Side;
 use super::sinks::Telemetry;
 use super::span::{RpcFailure, Span, SpanAttributes, SpanOutcome, SpanRole};
-use super::tap::{CallSummary, Excerpt, Tapped};
+use super::tap::{CallSummary, Excerpt, Tapped, shorten};
 use crate::config::AccessLog;
 use crate::envelope::{Envelope, HeaderText, TraceContext};
-use crate::error::Error;
+use crate::error::{Code, Error};
+
+/// The code of a call whose caller left before it had its result.
+const CANCELLED: &str = "cancelled";
+/// A caller that leaves this close to the call's deadline has timed out. Its clock started before this sidecar's.
+const DEADLINE_SLACK: Duration = Duration::from_millis(50);
+
+/// The failure's code that another sidecar calls `name`. One of a later release counts as the agent's.
+pub fn failure_code(name: &str) -> &'static str {
+    let of_agent = ["agent_3xx", "agent_4xx", "agent_5xx"].into_iter().find(|code| *code == name);
+    of_agent.or_else(|| name.parse().ok().map(Code::as_str)).unwrap_or("agent_error")
+}
 
 /// An agent's reply that is no success, as `protocol::outcome` has judged it.
 pub struct AgentFailure {
     pub code: &'static str,
     pub cause: String,
     pub rpc: Option<RpcFailure>,
+}
+
+/// What the reader of a response has found so far.
+#[derive(Default)]
+pub struct ResponseVerdict {
+    pub failure: OnceLock<AgentFailure>,
+    /// The caller has all that it asked for, even if the stream stays open.
+    pub has_result: AtomicBool,
 }
 
 /// Reports when it is dropped, so a call that is cancelled is reported too.
@@ -33,13 +53,20 @@ pub struct CallRecord {
     /// Present only if the call is sampled and spans are exported.
     span: Option<Box<Span>>,
     start: Instant,
+    deadline: Option<Instant>,
     attempts: u32,
     /// The response's status, and how long it took to start.
     response: Option<(StatusCode, Duration)>,
     error: Option<Error>,
     /// Shared with the reader of a response that may show a failure while it streams.
-    agent_failure: Option<Arc<OnceLock<AgentFailure>>>,
+    verdict: Option<Arc<ResponseVerdict>>,
     complete: bool,
+    /// The response is a stream that has no known end, so its caller decides when it has had enough.
+    is_open_ended: bool,
+    /// The caller has had some of the response's body, or only listens and so is owed none.
+    has_data: bool,
+    is_durable: bool,
+    is_counted: bool,
     tapped: Option<Box<Tapped>>,
 }
 
@@ -83,11 +110,16 @@ impl CallRecord {
             trace: envelope.trace,
             span,
             start: Instant::now(),
+            deadline: envelope.deadline.map(Into::into),
             attempts: 0,
             response: None,
             error: None,
-            agent_failure: None,
+            verdict: None,
             complete: false,
+            is_open_ended: false,
+            has_data: false,
+            is_durable: envelope.requires_ack,
+            is_counted: true,
             tapped: telemetry.tap.begin(),
         };
         if access_log == AccessLog::All {
@@ -152,9 +184,33 @@ impl CallRecord {
         self.response = Some((status, self.start.elapsed()));
     }
 
-    /// Where the reader of a streaming response puts the failure that it finds.
-    pub fn agent_failure(&mut self) -> Arc<OnceLock<AgentFailure>> {
-        self.agent_failure.get_or_insert_default().clone()
+    /// The response is a stream that its caller may close once it `has_data`.
+    pub fn set_open_ended(&mut self) {
+        self.is_open_ended = true;
+    }
+
+    /// Notes that the caller has some of the response's body, and returns whether that is news.
+    pub fn set_has_data(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_data, true)
+    }
+
+    /// Where the reader of a streaming response puts what it finds.
+    pub fn verdict(&mut self) -> Arc<ResponseVerdict> {
+        self.verdict.get_or_insert_default().clone()
+    }
+
+    /// Whether the response has been judged, or has a reader that will do so.
+    pub fn has_verdict(&self) -> bool {
+        self.verdict.is_some()
+    }
+
+    /// The call has become a stored message. Its attempts are counted in its place.
+    pub fn stored(&mut self) {
+        self.is_counted = false;
+    }
+
+    pub fn set_peer(&mut self, peer: HeaderValue) {
+        self.peer = peer;
     }
 
     /// Whether the response, as far as it has been read, reports a failure.
@@ -163,7 +219,7 @@ impl CallRecord {
     }
 
     pub fn agent_failed(&mut self, failure: AgentFailure) {
-        self.agent_failure = Some(Arc::new(failure.into()));
+        self.verdict = Some(Arc::new(ResponseVerdict { failure: failure.into(), has_result: false.into() }));
     }
 
     /// The call is over: its response has gone out whole, or a sidecar's error has ended it.
@@ -177,65 +233,83 @@ impl CallRecord {
 
     #[cold]
     fn report_to_tap(&self, error: Option<&'static str>) {
-        // Failed calls are remembered, and an action or a cause may be as long as a header.
-        let short = |text: &str| text[..text.floor_char_boundary(512)].to_owned();
         let call = CallSummary {
             time: std::time::SystemTime::now(),
             side: self.side,
             peer: self.peer.to_str().unwrap_or_default().to_owned(),
-            action: short(&self.action.decode()),
+            action: shorten(&self.action.decode()),
             message_id: self.message_id.decode().into_owned(),
             session_id: self.session_id.as_ref().unwrap_or(&self.message_id).decode().into_owned(),
             trace_id: hex::encode(self.trace.trace_id),
-            status: self.response.map(|(status, _)| status.as_u16()),
+            status: self.status(),
             error,
-            cause: self.cause().map(short),
+            cause: error.and_then(|_| self.short_cause()),
             duration_ms: self.start.elapsed().as_micros() as f64 / 1000.0,
             tries: self.attempts,
+            durable: self.is_durable,
         };
         self.telemetry.tap.end(call, self.tapped.as_deref());
     }
 
-    fn error_code(&self) -> Option<&'static str> {
+    pub fn status(&self) -> Option<u16> {
+        self.response.map(|(status, _)| status.as_u16())
+    }
+
+    /// How long the caller has waited for the response to start.
+    pub fn wait(&self) -> Duration {
+        self.response.map_or_else(|| self.start.elapsed(), |(_, wait)| wait)
+    }
+
+    /// The one definition of a failed call, which every figure follows: it has a code.
+    pub fn error_code(&self) -> Option<&'static str> {
+        let is_due = |deadline| Instant::now() + DEADLINE_SLACK >= deadline;
         match (&self.error, self.reported_failure()) {
             (Some(error), _) => Some(error.code.as_str()),
             (None, Some(failure)) => Some(failure.code),
-            _ if !self.complete => Some("cancelled"),
-            _ => None,
+            _ if self.has_result() => None,
+            _ if self.deadline.is_some_and(is_due) => Some(Code::Timeout.as_str()),
+            _ => Some(CANCELLED),
         }
     }
 
+    fn has_result(&self) -> bool {
+        self.complete
+            || self.is_open_ended && self.has_data
+            || self.verdict.as_ref().is_some_and(|verdict| verdict.has_result.load(Relaxed))
+    }
+
+    pub fn short_cause(&self) -> Option<String> {
+        self.cause().map(shorten)
+    }
+
     fn cause(&self) -> Option<&str> {
-        let of_agent = self.reported_failure().map(|failure| failure.cause.as_str());
-        self.error.as_ref().map(|error| error.detail.as_str()).or(of_agent)
+        match (&self.error, self.reported_failure()) {
+            (Some(error), _) => Some(&error.detail),
+            (None, Some(failure)) => Some(&failure.cause),
+            _ if self.has_result() => None,
+            _ if self.response.is_some() => Some("the caller hung up or timed out during the response"),
+            _ => Some("the caller hung up or timed out before the response"),
+        }
     }
 
     fn reported_failure(&self) -> Option<&AgentFailure> {
-        self.agent_failure.as_ref()?.get()
+        self.verdict.as_ref()?.failure.get()
     }
 }
 
 impl Drop for CallRecord {
     fn drop(&mut self) {
-        let (metrics, error_code) = (&self.telemetry.metrics, self.error_code());
-        let series = metrics.series(self.side, self.peer.as_bytes(), self.action.encoded());
-        series.calls.inc();
-        if let Some((_, wait)) = self.response {
-            series.durations.observe(wait);
-        }
-        if let Some(code) = error_code {
-            metrics.count_error(&series, code);
-        }
-        if self.attempts > 1 {
-            metrics.count_retries(&series, self.attempts - 1);
-        }
-        if self.tapped.is_some() || error_code.is_some() {
-            self.report_to_tap(error_code);
+        let (error_code, status) = (self.error_code(), self.status());
+        if self.is_counted {
+            let (peer, action, wait) = (self.peer.as_bytes(), self.action.encoded(), Some(self.wait()));
+            self.telemetry.metrics.count_call(self.side, peer, action, wait, error_code, self.attempts);
+            if self.tapped.is_some() || error_code.is_some() {
+                self.report_to_tap(error_code);
+            }
         }
 
-        let status = self.response.map(|(status, _)| status.as_u16());
-        // An agent's 4xx and a caller that hangs up are everyday events, and no sign of trouble.
-        let failure = error_code.filter(|error_code| !["agent_4xx", "cancelled"].contains(error_code));
+        // An agent's 4xx and a caller that hangs up are too common for a warning each.
+        let failure = error_code.filter(|error_code| !["agent_4xx", CANCELLED].contains(error_code));
         let duration_ms = || self.start.elapsed().as_micros() as f64 / 1000.0;
         if failure.is_some() && self.access_log != AccessLog::Off {
             let cause = self.cause();

@@ -62,6 +62,27 @@ pub fn is_plain_text(text: &str) -> bool {
     !is_multipart && !text.contains(|c| c < '\t')
 }
 
+/// The `start` of a body as text, if credentials can be found in it.
+pub(super) fn readable_start(start: &[u8]) -> Option<&str> {
+    let text = match str::from_utf8(start) {
+        // The cut may fall within a character.
+        Err(error) if error.error_len().is_none() => str::from_utf8(&start[..error.valid_up_to()]).ok(),
+        text => text.ok(),
+    };
+    text.filter(|text| is_plain_text(text))
+}
+
+/// The `start` of a body of `length` bytes, redacted. Whole JSON stays as it is, and all else becomes a string.
+pub fn redact_body(start: &[u8], length: u64) -> Box<RawValue> {
+    let is_whole = start.len() as u64 >= length;
+    let shown = match (serde_json::from_slice(start), readable_start(start)) {
+        (Ok(json), _) if is_whole => return redact_json(json),
+        (_, Some(text)) => redact_text(text) + if is_whole { "" } else { "…" },
+        (_, None) => format!("({length} bytes, not text)"),
+    };
+    serde_json::value::to_raw_value(&shown).unwrap_or_default()
+}
+
 /// Like `redact_text`, but JSON stays valid, and what is not hidden keeps its bytes. It does not recurse, as
 /// a payload may nest to any depth.
 pub fn redact_json(json: &RawValue) -> Box<RawValue> {

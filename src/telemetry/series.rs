@@ -4,8 +4,9 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 
+use super::latency::DurationHistogram;
 use super::side::Side;
-use super::stats::{CallCounts, DurationHistogram};
+use super::stats::{BUCKET_BOUNDS, CallCounts};
 
 pub(super) type Labels = Vec<(&'static str, String)>;
 
@@ -29,6 +30,12 @@ impl Series {
 
     pub fn counts(&self) -> CallCounts {
         let codes = self.errors.lock().iter().map(|(&code, count)| (code.to_owned(), count.get())).collect();
-        CallCounts { calls: self.calls.get(), codes, buckets: self.durations.counts() }
+        let latencies = self.durations.read();
+        CallCounts {
+            calls: self.calls.get(),
+            codes,
+            buckets: latencies.in_buckets(&BUCKET_BOUNDS),
+            latencies,
+        }
     }
 }

@@ -10,7 +10,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::redact::{is_plain_text, redact_text};
+use super::redact::{readable_start, redact_text};
 use super::side::Side;
 use crate::error::{Code, Result};
 
@@ -18,7 +18,8 @@ const MAX_WATCHERS: usize = 16;
 /// A watcher that is this many calls behind loses the next ones.
 const MAX_BACKLOG: usize = 256;
 const MAX_FAILURES: usize = 1000;
-const MAX_EXCERPT: usize = 4 << 10;
+pub const MAX_EXCERPT: usize = 4 << 10;
+const MAX_TEXT: usize = 512;
 
 /// The values of `Tap::wanted`: the most that any watcher wants.
 const NOTHING: u8 = 0;
@@ -49,6 +50,13 @@ pub struct CallSummary {
     pub cause: Option<String>,
     pub duration_ms: f64,
     pub tries: u32,
+    /// Whether it is an attempt of a stored message.
+    pub durable: bool,
+}
+
+/// Failed calls are remembered, and an action or a cause may be as long as a header.
+pub fn shorten(text: &str) -> String {
+    text[..text.floor_char_boundary(MAX_TEXT)].to_owned()
 }
 
 fn rfc3339<S: Serializer>(time: &SystemTime, to: S) -> Result<S::Ok, S::Error> {
@@ -71,19 +79,19 @@ pub struct Excerpt(Mutex<(Vec<u8>, u64)>);
 
 impl Excerpt {
     pub fn add(&self, data: &[u8]) {
+        self.add_start(data, data.len() as u64);
+    }
+
+    /// Adds `data`, which is the start of `added` bytes.
+    pub fn add_start(&self, data: &[u8], added: u64) {
         let (start, length) = &mut *self.0.lock();
         start.extend_from_slice(&data[..data.len().min(MAX_EXCERPT - start.len())]);
-        *length += data.len() as u64;
+        *length += added;
     }
 
     fn describe(&self) -> Value {
         let (start, length) = &*self.0.lock();
-        let text = match str::from_utf8(start) {
-            // The cut may fall within a character.
-            Err(error) if error.error_len().is_none() => str::from_utf8(&start[..error.valid_up_to()]).ok(),
-            text => text.ok(),
-        };
-        let text = text.filter(|text| is_plain_text(text));
+        let text = readable_start(start);
         json!({"bytes": length, "text": text.map(redact_text), "truncated": *length > start.len() as u64})
     }
 }
@@ -107,14 +115,14 @@ pub struct TapSubscription {
 
 impl Tap {
     /// While no one watches, this one atomic load is the tap's only cost to a successful call.
-    pub(super) fn begin(&self) -> Option<Box<Tapped>> {
+    pub fn begin(&self) -> Option<Box<Tapped>> {
         match self.wanted.load(Relaxed) {
             NOTHING => None,
             wanted => Some(Box::new(Tapped { payloads: (wanted == PAYLOADS).then(Default::default) })),
         }
     }
 
-    pub(super) fn end(&self, call: CallSummary, tapped: Option<&Tapped>) {
+    pub fn end(&self, call: CallSummary, tapped: Option<&Tapped>) {
         let call = Arc::new(call);
         if let Some(Tapped { payloads }) = tapped {
             for watcher in self.watchers.lock().iter().filter(|watcher| (watcher.filter)(&call)) {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::config::Size;
-use crate::delivery::DeliveryResult;
+use crate::delivery::{DeliveryResult, ErrorReply};
 use crate::expression::EvaluationError;
 use crate::telemetry::{redact_json, redact_text};
 
@@ -52,15 +52,19 @@ impl RunFailure {
         match result {
             DeliveryResult::Success(payload) => return Ok(payload),
             DeliveryResult::Cancelled => failure = Self::new("cancelled", "the message was cancelled"),
-            DeliveryResult::Undeliverable(error) => {
+            DeliveryResult::Undeliverable(error, reply) => {
                 failure = Self::new(error.code.as_str(), &error.detail);
                 failure.0.key = error.key.clone();
+                failure.0.reply_status = reply.as_ref().map(|reply| reply.status);
+                failure.0.reply = reply.as_ref().and_then(ErrorReply::redacted);
             }
-            DeliveryResult::Rejected { status, cause, payload } => {
+            DeliveryResult::Rejected { cause, payload, reply } => {
                 failure = Self::new("refused", cause);
-                failure.0.reply_status = Some(status);
-                failure.0.reply =
-                    (payload.len() <= MAX_REPLY).then(|| serde_json::from_slice(&payload).ok()).flatten();
+                failure.0.reply_status = Some(reply.status);
+                failure.0.reply = match payload.len() {
+                    ..=MAX_REPLY => serde_json::from_slice(&payload).ok(),
+                    _ => reply.redacted(),
+                };
             }
         }
         Err(failure)

@@ -72,12 +72,15 @@ pub fn send(
     let (log, action) = (config.telemetry.access_log, HeaderText::new(&planned.action));
     let mut record =
         CallRecord::received(&delivery.services.telemetry, log, Side::Outbound, &mut envelope, action);
+    let is_event = matches!(planned.to, Recipient::Topic(_));
+    if !is_event {
+        record.stored();
+    }
     tx.after_commit(move || {
         record.responding(http::StatusCode::ACCEPTED);
         record.ended(None);
     });
 
-    let is_event = matches!(planned.to, Recipient::Topic(_));
     let options = SendOptions {
         queues: queues_for(core, config, run, &planned.to),
         tag: (!is_event).then(|| tag(run.seq, step_index, call)),

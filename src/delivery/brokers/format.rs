@@ -3,12 +3,13 @@
 use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
-use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
+use crate::delivery::attempt_report::{AttemptReport, ErrorReply};
 use crate::delivery::message::Outcome;
 use crate::envelope::document::{self, DocumentParts};
 use crate::envelope::{Agent, Envelope, HeaderText, Recipient, TraceContext, names};
@@ -135,6 +136,16 @@ fn read_request(request: &str, headers: HeaderMap) -> Option<Head> {
     })
 }
 
+/// The payload of a dead letter's error envelope, with what the agent answered to the last attempt.
+#[derive(serde::Deserialize, serde::Serialize)]
+struct DeadLetterPayload<E> {
+    error: E,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reply_status: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reply: Option<Box<RawValue>>,
+}
+
 /// The response envelope for an outcome. That of a dead letter is an error envelope.
 pub fn write_outcome(request: &Envelope, outcome: &Outcome) -> DocumentParts {
     let (mut headers, mut body) = (outcome.headers(), outcome.body.clone());
@@ -157,7 +168,10 @@ pub fn write_outcome(request: &Envelope, outcome: &Outcome) -> DocumentParts {
         headers.insert(REPLY_STATUS, error.code.status().as_u16().into());
         headers.insert(ERROR, HeaderValue::from_static(error.code.as_str()));
         headers.insert(CONTENT_TYPE, JSON);
-        body = Bytes::from(serde_json::json!({"error": error.to_json(None)}).to_string());
+        let (reply_status, reply) =
+            outcome.error_reply().map(|reply| (reply.status, reply.redacted())).unzip();
+        let payload = DeadLetterPayload { error: error.to_json(None), reply_status, reply: reply.flatten() };
+        body = serde_json::to_vec(&payload).unwrap_or_default().into();
     }
     DocumentParts { headers, body }
 }
@@ -171,16 +185,18 @@ fn extra_has_reserved_field(headers: &HeaderMap) -> bool {
 }
 
 pub fn read_outcome(DocumentParts { mut headers, body }: DocumentParts) -> Result<Outcome> {
-    #[derive(serde::Deserialize)]
-    struct Payload {
-        error: Error,
-    }
     let attempts = field(&headers, &ATTEMPTS)?.unwrap_or(0);
     if let Some(code) = field::<String>(&headers, &ERROR)? {
-        // An error code of a later release.
-        let unknown = |_| Code::AgentFailed.because(quoted(&code)).delivered(Delivered::Maybe);
-        let error = serde_json::from_slice(&body).map_or_else(unknown, |Payload { error }| error);
-        return Ok(Outcome::dead_letter(&error, attempts));
+        let Ok(DeadLetterPayload::<Error> { error, reply_status, reply }) = serde_json::from_slice(&body)
+        else {
+            // An error code of a later release.
+            let error = Code::AgentFailed.because(quoted(&code)).delivered(Delivered::Maybe);
+            return Ok(Outcome::dead_letter(&error, attempts));
+        };
+        let reply = reply_status.map(|status| ErrorReply::from_redacted(status, reply.as_deref()));
+        let last_attempt =
+            reply.is_some().then(|| AttemptReport { reply, ..AttemptReport::default() }.into());
+        return Ok(Outcome { last_attempt, ..Outcome::dead_letter(&error, attempts) });
     }
     let says_error = headers.get(names::STATUS).is_some_and(|status| status == "error");
     let usual = if says_error { StatusCode::BAD_REQUEST } else { StatusCode::OK };
@@ -242,6 +258,7 @@ pub fn invalid(name: &HeaderName, cause: impl std::fmt::Display) -> Error {
 
 #[cfg(test)]
 mod tests {
+    use bytes::Bytes;
     use proptest::prelude::*;
 
     use super::*;

@@ -16,9 +16,10 @@ use super::pending::{PendingMessage, SenderState};
 use super::redirect::{self, MAX_REDIRECTS};
 use super::table;
 use crate::config::Config;
+use crate::delivery::attempt_report::{AttemptReport, ErrorReply};
 use crate::delivery::message::{IDEMPOTENCY_KEY, Outcome, StoredMessage, unreadable};
 use crate::delivery::services::Services;
-use crate::envelope::{Envelope, HeaderText, names};
+use crate::envelope::{Envelope, HeaderText, Recipient, names};
 use crate::error::{Class, Code, Delivered, Error, Result};
 use crate::protocol::conventions;
 use crate::protocol::outcome::{self, ReplyFailure};
@@ -64,6 +65,7 @@ impl AgentCaller {
         senders: &watch::Receiver<SenderState>,
     ) -> AttemptResult {
         let config = self.services.config.load_full();
+        message.last_attempt = None;
         let Some(dedup) = &self.dedup else { return self.deliver(&config, message, senders).await };
         let lease = match dedup.claim(&config, &message.key, message.round).await {
             Ok(Claim::Done(outcome)) => {
@@ -118,6 +120,12 @@ impl AgentCaller {
         let (label, log) = (call.label(), config.telemetry.access_log);
         telemetry.record_wait(&mut call.envelope, &label, waited);
         let mut record = CallRecord::received(telemetry, log, Side::Inbound, &mut call.envelope, label);
+        // Its publisher's call ended at the topic, and the broker makes this one.
+        if let Recipient::Topic(topic) = &call.envelope.recipient
+            && config.topics.get(topic).is_some_and(|policy| policy.transport.is_some())
+        {
+            record.set_peer(call.envelope.recipient.header().clone());
+        }
         conventions::describe_request(Side::Inbound, &call, &record);
         conventions::describe_resolved(config, &call, &record);
         call.body.tap(record.request_excerpt());
@@ -125,10 +133,17 @@ impl AgentCaller {
         record.ended(response.as_ref().err());
         let was_unseen = !message.seen;
         message.seen |= response.as_ref().err().is_none_or(|error| error.delivered == Delivered::Maybe);
+        let report = message.last_attempt.insert(AttemptReport::from_record(&record).into());
         match response {
             Ok(AgentResponse::Reply(response, failure)) => {
+                let reply =
+                    failure.map(|_| ErrorReply::new(response.status().as_u16().into(), response.body()));
                 debug!(message_id = message.key.id, status = response.status().as_u16(), "attempt answered");
-                classify_reply(&call.envelope, response, failure, message.attempts + 1, was_unseen)
+                let result =
+                    classify_reply(&call.envelope, response, failure, message.attempts + 1, was_unseen);
+                // An outcome has the whole reply.
+                report.reply = reply.filter(|_| !matches!(result, AttemptResult::Finished(_)));
+                result
             }
             Ok(AgentResponse::UnfollowedRedirect(error)) => {
                 AttemptResult::Finished(Outcome::dead_letter(&error, message.attempts + 1))

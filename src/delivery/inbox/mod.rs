@@ -25,7 +25,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use prost::Message as _;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::debug;
@@ -58,6 +58,8 @@ const MAX_PENDING: usize = 16_384;
 const MAX_LOADED: usize = 8 << 20;
 /// A message up to this size stays in memory for its first attempt.
 const MAX_CACHED_MESSAGE: usize = 4 << 10;
+/// The most reports of retried attempts that wait for a batch's sender. One that has stopped reading misses the rest.
+const MAX_UNREAD_REPORTS: usize = 4 * wire::MAX_ITEMS;
 
 /// A drain waits until this is dropped.
 pub type DrainGuard = TaskTrackerToken;
@@ -135,8 +137,9 @@ impl Inbox {
         peer: Option<&Agent>,
         batch: Batch,
     ) -> Body {
-        // Bounded, as there are at most two events for each message.
+        // Bounded, as there are at most two events for each message, and the reports that have a permit.
         let (events, mut stream) = mpsc::unbounded_channel();
+        let permits = Arc::new(Semaphore::new(MAX_UNREAD_REPORTS));
         let (origin, max_event, token) = (InstanceId(batch.origin), batch.max_event as usize, batch.token);
         if batch.renew_ms > 0 {
             self.renew(token, Duration::from_millis(batch.renew_ms.min(u32::MAX.into())));
@@ -145,7 +148,8 @@ impl Inbox {
         for (index, item) in (0..).zip(batch.items) {
             match self.admission.admit(config, peer, item).await {
                 Ok(message) => {
-                    admitted.push((message, EventSink { events: events.clone(), token, index, max_event }))
+                    let (events, report_permits) = (events.clone(), Some(permits.clone()));
+                    admitted.push((message, EventSink { events, token, index, max_event, report_permits }))
                 }
                 Err(error) => drop(events.send(BatchEvent::refused(index, &error))),
             }
@@ -170,7 +174,8 @@ impl Inbox {
             std::task::Poll::Pending => stop.as_mut().poll(cx).map(|()| None),
             event => event,
         });
-        Body::stream(events.ready_chunks(wire::MAX_ITEMS).map(|events| {
+        Body::stream(events.ready_chunks(wire::MAX_ITEMS).map(move |events| {
+            permits.add_permits(events.iter().filter(|event| event.retried.is_some()).count());
             let mut chunk = Vec::new();
             events.iter().for_each(|event| _ = event.encode_length_delimited(&mut chunk));
             Ok(Bytes::from(chunk))
@@ -188,7 +193,7 @@ impl Inbox {
         origin: Option<InstanceId>,
     ) -> Result<(Outcome, i64)> {
         let (store, (events, mut stream)) = (&self.services.store, mpsc::unbounded_channel());
-        let sink = EventSink { events, token, index: 0, max_event: usize::MAX };
+        let sink = EventSink { events, token, index: 0, max_event: usize::MAX, report_permits: None };
         let message = self.admission.admit(config, None, item).await?;
         // A copy of a sealed message is valid until it expires, so it must be recognized for as long.
         let lifetime = Duration::from_millis(message.item.terms.life_ms);
@@ -311,6 +316,7 @@ impl Inbox {
             trace_id: call.envelope.trace.trace_id,
             is_reply: call.envelope.correlation_id.is_some(),
             cached: Some(item.message).filter(|message| message.len() <= MAX_CACHED_MESSAGE),
+            last_attempt: None,
         };
         let worker = self.worker.clone();
         tx.after_commit(move || {

@@ -1,14 +1,16 @@
 //! The inbox's messages that have no outcome yet, and the senders that wait for them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::Instant;
 
 use crate::context::InstanceId;
+use crate::delivery::attempt_report::AttemptReport;
 use crate::delivery::message::MessageKey;
 use crate::delivery::wire::{BatchEvent, DeliveryTerms};
 use crate::envelope::{Agent, Priority};
@@ -38,6 +40,7 @@ pub struct PendingMessage {
     pub is_reply: bool,
     /// The encoded message, while it is also in memory.
     pub cached: Option<Bytes>,
+    pub last_attempt: Option<Box<AttemptReport>>,
 }
 
 /// Where the events about one message go: the open response to a sender's batch.
@@ -48,6 +51,8 @@ pub struct EventSink {
     /// The message's index in the batch.
     pub index: u32,
     pub max_event: usize,
+    /// A permit for each report of a retried attempt that may yet wait for the sender to read it.
+    pub report_permits: Option<Arc<Semaphore>>,
 }
 
 impl EventSink {
@@ -98,6 +103,16 @@ impl SenderState {
         self.sinks.retain(|sink| !sink.events.is_closed());
         self.sinks.push(sink);
         self.exclusive_until = Some(Instant::now() + Duration::from_millis(terms.failover_ms));
+    }
+
+    /// Tells of an attempt that is to be retried. A sender that has posted the message twice is told once.
+    pub fn report_retried(&self, attempt: &AttemptReport) {
+        if let Some(sink) = self.sinks.iter().rfind(|sink| !sink.events.is_closed())
+            && let Some(Ok(permit)) = sink.report_permits.as_deref().map(Semaphore::try_acquire)
+        {
+            permit.forget();
+            let _ = sink.events.send(BatchEvent::retried(sink.index, attempt.clone().into()));
+        }
     }
 
     pub fn has_joined(&self) -> bool {

@@ -165,6 +165,7 @@ pub fn unfinished(tx: &Tx, own: &Agent) -> SqlResult<Vec<PendingMessage>> {
             is_reply: envelope.as_ref().is_some_and(|envelope| envelope.correlation_id.is_some()),
             sender: envelope.map_or_else(|| own.clone(), |envelope| envelope.sender),
             cached: None,
+            last_attempt: None,
         })
     })
 }

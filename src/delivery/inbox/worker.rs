@@ -77,7 +77,8 @@ impl Worker {
         let end = self.retry_loop(&mut message, &mut senders).await;
         let PendingMessage { seq, key, .. } = message;
         let result = match end {
-            TaskEnd::Finished(outcome) => {
+            TaskEnd::Finished(mut outcome) => {
+                outcome.last_attempt = message.last_attempt.or(outcome.last_attempt);
                 let (status, attempts) = (outcome.status, outcome.attempts);
                 debug!(
                     message_id = key.id,
@@ -128,6 +129,7 @@ impl Worker {
             );
             let may_return = !message.seen && senders.borrow().is_connected();
             if senders.borrow_and_update().is_cancelled() {
+                message.last_attempt = None;
                 return TaskEnd::Finished(Outcome { was_unseen: !message.seen, ..Outcome::cancelled() });
             } else if self.draining.is_cancelled() {
                 return if may_return {
@@ -162,6 +164,9 @@ impl Worker {
                     (error, None)
                 }
             };
+            if let Some(attempt) = &message.last_attempt {
+                senders.borrow().report_retried(attempt);
+            }
             // So that a restart knows the count, and does not mark as redelivered what the agent never saw.
             let (seq, attempts, seen) = (message.seq, message.attempts, message.seen);
             let recorded = store.run(move |tx| table::record_attempts(tx, seq, attempts, seen)).await;

@@ -15,6 +15,7 @@ use super::sealing::seal_items;
 use super::table::OutboxTable;
 use crate::config::{Config, Fault};
 use crate::context::InstanceId;
+use crate::delivery::attempt_report::AttemptReport;
 use crate::delivery::inbox::Inbox;
 use crate::delivery::memory::MemoryBudget;
 use crate::delivery::message::StoredMessage;
@@ -44,7 +45,10 @@ enum RowUpdate {
     Acknowledged,
     /// The encoded outcome, and its row in the inbox if it is stored there.
     Finished(Bytes, Option<i64>),
-    Requeue(Requeue),
+    /// An attempt has failed, and the inbox will make another.
+    Retried(Box<AttemptReport>),
+    /// With the failure, unless the inbox has reported that already.
+    Requeue(Requeue, Option<Box<AttemptReport>>),
 }
 
 pub struct BatchSender {
@@ -201,15 +205,22 @@ impl BatchSender {
                 Some(due) => tokio::time::timeout_at(due, events.next()).await.unwrap_or(Ok(Vec::new())),
                 None => events.next().await,
             };
-            let mut updates = Vec::new();
+            let (mut updates, mut no_longer_open) = (Vec::new(), 0);
             for event in arrived.iter().flatten() {
                 let index = event.index as usize;
                 let Some(slot) = open.get_mut(index) else { continue };
+                if let Some(attempt) = &event.retried {
+                    updates.extend(slot.clone().map(|entry| (RowUpdate::Retried(attempt.clone()), entry)));
+                    continue;
+                }
                 match slot
                     .as_ref()
                     .and_then(|entry| update_for_event(&permit.queue, entry, event, stored[index]))
                 {
-                    Some(update) => updates.extend(slot.take().map(|entry| (update, entry))),
+                    Some(update) => {
+                        updates.extend(slot.take().map(|entry| (update, entry)));
+                        no_longer_open += 1;
+                    }
                     None => {
                         stored[index] = true;
                         ack_due.get_or_insert_with(|| Instant::now() + ACK_DELAY);
@@ -217,7 +228,6 @@ impl BatchSender {
                     }
                 }
             }
-            let no_longer_open = updates.len();
             if ack_due.take_if(|due| *due <= Instant::now() || arrived.is_err()).is_some() {
                 let acked =
                     open.iter().zip(&stored).filter_map(|(entry, stored)| entry.clone().filter(|_| *stored));
@@ -248,7 +258,13 @@ impl BatchSender {
             updates.iter().try_for_each(|(update, entry)| match update {
                 RowUpdate::Acknowledged => entry::mark_acknowledged(tx, entry),
                 RowUpdate::Finished(outcome, _) => sender.table.finish(tx, entry.seq, entry.round, outcome),
-                RowUpdate::Requeue(reason) => entry::requeue(tx, entry, *reason),
+                RowUpdate::Retried(attempt) => sender.table.attempts.count_retried(tx, entry.seq, attempt),
+                RowUpdate::Requeue(reason, failure) => {
+                    failure.iter().try_for_each(|failure| {
+                        sender.table.attempts.count_retried(tx, entry.seq, failure)
+                    })?;
+                    entry::requeue(tx, entry, *reason)
+                }
             })
         };
         self.services.store.run_until_committed(record).await;
@@ -284,10 +300,12 @@ fn update_for_error(
         return RowUpdate::Finished(entry.dead_letter(error.clone()).encode_to_vec().into(), None);
     }
     queue.record_failure(error.clone());
-    RowUpdate::Requeue(match error.delivered {
+    let reason = match error.delivered {
         // An inbox that returns a message which it had stored knows that it never ran, even if it was sent before.
         Delivered::No if was_stored => Requeue::Returned,
         Delivered::No if !entry.resent => Requeue::Refused,
         _ => Requeue::Pinned,
-    })
+    };
+    let is_reported = matches!(reason, Requeue::Returned);
+    RowUpdate::Requeue(reason, (!is_reported).then(|| AttemptReport::from_error(error).into()))
 }

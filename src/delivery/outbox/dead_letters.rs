@@ -13,6 +13,7 @@ use super::state::{MessageState, sql};
 use super::status::MessageRef;
 use super::table::{OutboxTable, initial_state};
 use crate::config::Limits;
+use crate::delivery::attempt_report::ErrorReply;
 use crate::delivery::message::{Outcome, StoredMessage, unreadable};
 use crate::delivery::services::Services;
 use crate::delivery::time::format_date;
@@ -40,6 +41,11 @@ pub struct DeadLetter {
     pub attempts: u32,
     pub replays: u32,
     pub error: Option<Box<RawValue>>,
+    /// What the agent answered to the last attempt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply_status: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply: Option<Box<RawValue>>,
     /// The message as a document. The caller's other headers are left out, as they may contain credentials.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<Box<RawValue>>,
@@ -180,6 +186,8 @@ fn read(tx: &Tx, seq: i64, with_message: bool) -> SqlResult<Option<(DeadLetter, 
             attempts: outcome.attempts,
             replays: row.get(5)?,
             error: error.as_deref().map(redact_json),
+            reply_status: outcome.error_reply().map(|reply| reply.status),
+            reply: outcome.error_reply().and_then(ErrorReply::redacted),
             message: None,
         };
         Ok((letter, if with_message { Some(tx.blob(row.get(7)?)?) } else { None }))

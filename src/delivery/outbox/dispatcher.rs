@@ -179,6 +179,7 @@ impl Dispatcher {
                     match resolver.choose(entry.session.as_deref().map(session_of), &entry.id).await {
                         Ok(peer) => Some(peer),
                         Err(error) => {
+                            self.table.attempts.count_unsent(own, entry.seq, &error).await;
                             unroutable = Some(error);
                             continue;
                         }

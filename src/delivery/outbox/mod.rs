@@ -6,6 +6,7 @@
 //! inserts its `callback` as a new message.
 
 mod adoption;
+mod attempts;
 mod awaiting;
 mod batch;
 mod callback;
@@ -91,7 +92,7 @@ impl Outbox {
     ) -> Arc<Self> {
         // Bounded by the number of recipients, as a queue is sent only when it is created.
         let (created, new_queues) = mpsc::unbounded_channel();
-        let table = OutboxTable::new(services.config.clone(), created, lifecycle.stopped.clone());
+        let table = OutboxTable::new(services, created, lifecycle.stopped.clone());
         let dispatcher = Dispatcher::new(services, &table, inbox, &publisher);
         tokio::spawn(dispatcher.run(new_queues, lifecycle.recovered.clone()));
         let outbox = Arc::new(Self {

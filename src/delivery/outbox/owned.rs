@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use crate::delivery::attempt_report::ErrorReply;
 use crate::delivery::message::Outcome;
 use crate::envelope::json::RawObject;
 use crate::error::{Delivered, Error};
@@ -46,22 +47,30 @@ pub struct OwnedOutcome {
 /// Payloads are JSON, as in an envelope document.
 pub enum DeliveryResult {
     Success(Bytes),
-    Rejected { status: u32, cause: String, payload: Bytes },
-    Undeliverable(Error),
+    Rejected {
+        cause: String,
+        payload: Bytes,
+        reply: Box<ErrorReply>,
+    },
+    /// With what the agent answered to the last attempt, if anything.
+    Undeliverable(Error, Option<ErrorReply>),
     Cancelled,
 }
 
 impl DeliveryResult {
     fn from_outcome(outcome: &Outcome) -> Self {
         if !outcome.is_reply() {
-            return outcome.error().map_or(Self::Cancelled, Self::Undeliverable);
+            let undeliverable = |error| Self::Undeliverable(error, outcome.error_reply().cloned());
+            return outcome.error().map_or(Self::Cancelled, undeliverable);
         }
         let document = outcome.document();
         let payload = RawObject::parse(&document).ok().and_then(|members| members.get("payload"));
         let payload =
             payload.map_or(Bytes::from_static(b"null"), |json| document.slice_ref(json.get().as_bytes()));
         match outcome.failure() {
-            Some(cause) => Self::Rejected { status: outcome.status, cause, payload },
+            Some(cause) => {
+                Self::Rejected { cause, payload, reply: ErrorReply::new(outcome.status, &outcome.body) }
+            }
             None => Self::Success(payload),
         }
     }
@@ -74,7 +83,7 @@ impl OwnedOutcome {
         let may_have_run = redelivered
             || match &result {
                 DeliveryResult::Success(_) => true,
-                DeliveryResult::Undeliverable(error) => {
+                DeliveryResult::Undeliverable(error, _) => {
                     error.delivered == Delivered::Maybe || outcome.attempts > 0
                 }
                 DeliveryResult::Rejected { .. } | DeliveryResult::Cancelled => {

@@ -14,6 +14,7 @@ use super::queue::{BROKER_QUEUE_PREFIX, QueuePermit, RecipientQueue};
 use super::state::{MessageState, sql};
 use super::table::OutboxTable;
 use crate::config::Config;
+use crate::delivery::attempt_report::AttemptReport;
 use crate::delivery::memory::MemoryBudget;
 use crate::delivery::message::{Outcome, action_of};
 use crate::delivery::services::Services;
@@ -79,7 +80,7 @@ fn broker_of_route<'a>(config: &'a Config, to: &Agent, action: &str) -> Option<&
 
 enum PublishResult {
     Confirmed,
-    Requeue(Requeue),
+    Requeue(Requeue, AttemptReport),
     Finished(Outcome),
 }
 
@@ -152,7 +153,10 @@ impl BrokerSender {
             return Ok(());
         }
         // Before they are taken, so that none is marked as resent because the broker is unreachable.
-        self.publisher.connect(broker).await?;
+        if let Err(error) = self.publisher.connect(broker).await {
+            self.table.attempts.count_unsent(&self.services.store, entries[0].seq, &error).await;
+            return Err(error);
+        }
 
         let permit = QueuePermit::in_window(queue, entries.len());
         let memory = self.memory.reserve(entries.iter().map(|entry| entry.size).sum()).await;
@@ -194,7 +198,10 @@ impl BrokerSender {
         let record = move |tx: &mut Tx| {
             results.iter().try_for_each(|(entry, result)| match result {
                 PublishResult::Confirmed => sender.mark_published(tx, entry),
-                PublishResult::Requeue(reason) => entry::requeue(tx, entry, *reason),
+                PublishResult::Requeue(reason, failure) => {
+                    sender.table.attempts.count_retried(tx, entry.seq, failure)?;
+                    entry::requeue(tx, entry, *reason)
+                }
                 PublishResult::Finished(outcome) => {
                     sender.table.finish(tx, entry.seq, entry.round, &outcome.encode_to_vec().into())
                 }
@@ -240,8 +247,9 @@ fn classify(queue: &RecipientQueue, entry: QueueEntry, result: Result<()>) -> (Q
         PublishResult::Finished(entry.dead_letter(error))
     } else {
         let was_never_sent = error.delivered == Delivered::No && !entry.resent;
+        let failure = AttemptReport::from_error(&error);
         queue.record_failure(error);
-        PublishResult::Requeue(if was_never_sent { Requeue::Refused } else { Requeue::Pinned })
+        PublishResult::Requeue(if was_never_sent { Requeue::Refused } else { Requeue::Pinned }, failure)
     };
     (entry, result)
 }

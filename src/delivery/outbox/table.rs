@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
+use super::attempts::AttemptCounter;
 use super::awaiting::AwaitingIndex;
 use super::callback;
 use super::long_poll::LongPolls;
@@ -23,6 +24,7 @@ use super::state::{MessageState, sql};
 use super::status::{self, MessageRef};
 use crate::config::SharedConfig;
 use crate::delivery::message::{MessageKey, Outcome, StoredMessage};
+use crate::delivery::services::Services;
 use crate::delivery::time::millis;
 use crate::envelope::unix_time;
 use crate::error::Result;
@@ -36,6 +38,7 @@ pub struct OutboxTable {
     pub awaiting: Arc<AwaitingIndex>,
     pub read_replies: ReadReplies,
     pub outcomes: OutcomeCounters,
+    pub attempts: AttemptCounter,
     pub owner: OnceLock<Arc<dyn MessageOwner>>,
 }
 
@@ -85,17 +88,18 @@ impl OutboxRow {
 
 impl OutboxTable {
     pub fn new(
-        config: SharedConfig,
+        services: &Services,
         new_queues: mpsc::UnboundedSender<Arc<RecipientQueue>>,
         stopped: CancellationToken,
     ) -> Arc<Self> {
         Arc::new(Self {
-            config,
+            config: services.config.clone(),
             queues: Queues::new(new_queues),
             polls: LongPolls::new(stopped),
             awaiting: Arc::default(),
             read_replies: ReadReplies::default(),
             outcomes: OutcomeCounters::default(),
+            attempts: AttemptCounter(services.telemetry.clone()),
             owner: OnceLock::new(),
         })
     }
@@ -173,6 +177,7 @@ impl OutboxTable {
             tx.query_row(select, params![seq, round], |row| row.try_into())?;
         let Some((early_reply, has_callback, is_event, message)) = row else { return Ok(()) };
         let (mut outcome, mut encoded) = (Outcome::read(encoded.clone()), encoded.clone());
+        self.attempts.count_last(tx, seq, &outcome)?;
         let has_no_caller = |blob| {
             tx.blob(blob).map(|blob| StoredMessage::read(blob).is_ok_and(|message| message.has_no_caller()))
         };

@@ -21,7 +21,9 @@ pub fn neighbours(node: &Node, config: &Config) -> Neighbours {
     let returns = returns.map(|seen| CallLoop { agents: seen.agents, count: seen.count }).collect();
     let mut neighbours =
         Neighbours { instance, returns, recipients: BTreeMap::new(), senders: BTreeMap::new() };
-    for Traffic { side, peer, action, stats } in node.telemetry.metrics.traffic() {
+    for Traffic { side, peer, action, mut stats } in node.telemetry.metrics.traffic() {
+        // An edge has percentiles only of the last minute.
+        stats.total.latencies = Default::default();
         let of_side = match side {
             // A request refused before it had a recipient is counted under the agent's own name, but is no call to it.
             Side::Outbound if action == REFUSED && peer == config.agent.as_str() => continue,

@@ -42,7 +42,7 @@ pub async fn receive(
         admission?
     };
     if call.envelope.requires_ack {
-        return Box::pin(store(node, config, call)).await;
+        return Box::pin(store(node, config, call)).await.inspect(|_| exchange.record.stored());
     }
     let response = node.inbound.deliver(config, call, &mut exchange.record).await?;
     match accepts_packed {

@@ -23,6 +23,8 @@ struct Findings {
     failure: Option<ReplyFailure>,
     /// The failure that a task's latest state amounts to, if the body ends there.
     unfinished: Option<ReplyFailure>,
+    /// Whether A2A's message or task has been seen, which its REST binding sends bare.
+    has_a2a_reply: bool,
     /// Whether an MCP result says that it is a task. `mcp_end` is its status.
     is_mcp_task: bool,
     mcp_end: Option<TaskEnd>,
@@ -51,6 +53,14 @@ impl JsonFailureScanner {
             ReplyFailure::JsonRpc(_) if findings.responses() > 1 => Some(ReplyFailure::JsonRpc(None)),
             failure => Some(failure),
         }
+    }
+
+    /// Whether the caller has had its whole answer, so that it may close the stream.
+    pub fn has_result(&self) -> bool {
+        let findings = &self.findings;
+        (findings.responses() > 0 || findings.has_a2a_reply)
+            && findings.unfinished != Some(ReplyFailure::Unanswered)
+            && self.scanner.is_between_values()
     }
 
     /// For a body that has ended without a failure: why the work is still not done, if it is not.
@@ -93,8 +103,9 @@ impl Findings {
             | ["result", "task" | "statusUpdate" | "status_update", "status", "state"]
             | ["task" | "statusUpdate" | "status_update", "status", "state"] => {
                 self.failure = task_end(text).map(ReplyFailure::Task).or(self.failure);
-                self.unfinished = unfinished(text);
+                (self.unfinished, self.has_a2a_reply) = (unfinished(text), true);
             }
+            ["message", _] => self.has_a2a_reply |= self.is_a2a,
             _ => {}
         }
     }
@@ -164,8 +175,33 @@ mod tests {
         (r#"{"error": {"code": 1}}"#, None),
     ];
 
+    const PROGRESS: &str =
+        r#"{"jsonrpc": "2.0", "params": {"progress": 1}, "method": "notifications/progress"}"#;
+    const WORKING: &str =
+        r#"{"jsonrpc": "2.0", "result": {"task": {"status": {"state": "TASK_STATE_WORKING"}}}}"#;
+    /// Whether the agent speaks A2A, an event that is not the result, and one that is.
+    const STREAMS: [(bool, &str, &str); 5] = [
+        (false, PROGRESS, r#"{"jsonrpc": "2.0", "id": 1, "result": {"content": [{"text": "}"}]}}"#),
+        (true, WORKING, r#"{"jsonrpc": "2.0", "result": {"status": {"state": "completed"}, "final": true}}"#),
+        (true, WORKING, r#"{"jsonrpc": "2.0", "result": {"status": {"state": "input-required"}}}"#),
+        (true, r#"{"task": {"status": {"state": 2}}}"#, r#"{"statusUpdate": {"status": {"state": 3}}}"#),
+        (true, "{}", r#"{"message": {"messageId": "m", "parts": []}}"#),
+    ];
+
     proptest! {
         #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_stream_has_its_result_from_that_events_last_byte(case in 0..STREAMS.len(), piece in 1usize..40) {
+            let (is_a2a, earlier, result) = STREAMS[case];
+            let body = format!("data: {earlier}\n\ndata: {result}");
+            let mut scanner = JsonFailureScanner::new(true, is_a2a, true);
+            for piece in body.as_bytes().chunks(piece) {
+                prop_assert!(!scanner.has_result());
+                scanner.read(piece);
+            }
+            prop_assert!(scanner.has_result());
+        }
 
         #[test]
         fn a_reply_in_any_pieces_gives_its_failure(case in 0..REPLIES.len(), is_stream: bool, piece in 1usize..40) {

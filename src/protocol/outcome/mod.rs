@@ -5,17 +5,19 @@ mod failure;
 mod grpc;
 mod json;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use http::header::CONTENT_ENCODING;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, Response, StatusCode};
-use http_body::Frame;
+use http_body::{Body as _, Frame};
 
 pub use self::failure::{ReplyFailure, TaskEnd};
-use crate::config::Speaks;
-use crate::envelope::names;
-use crate::telemetry::{AgentFailure, CallRecord};
+use crate::config::{Speaks, mcp};
+use crate::envelope::{names, payload};
+use crate::protocol::a2a::methods;
+use crate::telemetry::{CallRecord, ResponseVerdict};
 use crate::transport::headers::{is_event_stream, is_grpc};
 use crate::transport::{Body, BodyObserver};
 
@@ -23,6 +25,8 @@ use crate::transport::{Body, BodyObserver};
 /// failed.
 const TASK_QUERIES: [&str; 6] =
     ["GetTask", "ListTasks", "CancelTask", "tasks/get", "tasks/list", "tasks/cancel"];
+/// In a JSON-RPC error, only the version and the id come before the member `error`.
+const ERROR_WITHIN: usize = 96;
 
 /// The parts of a durable message that are needed to classify its reply.
 #[derive(Default)]
@@ -68,19 +72,65 @@ pub fn watch(speaks: Speaks, response: &mut Response<Body>, record: &mut CallRec
     super::conventions::watch_response(response, record);
     let (status, headers) = (response.status(), response.headers());
     let is_error = status.is_client_error() || status.is_server_error();
+    if is_error && speaks == Speaks::Mcp && declines_option(record.action().encoded(), status) {
+        return;
+    }
     if let Some(failure) =
         is_error.then_some(ReplyFailure::Status(status)).or_else(|| failure_in_headers(headers))
     {
         return record.agent_failed(failure.into());
     }
-    // Only a body that is still under way can have trailers.
-    let may_have_trailers = response.body().whole().is_none() && is_grpc(headers);
+    let is_under_way = response.body().whole().is_none();
+    if is_under_way && is_open_ended(speaks, record.action().encoded(), response) {
+        record.set_open_ended();
+    }
+    let may_have_trailers = is_under_way && is_grpc(headers);
     if (may_have_trailers || matches!(speaks, Speaks::A2a | Speaks::Mcp))
         && let Some(scanner) = FailureScanner::new(speaks, Some(record.action().encoded()), headers)
     {
-        let watcher = FailureWatcher { scanner: Box::new(scanner), failure: record.agent_failure() };
+        let watcher = FailureWatcher { scanner: Box::new(scanner), verdict: record.verdict() };
         *response.body_mut() = std::mem::take(response.body_mut()).observe(watcher);
     }
+}
+
+/// Finds a JSON-RPC error in the `start` of a direct call's response, though its agent is not known to speak that.
+#[inline]
+pub fn check_undeclared(start: &[u8], record: &mut CallRecord) {
+    let has = |bytes: &[u8], key: &[u8]| bytes.windows(key.len()).any(|window| window == key);
+    if !record.has_verdict()
+        && has(&start[..start.len().min(ERROR_WITHIN)], br#""error""#)
+        && has(start, br#""jsonrpc""#)
+        && let is_stream = !start.trim_ascii_start().starts_with(b"{")
+        && let Some(failure) = json::JsonFailureScanner::new(is_stream, false, false).read(start)
+    {
+        record.agent_failed(failure.into());
+    }
+}
+
+/// MCP's clients try these, and go on without them where a server answers that it has no such thing.
+#[cold]
+fn declines_option(action: &[u8], status: StatusCode) -> bool {
+    match str::from_utf8(action) {
+        Ok(mcp::LISTEN | mcp::END) => status == StatusCode::METHOD_NOT_ALLOWED,
+        Ok("server/discover") => status == StatusCode::BAD_REQUEST,
+        _ => false,
+    }
+}
+
+/// Whether nothing says where a response is complete: neither its length, nor its being one JSON value, nor a protocol
+/// that has a result.
+fn is_open_ended(speaks: Speaks, action: &[u8], response: &Response<Body>) -> bool {
+    if response.body().size_hint().exact().is_some() {
+        return false;
+    }
+    let (headers, action) = (response.headers(), str::from_utf8(action).unwrap_or_default());
+    let has_result = match speaks {
+        Speaks::Mcp => mcp::is_method(action) && ![mcp::LISTEN, mcp::SUBSCRIPTIONS].contains(&action),
+        Speaks::A2a => action == methods::STREAM,
+        _ => false,
+    };
+    let is_json = headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).is_some_and(payload::is_json);
+    is_grpc(headers) || !has_result && !is_json
 }
 
 /// One pass over the few headers is cheaper than two lookups.
@@ -120,16 +170,22 @@ impl FailureScanner {
 
 struct FailureWatcher {
     scanner: Box<FailureScanner>,
-    failure: Arc<OnceLock<AgentFailure>>,
+    verdict: Arc<ResponseVerdict>,
 }
 
 impl BodyObserver for FailureWatcher {
     fn saw(&mut self, frame: &Frame<Bytes>) {
-        if self.failure.get().is_none()
-            && let Some(failure) = self.scanner.read(frame)
-            && failure != ReplyFailure::Task(TaskEnd::Canceled)
-        {
-            let _ = self.failure.set(failure.into());
+        if self.verdict.failure.get().is_some() {
+            return;
+        }
+        match (self.scanner.read(frame), &*self.scanner) {
+            (Some(failure), _) if failure != ReplyFailure::Task(TaskEnd::Canceled) => {
+                let _ = self.verdict.failure.set(failure.into());
+            }
+            (_, FailureScanner::Json(scanner)) => {
+                self.verdict.has_result.store(scanner.has_result(), Relaxed)
+            }
+            (_, FailureScanner::Grpc(_)) => {}
         }
     }
 }

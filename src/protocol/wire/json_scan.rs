@@ -178,6 +178,12 @@ impl BodyScanner {
             Self::Events(events) => events.feed(bytes, on_value),
         }
     }
+
+    /// Whether every object and array that has begun has also ended.
+    pub fn is_between_values(&self) -> bool {
+        let (Self::Json(json) | Self::Events(EventScanner { json, .. })) = self;
+        json.state.depth == 0
+    }
 }
 
 /// Scans server-sent events whose data is JSON.

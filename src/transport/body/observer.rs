@@ -57,9 +57,20 @@ impl BodyObserver for Arc<Excerpt> {
     }
 }
 
-struct ObservedBody<O> {
+struct ObservedBody<O: BodyObserver> {
     body: Body,
     observer: Option<O>,
+}
+
+/// A reader that has had as many bytes as were declared need not wait for the mark of the end.
+impl<O: BodyObserver> Drop for ObservedBody<O> {
+    fn drop(&mut self) {
+        if let Some(observer) = &mut self.observer
+            && self.body.size_hint().exact() == Some(0)
+        {
+            observer.ended(None);
+        }
+    }
 }
 
 impl<O: BodyObserver> HttpBody for ObservedBody<O> {
