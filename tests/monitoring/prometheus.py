@@ -14,21 +14,25 @@ RULES = {rule["alert"]: rule for rule in GROUP["rules"]}
 
 
 class Prometheus:
-    """It has the config that the docs show, with these sidecars, by their agents' names, and these rules."""
+    """It has the config that the docs show, with these sidecars or lists of them, by their agents' names, and these rules."""
 
     def __init__(self, mesh, sidecars, rules):
         config = yaml.safe_load(blocks("docs/guides/monitoring.md", "yaml")[0])
         config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         [job] = config["scrape_configs"]
         [label] = job["static_configs"][0]["labels"]
-        job["static_configs"] = [{"targets": [s.metrics], "labels": {label: name}} for name, s in sidecars.items()]
+        job["static_configs"] = [
+            {"targets": [sidecar.metrics], "labels": {label: name}}
+            for name, replicas in sidecars.items()
+            for sidecar in (replicas if isinstance(replicas, list) else [replicas])
+        ]
         (mesh.folder / "prometheus.yml").write_text(yaml.safe_dump(config))
         (mesh.folder / config["rule_files"][0]).write_text(yaml.safe_dump({"groups": [GROUP | {"rules": rules}]}))
         self.address = f"127.0.0.1:{(port := free_port())}"
         flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={self.address}"]
         mesh.spawn(program("prometheus"), *flags, port=port)
         wait_for(lambda: fetch(self.address, "GET", "/-/ready").status == 200, "Prometheus", seconds=90)
-        wait_for(lambda: len(self.query("up == 1")) == len(sidecars), "the first scrapes", seconds=90)
+        wait_for(lambda: len(self.query("up == 1")) == len(job["static_configs"]), "the first scrapes", seconds=90)
 
     def get(self, path, **parameters):
         response = fetch(self.address, "GET", f"/api/v1/{path}?{urlencode(parameters)}")

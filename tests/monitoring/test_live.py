@@ -19,7 +19,7 @@ PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
 EXPECTED = {
     "A2ASidecarDown": {"gone"},
     "A2AAgentDown": {"billing"},
-    "A2ACallsFailing": {"orders", "tight"},
+    "A2ACallsFailing": {"orders", "relay", "tight"},
     "A2ABreakerOpen": {"orders"},
     "A2AAgentOverloaded": {"busy"},
     "A2AMessagesStuck": {"orders", "relay"},
@@ -85,9 +85,9 @@ def prometheus(shared_mesh):
         wait_for(lambda: busy.requests, "the call that fills the agent")
 
         def traffic():
-            # Neither an agent's 4xx nor a sidecar without an agent is trouble.
+            # A sidecar without an agent is no trouble.
             shop.send("agent://stock/v1", "200")
-            shop.send("agent://stock/v1", "404")
+            tight.send("agent://stock/v1", "404")
             for name in ["billing/any", "busy/v1"]:
                 orders.call("GET", f"/agent/{name}/")
             tight.send("agent://stock/v1", "200", "x" * 2000, requires_ack=True)

@@ -26,8 +26,8 @@ CASES = [
     (
         "A2ACallsFailing",
         CALLS | {'errors_total{side="outbound",peer="agent://b",code="agent_4xx"}': "0+99x20"},
+        [10],
         [15],
-        [],
     ),
     ("A2ABreakerOpen", CALLS | {'breaker_state{peer="agent://b/v1"}': "2x5 1 2x9 0"}, [9, 18], [12]),
     ("A2ABreakerOpen", CALLS | {'breaker_state{peer="agent://idle/v1"}': "2x20"}, [15], []),

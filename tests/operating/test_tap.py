@@ -27,7 +27,7 @@ def test_both_sidecars_show_a_call_without_its_payload(pair):
     pair[0].send(STOCK, "reserve", {"quantity": 5}, message_id="m1", session_id="s1")
     sent, received = (tap.next() for tap in taps)
     same = {"event": "call", "action": "reserve", "message_id": "m1", "session_id": "s1", "status": 200, "tries": 1}
-    same |= {"error": None, "cause": None, "trace_id": sent["trace_id"]}
+    same |= {"error": None, "cause": None, "durable": False, "trace_id": sent["trace_id"]}
     for call, side, peer in [(sent, "outbound", STOCK), (received, "inbound", "agent://orders/v1")]:
         assert call == same | {"side": side, "peer": peer, "time": call["time"], "duration_ms": call["duration_ms"]}
     payload = {"bytes": 15, "text": '{"quantity": 5}', "truncated": False}

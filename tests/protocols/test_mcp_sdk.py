@@ -55,6 +55,19 @@ async def test_calls_without_a_session_are_spread_and_counted_by_tool(world):
 
 
 @both_modes
+async def test_successful_runs_have_no_failed_call(world, start, mode):
+    name = f"counted-{mode}"
+    sidecars, caller = world.serve(name), start.caller(world.mesh, f"caller-{mode}")
+    for _ in range(3):
+        async with Client(url(caller, name), mode=mode) as client:
+            await client.list_tools()
+            await client.call_tool("count_words", {"text": "a"})
+    wait_for(lambda: sum(one.metric("open_calls") for one in [caller, *sidecars]) == 0)
+    assert calls([caller], "count_words") == [3]
+    assert [one.metric("errors_total") for one in [caller, *sidecars]] == [0, 0, 0]
+
+
+@both_modes
 async def test_progress_arrives(world, mode):
     seen = []
 

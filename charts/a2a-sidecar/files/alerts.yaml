@@ -20,15 +20,15 @@ groups:
           description: Its sidecar runs, but the agent fails its health check. Check the agent, and `app.url`.
 
       - alert: A2ACallsFailing
-        # An agent's 4xx and a caller that hangs up are everyday events.
+        # Every code counts, as in `status`, the graph and the dashboard.
         expr: |
-          sum by (agent, peer) (rate(a2a_sidecar_errors_total{side="outbound", code!~"agent_4xx|cancelled"}[5m]))
+          sum by (agent, peer) (rate(a2a_sidecar_errors_total{side="outbound"}[5m]))
             / sum by (agent, peer) (rate(a2a_sidecar_calls_total{side="outbound"}[5m])) > 0.05
         for: 10m
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the calls from {{ $labels.agent }} to {{ $labels.peer }} fail"
-          description: Run `a2a-sidecar status` with the peer's URI beside the caller, to see where a call fails.
+          description: Run `a2a-sidecar status` beside the caller for the latest failures, and with the peer's URI to probe it.
 
       - alert: A2ABreakerOpen
         # Half open counts too, or each probe would start the wait anew. Only a call closes a breaker, so a
