@@ -35,6 +35,10 @@ names! {
     SPAN_ID = "envelope-span-id";
     /// As JSON, the unknown members of a document that no header of their own can carry.
     EXTRA = "envelope-extra";
+    /// On a skill call, asks for its progress. On the response, says that it comes as a stream of events.
+    PROGRESS = "envelope-progress";
+    /// `whole` asks for an MCP tool's result as the server gave it.
+    RESULT = "envelope-result";
     /// The seal: a JWS that contains the message as its sender signed it.
     SEAL = "envelope-seal";
     TRACEPARENT = "traceparent";
@@ -57,6 +61,8 @@ names! {
     CHAIN = "sidecar-chain";
     /// Between sidecars, on a request for OAuth metadata by host name: the recipient's base URL at the sender.
     BASE_URL = "sidecar-base-url";
+    /// Only inside the receiver: the skill of its MCP or A2A agent that an admitted call runs.
+    SKILL = "sidecar-skill";
     /// Between sidecars: stands for `Upgrade`, and on a response for status 101, which HTTP/2 lacks.
     UPGRADE = "sidecar-upgrade";
 }

@@ -10,6 +10,7 @@ pub mod conventions;
 mod forward;
 mod inspect;
 pub mod outcome;
+pub mod progress;
 mod resolve;
 
 // One module for each value of `app.speaks`.
@@ -32,5 +33,6 @@ pub use self::forward::forward_to_agent;
 pub use self::inspect::{has_idempotent_method, inspect};
 pub use self::plain_http::is_guarded_route;
 pub use self::resolve::{ResolvedAction, resolve_action, resolve_action_as};
+pub use self::wire::event_reader::EventReader;
 pub use self::wire::request::has_json_content_type;
 pub use self::wire::{paths, protobuf, sse};

@@ -2,8 +2,9 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use http::HeaderMap;
 use http::header::ACCEPT;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use serde_json::Value;
 
 use crate::protocol::affinity_key::{AffinityKey, AffinityKind};
 use crate::transport::headers::tokens;
@@ -39,5 +40,61 @@ pub fn check_header(headers: &HeaderMap, name: &str, in_body: &str) -> Result<()
     match given.all(|(_, value)| agrees(value.as_bytes())) {
         true => Ok(()),
         false => Err(format!("the header `{name}` contradicts the body")),
+    }
+}
+
+/// The value of `Mcp-Name` or an `Mcp-Param-*` header: the text itself, or in Base64 if HTTP would change it.
+pub fn header_value(text: &str) -> HeaderValue {
+    let is_plain = text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+        && text.trim() == text
+        && !(text.starts_with("=?base64?") && text.ends_with("?="));
+    let value = match is_plain {
+        true => text.try_into(),
+        false => format!("=?base64?{}?=", BASE64_STANDARD.encode(text)).try_into(),
+    };
+    value.unwrap_or(HeaderValue::from_static(""))
+}
+
+/// The arguments that a tool wants repeated in headers: each one's JSON Pointer, and its header.
+#[derive(Default)]
+pub struct ParamHeaders(Vec<(String, HeaderName)>);
+
+impl ParamHeaders {
+    /// Finds the `x-mcp-header` marks in a tool's input schema. The error says why they make the tool invalid.
+    pub fn from_schema(schema: &Value) -> Result<Self, &'static str> {
+        let mut found = Self::default();
+        found.collect(schema, "").map(|()| found)
+    }
+
+    fn collect(&mut self, schema: &Value, pointer: &str) -> Result<(), &'static str> {
+        for (key, property) in schema["properties"].as_object().into_iter().flatten() {
+            let pointer = format!("{pointer}/{}", key.replace('~', "~0").replace('/', "~1"));
+            if let Some(mark) = property.get("x-mcp-header") {
+                let name = mark.as_str().filter(|name| !name.is_empty());
+                let name = name.and_then(|name| format!("mcp-param-{name}").parse().ok());
+                let name: HeaderName = name.ok_or("an `x-mcp-header` is not the name of a header")?;
+                if self.0.iter().any(|(_, earlier)| *earlier == name) {
+                    return Err("two of its arguments have the same `x-mcp-header`");
+                }
+                self.0.push((pointer.clone(), name));
+            }
+            self.collect(property, &pointer)?;
+        }
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn write(&self, arguments: &Value, headers: &mut HeaderMap) {
+        for (pointer, name) in &self.0 {
+            let value = match arguments.pointer(pointer) {
+                Some(Value::String(text)) => header_value(text),
+                Some(value @ (Value::Number(_) | Value::Bool(_))) => header_value(&value.to_string()),
+                _ => continue,
+            };
+            headers.insert(name, value);
+        }
     }
 }
