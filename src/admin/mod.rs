@@ -23,6 +23,8 @@ pub use self::request::RecipientArgument;
 use self::request::not_found;
 use crate::discovery::{LocalMesh, SidecarAddresses};
 use crate::error::Result;
+use crate::listen::api::agents;
+use crate::listen::faces::call;
 use crate::listen::{Node, errors, guard, split_request};
 use crate::transport::{self, Audience, Body, Head, json_response};
 
@@ -55,7 +57,7 @@ impl Admin {
     }
 
     async fn handle_request(&self, request: Request<Body>, is_admin: bool) -> Result<Response<Body>> {
-        let (head, body) = split_request(request)?;
+        let (mut head, body) = split_request(request)?;
         if is_admin {
             let config = self.node.config.load();
             guard::check_host(&config, &head.host)?;
@@ -79,6 +81,11 @@ impl Admin {
             }
             (_, path) if is_admin && let Some(rest) = path.strip_prefix(dead_letters::PATH) => {
                 dead_letters::handle(&self.node, &head, rest).await
+            }
+            _ if is_admin && agents::has_route(&head) => agents::handle(&self.node, &head).await,
+            (_, path) if is_admin && path.starts_with(call::PREFIX) => {
+                transport::headers::strip_internal(&mut head.headers);
+                Ok(call::handle(&self.node, &self.node.config.load_full(), head, body).await)
             }
             (&Method::GET, path) if is_admin && let Some(file) = web::file(path) => Ok(file),
             (&Method::GET, _) if is_admin => self.handle_inspection(&head).await,

@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand.
 
+mod agents;
 mod cert;
 mod check;
 mod client;
@@ -47,6 +48,8 @@ enum Command {
     Registry(registry::Registry),
     /// Share an agent's calls among its versions, for the whole mesh
     Split(registry::Split),
+    /// List or search the agents that a local sidecar may call, and their skills
+    Agents(agents::Agents),
     /// Send a message through a local sidecar, and print the reply
     Send(send::Send),
     /// Publish an event through a local sidecar
@@ -83,6 +86,7 @@ pub fn main() -> ExitCode {
         Command::Cert(command) => command.run(),
         Command::Registry(command) => command.run(),
         Command::Split(command) => command.run(),
+        Command::Agents(command) => command.run(),
         Command::Send(command) => command.run(),
         Command::Publish(command) => command.run(),
         Command::DeadLetters(command) => command.run(),
