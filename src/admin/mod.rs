@@ -5,26 +5,33 @@ mod dead_letters;
 mod graph;
 mod log_level;
 mod loops;
+mod messages;
 mod probe;
+mod replicas;
 mod request;
 mod status;
 mod tap;
 mod web;
 mod workflows;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use futures_util::future::BoxFuture;
 use http::{Method, Request, Response, StatusCode};
 use parking_lot::Mutex;
+use serde_json::json;
 use tokio::net::TcpListener;
 
 pub use self::config::PendingRestart;
+use self::messages::PageThrottle;
+pub use self::replicas::ReplicaList;
 pub use self::request::RecipientArgument;
 use self::request::not_found;
 use crate::discovery::{LocalMesh, SidecarAddresses};
 use crate::error::Result;
 use crate::listen::api::agents;
 use crate::listen::faces::call;
+use crate::listen::inspection::ReplicaAdmin;
 use crate::listen::{Node, errors, guard, split_request};
 use crate::transport::{self, Audience, Body, Head, json_response};
 
@@ -32,13 +39,24 @@ const METRICS_CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 const TEXT_CONTENT_TYPE: &str = "text/plain; charset=utf-8";
 
 pub struct Admin {
-    pub node: Arc<Node>,
-    pub addresses: SidecarAddresses,
-    pub pending: Arc<Mutex<Vec<PendingRestart>>>,
+    node: Arc<Node>,
+    addresses: SidecarAddresses,
+    pending: Arc<Mutex<Vec<PendingRestart>>>,
+    throttle: PageThrottle,
 }
 
 impl Admin {
+    pub fn new(
+        node: Arc<Node>,
+        addresses: SidecarAddresses,
+        pending: Arc<Mutex<Vec<PendingRestart>>>,
+    ) -> Arc<Self> {
+        Arc::new(Self { node, addresses, pending, throttle: PageThrottle::default() })
+    }
+
     pub fn serve(self: Arc<Self>, admin: TcpListener, metrics: TcpListener) {
+        let weak: Weak<Self> = Arc::downgrade(&self);
+        let _ = self.node.admin.set(weak);
         let telemetry = self.node.telemetry.clone();
         tokio::spawn(async move { telemetry.metrics.advance_window().await });
         for (listener, is_admin) in [(admin, true), (metrics, false)] {
@@ -61,7 +79,9 @@ impl Admin {
         if is_admin {
             let config = self.node.config.load();
             guard::check_host(&config, &head.host)?;
-            guard::check_origin(&config, &head.host, &head.headers)?;
+            if !guard::is_local_link_to_root(&head) {
+                guard::check_origin(&config, &head.host, &head.headers)?;
+            }
         }
         match (&head.method, head.target.path()) {
             (&Method::GET | &Method::HEAD, "/healthz") => {
@@ -71,35 +91,58 @@ impl Admin {
             (&Method::GET, "/metrics") => {
                 Ok(transport::response(StatusCode::OK, METRICS_CONTENT_TYPE, self.metrics().await))
             }
-            (&Method::GET, "/sidecar") if is_admin => Ok(json_response(StatusCode::OK, &self.addresses)),
             (&Method::GET, log_level::PATH) if is_admin => Ok(log_level::handle_get()),
             (&Method::PUT, log_level::PATH) if is_admin => {
                 log_level::handle_put(&self.node.buffer, body).await
             }
-            (_, path) if is_admin && let Some(rest) = path.strip_prefix(workflows::PATH) => {
-                workflows::handle(&self.node, &head, rest).await
-            }
-            (_, path) if is_admin && let Some(rest) = path.strip_prefix(dead_letters::PATH) => {
-                dead_letters::handle(&self.node, &head, rest).await
-            }
-            _ if is_admin && agents::has_route(&head) => agents::handle(&self.node, &head).await,
             (_, path) if is_admin && path.starts_with(call::PREFIX) => {
                 transport::headers::strip_internal(&mut head.headers);
                 Ok(call::handle(&self.node, &self.node.config.load_full(), head, body).await)
             }
             (&Method::GET, path) if is_admin && let Some(file) = web::file(path) => Ok(file),
-            (&Method::GET, _) if is_admin => self.handle_inspection(&head).await,
+            (_, path) if is_admin && let Some(rest) = path.strip_prefix(replicas::PREFIX) => {
+                let (address, path) = rest.split_at(rest.find('/').ok_or_else(|| not_found(&head))?);
+                // A replica's page is this sidecar's own files, whose paths are relative.
+                match web::file(path).filter(|_| head.method == Method::GET) {
+                    Some(file) => Ok(file),
+                    None => replicas::relay(&self.node, &self.addresses.agent, &head, address, path).await,
+                }
+            }
+            _ if is_admin => self.handle_operation(&head).await,
             _ => Err(not_found(&head)),
+        }
+    }
+
+    /// The routes that a replica may use too.
+    async fn handle_operation(&self, head: &Head) -> Result<Response<Body>> {
+        match (&head.method, head.target.path()) {
+            (_, path) if let Some(rest) = path.strip_prefix(workflows::PATH) => {
+                workflows::handle(&self.node, head, rest).await
+            }
+            (_, path) if let Some(rest) = path.strip_prefix(dead_letters::PATH) => {
+                dead_letters::handle(&self.node, head, rest).await
+            }
+            _ if agents::has_route(head) => agents::handle(&self.node, head).await,
+            (&Method::DELETE, "/messages") => messages::handle_cancel_all(&self.node, head).await,
+            (&Method::DELETE, path) if let Some(id) = path.strip_prefix("/messages/") => {
+                messages::handle_cancel(&self.node, head, id).await
+            }
+            (&Method::GET, _) => self.handle_inspection(head).await,
+            _ => Err(not_found(head)),
         }
     }
 
     async fn handle_inspection(&self, head: &Head) -> Result<Response<Body>> {
         let body = match head.target.path() {
             "/tap" => return tap::handle(&self.node, head),
+            "/messages" => return messages::handle_list(&self.node, &self.throttle, head).await,
+            "/sidecar" => json!(self.addresses),
+            "/replicas" => json!(replicas::handle_list(&self.node, &self.addresses, head).await?),
             "/status" => status::handle(&self.node, &self.addresses, &self.pending.lock()),
             "/config" => config::effective(&self.node.config.load(), &self.pending.lock()),
             "/probe" => probe::handle(&self.node, head).await?,
             "/graph" => graph::handle(&self.node).await,
+            "/backlog" => messages::handle_backlog(&self.node, head).await?,
             path if let Some(id) = path.strip_prefix("/messages/") => {
                 status::handle_message(&self.node, &self.addresses.agent, id).await?
             }
@@ -137,5 +180,11 @@ impl Admin {
         }
         self.node.workflows.iter().for_each(|workflows| workflows.report_metrics(&mut gauges));
         telemetry.metrics.render(&gauges)
+    }
+}
+
+impl ReplicaAdmin for Admin {
+    fn handle_relayed<'a>(&'a self, head: &'a Head) -> BoxFuture<'a, Result<Response<Body>>> {
+        Box::pin(self.handle_operation(head))
     }
 }

@@ -6,9 +6,10 @@ use serde_json::json;
 
 use super::request::not_found;
 use crate::error::{Code, Result};
+use crate::listen::inspection::suggest_recipients;
 use crate::listen::{Node, api, query_parameter};
 use crate::transport::{Body, Head, json_response};
-use crate::workflow::{RunFilter, RunName};
+use crate::workflow::{RunFilter, RunName, RunSummary};
 
 pub const PATH: &str = "/workflows";
 
@@ -25,11 +26,13 @@ pub async fn handle(node: &Node, head: &Head, rest: &str) -> Result<Response<Bod
         (&Method::GET, ["", "runs"]) => {
             let filter = RunFilter {
                 workflow,
-                state: query_parameter(head, "state")?,
+                states: query_parameter(head, "state")?.unwrap_or_default(),
                 before: query_parameter(head, "before")?.unwrap_or(i64::MAX),
                 limit: query_parameter(head, "limit")?.unwrap_or(100),
             };
-            Ok(json_response(StatusCode::OK, &workflows.list(filter).await?))
+            let mut runs = workflows.list(filter).await?;
+            suggest_recipients(node, runs.iter_mut().flat_map(RunSummary::unknown_recipient).collect()).await;
+            Ok(json_response(StatusCode::OK, &runs))
         }
         (&Method::GET | &Method::DELETE, ["", "runs", id]) => run_response(node, head, workflow, id).await,
         (&Method::POST, ["", "runs", id, "retry"]) => {

@@ -1,27 +1,32 @@
 //! Finds a running sidecar and talks to it.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
 use http::header::{CONTENT_TYPE, HOST};
 use http::{HeaderMap, Method, Request, Response};
 use percent_encoding::utf8_percent_encode;
 use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use crate::config::{AppUrl, Bind, DEFAULT_ADMIN, DEFAULT_OUTBOUND, Limits, PATH_SEGMENT, Size};
 use crate::discovery::{LocalMesh, SidecarAddresses};
 use crate::envelope::Agent;
 use crate::error::Error;
+use crate::timeout::no_answer;
 use crate::transport::{Body, BodyBuffer, http1};
 
 /// Which sidecar a command is for.
 #[derive(clap::Args)]
 pub struct SidecarSelector {
-    /// Use the local mesh's sidecar of this agent
-    #[arg(long, global = true, value_name = "NAME", value_parser = any_version, conflicts_with = "admin")]
-    agent: Option<Agent>,
-    /// Use the sidecar with this admin address
+    /// Use the sidecars of this agent
+    #[arg(long, global = true, value_name = "NAME", value_parser = any_version)]
+    pub agent: Option<Agent>,
+    /// Use the sidecar with this admin address. With --agent, it finds and reaches the others
     #[arg(long, global = true, value_name = "ADDR")]
-    admin: Option<Bind>,
+    pub admin: Option<Bind>,
 }
 
 /// `NAME` for any of its versions, `NAME/VERSION`, or a URI.
@@ -36,6 +41,9 @@ impl SidecarSelector {
             let entry = request(&admin.to_string(), Method::GET, "/sidecar", Bytes::new())?;
             let entry: SidecarAddresses = serde_json::from_slice(entry.body())
                 .with_context(|| format!("{admin} is not a sidecar's admin address"))?;
+            if let Some(agent) = self.agent.as_ref().filter(|agent| !agent.covers(&entry.agent)) {
+                bail!("the sidecar at {admin} is of {}, and not of {agent}", entry.agent);
+            }
             return Ok(entry.outbound.to_string());
         }
         if self.agent.is_some() {
@@ -99,6 +107,12 @@ pub fn encode(text: &str) -> String {
     utf8_percent_encode(text, PATH_SEGMENT).to_string()
 }
 
+/// A query of the pairs that have a value, or nothing.
+pub fn query(pairs: &[(&str, Option<&str>)]) -> String {
+    let given = pairs.iter().filter_map(|(name, value)| Some(format!("{name}={}", encode((*value)?))));
+    given.enumerate().map(|(i, pair)| format!("{}{pair}", if i == 0 { '?' } else { '&' })).collect()
+}
+
 /// One request with a JSON body, and its whole response.
 pub fn request(address: &str, method: Method, target: &str, body: Bytes) -> Result<Response<Bytes>> {
     block_on(async {
@@ -111,6 +125,17 @@ pub fn json(address: &str, method: Method, target: &str) -> Result<String> {
     json_with(address, method, target, HeaderMap::new(), Bytes::new())
 }
 
+/// Like `json`, for a response without payloads, which parsing could change.
+pub fn value(address: &str, method: Method, target: &str) -> Result<Value> {
+    Ok(serde_json::from_str(&json(address, method, target)?)?)
+}
+
+/// Like `json`, for a `GET` that a frozen sidecar must not hold up.
+pub async fn get_within(limit: Duration, address: &str, target: &str) -> Result<String> {
+    let answer = exchange(address, Method::GET, target, HeaderMap::new(), Bytes::new());
+    tokio::time::timeout(limit, answer).await.map_err(|_| anyhow!(no_answer(limit)))?
+}
+
 /// Like `json`, for a request with headers and a body.
 pub fn json_with(
     address: &str,
@@ -119,39 +144,47 @@ pub fn json_with(
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<String> {
-    let response = block_on(async {
-        read_response(address, open(address, method, target, headers, body).await?).await
-    })?;
+    block_on(exchange(address, method, target, headers, body))
+}
+
+async fn exchange(
+    address: &str,
+    method: Method,
+    target: &str,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<String> {
+    let response = read_response(address, open(address, method, target, headers, body).await?).await?;
     if !response.status().is_success() || serde_json::from_slice::<IgnoredAny>(response.body()).is_err() {
         return Err(response_error(address, &response));
     }
     Ok(String::from_utf8_lossy(response.body()).into_owned())
 }
 
-/// Calls `each` with every line of a response, until it returns false. Returns whether `each` ended the stream.
-pub fn stream_lines(address: &str, target: &str, mut each: impl FnMut(&str) -> Result<bool>) -> Result<bool> {
-    block_on(async {
-        let mut response = open(address, Method::GET, target, HeaderMap::new(), Bytes::new()).await?;
-        if response.headers().get(CONTENT_TYPE).is_none_or(|kind| kind != "application/x-ndjson") {
-            return Err(response_error(address, &read_response(address, response).await?));
-        }
-        let mut unread = Vec::new();
-        while let Some(Ok(data)) = response.body_mut().data().await {
-            for part in data.split_inclusive(|&byte| byte == b'\n') {
-                unread.extend_from_slice(part);
-                if part.ends_with(b"\n") && !each(str::from_utf8(&std::mem::take(&mut unread))?)? {
-                    return Ok(true);
-                }
+/// The lines of a response that stays open. They end when it ends or breaks.
+pub async fn lines(address: &str, target: &str) -> Result<impl Stream<Item = String> + use<>> {
+    let response = open(address, Method::GET, target, HeaderMap::new(), Bytes::new()).await?;
+    if response.headers().get(CONTENT_TYPE).is_none_or(|kind| kind != "application/x-ndjson") {
+        return Err(response_error(address, &read_response(address, response).await?));
+    }
+    let chunks = stream::unfold((response.into_body(), Vec::new()), async |(mut body, mut unread)| {
+        let mut lines = Vec::new();
+        for part in body.data().await?.ok()?.split_inclusive(|&byte| byte == b'\n') {
+            unread.extend_from_slice(part);
+            if part.ends_with(b"\n") {
+                lines.push(String::from_utf8_lossy(&std::mem::take(&mut unread)).into_owned());
             }
         }
-        Ok(false)
-    })
+        Some((stream::iter(lines), (body, unread)))
+    });
+    Ok(chunks.flatten())
 }
 
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
+/// `address` may go on with a path, which then comes before `target`.
 async fn open(
     address: &str,
     method: Method,
@@ -159,7 +192,8 @@ async fn open(
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response<Body>> {
-    let request = Request::builder().method(method).uri(target).header(HOST, address);
+    let (address, prefix) = address.split_at(address.find('/').unwrap_or(address.len()));
+    let request = Request::builder().method(method).uri(format!("{prefix}{target}")).header(HOST, address);
     let mut request = request.header(CONTENT_TYPE, "application/json").body(Body::from(body))?;
     request.headers_mut().extend(headers);
     let client = http1::client::Client::new(address, (&Limits::default()).into(), false);
@@ -186,7 +220,8 @@ fn response_error(address: &str, response: &Response<Bytes>) -> anyhow::Error {
         // This is what a sidecar's other listeners answer to a route of the admin API.
         Ok(error) if !error.detail.contains(" has no route ") => error.into(),
         _ => anyhow!(
-            "{address} answered {}, and is not a sidecar's admin address; give the `admin` of its log's `ready` line",
+            "{address} answered {}, and is not a sidecar's admin address; give the `admin` of its log's `ready` line, \
+             or upgrade that sidecar if it is older than this command",
             response.status()
         ),
     }

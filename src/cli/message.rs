@@ -70,7 +70,7 @@ fn describe(history: &Value) -> String {
     lines.join("\n")
 }
 
-fn progress(progress: &Value) -> String {
+pub fn progress(progress: &Value) -> String {
     let (style, meaning) = match progress["state"].as_str().unwrap_or_default() {
         "sending" => (NOTABLE, ", in this outbox until the recipient's sidecar takes it"),
         "delivered" => (NOTABLE, ", in the recipient's inbox until its agent answers"),

@@ -8,14 +8,17 @@ mod dead_letters;
 mod graph;
 mod inject;
 mod message;
+mod messages;
 mod probe;
 mod registry;
+mod replicas;
 mod run;
 mod send;
 mod status;
 mod tap;
 mod terminal;
 mod workflow;
+mod workflow_text;
 
 use std::process::ExitCode;
 
@@ -60,6 +63,8 @@ enum Command {
     Tap(tap::Tap),
     /// Show who calls whom in the mesh
     Graph(graph::Graph),
+    /// List or cancel the durable messages that wait
+    Messages(messages::Messages),
     /// List, show, replay or drop dead letters: durable messages that could not be delivered
     DeadLetters(dead_letters::DeadLetters),
     /// Start, list, show, cancel or retry the runs of workflows
@@ -89,6 +94,7 @@ pub fn main() -> ExitCode {
         Command::Agents(command) => command.run(),
         Command::Send(command) => command.run(),
         Command::Publish(command) => command.run(),
+        Command::Messages(command) => command.run(),
         Command::DeadLetters(command) => command.run(),
         Command::Workflow(command) => command.run(),
         Command::Status(command) => command.run(),

@@ -1,13 +1,8 @@
 //! `status URI`.
 
-use std::process::ExitCode;
-
-use anyhow::Result;
-use http::Method;
 use serde_json::Value;
 
-use super::client;
-use super::terminal::{self, BAD, FAINT, GOOD, NOTABLE, STRONG, cause, cell, items, paint, print, table};
+use super::terminal::{BAD, FAINT, GOOD, NOTABLE, STRONG, cause, cell, items, paint, table};
 use crate::envelope::Recipient;
 
 /// Each step of a probe, with what to do if it fails.
@@ -21,16 +16,11 @@ const STEPS: [(&str, &str); 4] = [
     ("agent", "start the agent, or check `app.url` and `app.health` in the recipient's config"),
 ];
 
-/// Fails if a call could not get through.
-pub fn run(admin: &str, uri: &Recipient, as_json: bool) -> Result<ExitCode> {
-    let json = client::json(admin, Method::GET, &format!("/probe?uri={}", client::encode(uri.as_str())))?;
-    let probe: Value = serde_json::from_str(&json)?;
+pub fn describe(uri: &Recipient, probe: &Value) -> String {
     match uri {
-        _ if as_json => print(&json),
-        Recipient::Agent(_) => terminal::show(&agent(&probe)),
-        Recipient::Topic(_) => terminal::show(&topic(&probe)),
-    }?;
-    Ok(if probe["ok"] == true { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Recipient::Agent(_) => agent(probe),
+        Recipient::Topic(_) => topic(probe),
+    }
 }
 
 fn topic(probe: &Value) -> String {

@@ -6,9 +6,10 @@ use anyhow::Result;
 use http::Method;
 use serde_json::Value;
 
-use super::client::{self, SidecarSelector};
+use super::client;
+use super::replicas::{Replica, ReplicaSelector, Replicas};
 use super::terminal::{
-    self, BAD, FAINT, GOOD, NOTABLE, STRONG, TRAFFIC_TITLES, cell, items, paint, print, sanitize, table,
+    self, BAD, FAINT, GOOD, NOTABLE, STRONG, TRAFFIC_TITLES, cell, items, paint, sanitize, table,
 };
 use super::{message, probe};
 use crate::admin::RecipientArgument;
@@ -29,7 +30,7 @@ pub struct Status {
     #[arg(long, group = "subject")]
     config: bool,
     #[command(flatten)]
-    sidecar: SidecarSelector,
+    replicas: ReplicaSelector,
     /// Print JSON, for programs
     #[arg(long)]
     json: bool,
@@ -38,20 +39,63 @@ pub struct Status {
 impl Status {
     pub fn run(self) -> Result<ExitCode> {
         if let Some(id) = &self.message {
-            return message::run(&self.sidecar.admins()?, id, self.json);
+            let admins = match self.replicas.is_for_agent() {
+                true => self.replicas.find()?.all.into_iter().map(|replica| replica.admin).collect(),
+                false => self.replicas.sidecar.admins()?,
+            };
+            return message::run(&admins, id, self.json);
         }
-        let admin = self.sidecar.admin()?;
-        if let Some(RecipientArgument(uri)) = &self.uri {
-            return probe::run(&admin, uri, self.json);
+        let target = match &self.uri {
+            Some(RecipientArgument(uri)) => format!("/probe?uri={}", client::encode(uri.as_str())),
+            None => if self.config { "/config" } else { "/status" }.to_owned(),
+        };
+        let replicas = self.replicas.find()?;
+        let answers = replicas.ask_each(|admin| client::value(admin, Method::GET, &target))?;
+        let texts = answers.iter().map(|(replica, answer)| self.format(&replicas, replica, answer));
+        let mut texts = texts.collect::<Result<Vec<_>>>()?;
+        if replicas.are_several && !self.json && target == "/status" {
+            texts.insert(0, overview(&answers));
         }
-        let json = client::json(&admin, Method::GET, if self.config { "/config" } else { "/status" })?;
-        let answer: Value = serde_json::from_str(&json)?;
-        match (self.json, self.config) {
-            (true, _) => print(&json),
-            (false, true) => print(&serde_saphyr::to_string(&answer)?),
-            (false, false) => terminal::show(&describe(&answer)?),
-        }
+        terminal::show(&texts.join(if self.json { "\n" } else { "\n\n" }))?;
+        let has_failed_probe = self.uri.is_some() && answers.iter().any(|(_, probe)| probe["ok"] != true);
+        Ok(if has_failed_probe { ExitCode::FAILURE } else { replicas.exit_code() })
     }
+
+    fn format(&self, replicas: &Replicas, replica: &Replica, answer: &Value) -> Result<String> {
+        let text = match &self.uri {
+            _ if self.json => return Ok(sanitize(&replicas.label(replica, answer.clone()).to_string())),
+            Some(RecipientArgument(uri)) => probe::describe(uri, answer),
+            None if self.config => sanitize(serde_saphyr::to_string(answer)?.trim_end()),
+            None => describe(answer)?,
+        };
+        let heading = paint(STRONG, format!("--- # replica {}", sanitize(&replica.name)));
+        Ok(if replicas.are_several { format!("{heading}\n{text}") } else { text })
+    }
+}
+
+/// A row for each replica, and their sums.
+fn overview(statuses: &[(&Replica, Value)]) -> String {
+    let figures = |status: &Value| {
+        let own = |name: &str| status[name].as_u64().unwrap_or_default();
+        let of_peers =
+            |at| items(&status["peers"]).iter().filter_map(|peer| peer.pointer(at)?.as_u64()).sum();
+        let [calls, errors, backlog, dead] =
+            ["/total/calls", "/total/errors", "/backlog", "/dead_letters"].map(of_peers);
+        [calls, errors, own("open_calls"), own("inbox_backlog"), backlog, dead]
+    };
+    let row = |names: [String; 3], figures: [u64; 6]| {
+        names.into_iter().chain(figures.map(|n| n.to_string())).collect()
+    };
+    let (mut rows, mut sums) = (Vec::new(), [0; 6]);
+    for (replica, status) in statuses {
+        rows.push(row(
+            [sanitize(&replica.name), cell(&status["agent"]), cell(&status["state"])],
+            figures(status),
+        ));
+        sums.iter_mut().zip(figures(status)).for_each(|(sum, figure)| *sum = figure.saturating_add(*sum));
+    }
+    rows.push(row(["total".into(), "-".into(), "-".into()], sums));
+    table(&["REPLICA", "AGENT", "STATE", "CALLS", "FAILED", "OPEN", "INBOX", "BACKLOG", "DEAD"], rows)
 }
 
 fn describe(status: &Value) -> Result<String> {

@@ -3,10 +3,12 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
+use futures_util::{StreamExt, stream};
 use serde_json::Value;
 
-use super::client::{self, SidecarSelector};
+use super::client;
+use super::replicas::{Replica, ReplicaSelector, Replicas};
 use super::terminal::{self, BAD, FAINT, GOOD, NOTABLE, cell, paint, sanitize};
 use crate::admin::RecipientArgument;
 
@@ -31,7 +33,7 @@ pub struct Tap {
     #[arg(long, short = 'n', value_name = "N")]
     count: Option<std::num::NonZeroU64>,
     #[command(flatten)]
-    sidecar: SidecarSelector,
+    replicas: ReplicaSelector,
     /// Print a line of JSON for each call, for programs
     #[arg(long)]
     json: bool,
@@ -39,40 +41,70 @@ pub struct Tap {
 
 impl Tap {
     pub fn run(self) -> Result<ExitCode> {
-        let peer = self.peer.map(|RecipientArgument(peer)| peer.as_str().to_owned());
-        let filters =
-            [("peer", peer), ("action", self.action), ("session", self.session), ("status", self.status)];
-        let filters = filters
-            .iter()
-            .filter_map(|(name, value)| Some(format!("&{name}={}", client::encode(value.as_ref()?))));
-        let target = format!("/tap?payloads={}{}", self.payloads, filters.collect::<String>());
+        let replicas = self.replicas.find()?;
+        client::block_on(self.watch(&replicas))
+    }
 
-        let mut left = self.count.map_or(u64::MAX, u64::from);
-        let was_stopped = client::stream_lines(&self.sidecar.admin()?, &target, |json| {
-            let event: Value = serde_json::from_str(json)?;
-            left -= u64::from(event["event"] == "call");
-            let text = match event["event"].as_str() {
-                Some("watching") => {
-                    let _ = writeln!(std::io::stderr(), "watching {}; Ctrl-C stops", cell(&event["agent"]));
-                    return Ok(true);
-                }
-                _ if self.json => sanitize(json),
-                Some("call") => line(&event) + &payload(&event, "request") + &payload(&event, "response"),
-                Some("lost") => {
-                    let count = cell(&event["count"]);
-                    paint(
-                        NOTABLE,
-                        format!("{count} calls were not shown, as they came too fast; add a filter"),
-                    )
-                }
-                _ => return Ok(true),
-            };
-            Ok(terminal::emit(&text)? && left > 0)
-        })?;
-        if !was_stopped {
-            bail!("the sidecar has stopped; run `tap` again once it is back");
+    async fn watch(&self, replicas: &Replicas) -> Result<ExitCode> {
+        let query = client::query(&[
+            ("payloads", self.payloads.then_some("true")),
+            ("peer", self.peer.as_ref().map(|RecipientArgument(peer)| peer.as_str())),
+            ("action", self.action.as_deref()),
+            ("session", self.session.as_deref()),
+            ("status", self.status.as_deref()),
+        ]);
+        // Each stream ends with a `None`, which tells that its sidecar has stopped.
+        let (mut streams, mut failures) = (stream::SelectAll::new(), Vec::new());
+        for replica in &replicas.all {
+            match client::lines(&replica.admin, &format!("/tap{query}")).await {
+                Ok(lines) => streams.push(Box::pin(
+                    lines.map(Some).chain(stream::iter([None])).map(move |line| (replica, line)),
+                )),
+                Err(error) => failures.push((replica, error)),
+            }
         }
-        Ok(ExitCode::SUCCESS)
+        for (replica, error) in failures {
+            if streams.is_empty() {
+                return Err(error);
+            }
+            replicas.report_missed(&replica.name, error);
+        }
+        let mut left = self.count.map_or(u64::MAX, u64::from);
+        while let Some((replica, json)) = streams.next().await {
+            let Some(json) = json else {
+                if replicas.are_several {
+                    replicas.report_missed(&replica.name, anyhow!("it has stopped"));
+                }
+                continue;
+            };
+            let event: Value = serde_json::from_str(&json)?;
+            left -= u64::from(event["event"] == "call");
+            if !self.print(replicas, replica, event)? || left == 0 {
+                return Ok(replicas.exit_code());
+            }
+        }
+        bail!("the sidecar has stopped; run `tap` again once it is back")
+    }
+
+    /// Returns false if the pipe is closed.
+    fn print(&self, replicas: &Replicas, replica: &Replica, event: Value) -> Result<bool> {
+        let name = replicas.are_several.then(|| cell(&replica.name.as_str().into()));
+        let text = match event["event"].as_str() {
+            Some("watching") => {
+                let place = name.map(|name| format!(" at {name}")).unwrap_or_default();
+                let _ =
+                    writeln!(std::io::stderr(), "watching {}{place}; Ctrl-C stops", cell(&event["agent"]));
+                return Ok(true);
+            }
+            _ if self.json => return terminal::emit(&sanitize(&replicas.label(replica, event).to_string())),
+            Some("call") => line(&event) + &payload(&event, "request") + &payload(&event, "response"),
+            Some("lost") => {
+                let count = cell(&event["count"]);
+                paint(NOTABLE, format!("{count} calls were not shown, as they came too fast; add a filter"))
+            }
+            _ => return Ok(true),
+        };
+        terminal::emit(&(name.map(|name| paint(FAINT, name + "  ")).unwrap_or_default() + &text))
     }
 }
 
@@ -91,6 +123,9 @@ pub fn line(call: &Value) -> String {
     let mut notes = format!("id={id}");
     if session != id {
         notes += &format!(" session={session}");
+    }
+    if call["durable"] == true {
+        notes += " durable";
     }
     if let Some(attempts @ 2..) = call["tries"].as_u64() {
         notes += &format!(" attempts={attempts}");

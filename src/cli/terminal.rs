@@ -65,6 +65,13 @@ pub fn cause(error: &Value) -> String {
     format!("{}: {}{key}", cell(&error["code"]), cell(&detail.into()))
 }
 
+/// What the agent answered, if `subject` has kept that.
+pub fn reply(subject: &Value) -> Option<String> {
+    let parts: Vec<_> = ["reply_status", "reply"].iter().filter_map(|&name| subject.get(name)).collect();
+    let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_null()).map(cell).collect();
+    (!parts.is_empty()).then(|| parts.join(" "))
+}
+
 pub fn duration(millis: &Value) -> String {
     match millis.as_f64() {
         None => "-".into(),

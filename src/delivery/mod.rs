@@ -10,6 +10,7 @@
 
 // These work on the outbox and the inbox together, in one transaction.
 mod adoption;
+mod backlog;
 mod sweeper;
 
 mod brokers;
@@ -24,6 +25,7 @@ mod services;
 mod space;
 mod time;
 mod topics;
+mod waiting_message;
 mod wire;
 
 #[cfg(any(fuzzing, test))]
@@ -36,6 +38,7 @@ use std::time::Duration;
 
 use self::adoption::Adopter;
 pub use self::attempt_report::ErrorReply;
+pub use self::backlog::{BacklogFilter, Cursor, MAX_PAGE as MAX_BACKLOG_PAGE};
 use self::brokers::{Brokers, Publisher};
 use self::inbox::Inbox;
 pub use self::message::IDEMPOTENCY_KEY;
@@ -49,6 +52,7 @@ pub use self::services::Services;
 use self::sweeper::Sweeper;
 pub use self::time::{format_date, millis};
 pub use self::topics::{keep_public_headers, nearest_topics};
+pub use self::waiting_message::{Cancellations, WaitState, WaitingMessage};
 pub use self::wire::BATCH_CONTROL;
 use crate::config::Config;
 use crate::store::{SqlResult, Store, Tx};

@@ -8,7 +8,7 @@ use rusqlite::config::DbConfig;
 use super::outbox::state::{MessageState, UNFINISHED};
 
 /// The steps of a query plan that reach their rows without reading others.
-const NARROW: [&str; 14] = [
+const NARROW: [&str; 15] = [
     "(rowid=?)",
     // One page at a time.
     "(rowid>?)",
@@ -16,6 +16,7 @@ const NARROW: [&str; 14] = [
     "_by_id (id=?",
     "outbox_by_session (session=?)",
     "outbox_in_order (state=? AND lane=? AND priority",
+    "outbox_awaiting_reply (lane=? AND state=?",
     "outbox_dead (seq>?)",
     "_to_forget (forget",
     // Recovery reads all messages that were in flight, which the queues' windows bound.

@@ -2,12 +2,13 @@
 
 use std::net::IpAddr;
 
-use http::HeaderMap;
 use http::header::ORIGIN;
 use http::uri::Authority;
+use http::{HeaderMap, Method};
 
 use crate::config::Config;
 use crate::error::{Code, Result, quoted};
+use crate::transport::Head;
 
 pub fn is_loopback(host: &Authority) -> bool {
     let name = host.host();
@@ -57,6 +58,17 @@ pub fn check_origin(config: &Config, host: &Authority, headers: &HeaderMap) -> R
     };
     tracing::debug!("the request comes from a web page that is not in `listen.origins`");
     Err(Code::Forbidden.because(cause).key("listen.origins"))
+}
+
+/// Whether the user has followed a link to `/` from another port of loopback, as from one sidecar's page to
+/// another's. The page that links can read nothing of the response, and what serves it is on this machine.
+pub fn is_local_link_to_root(head: &Head) -> bool {
+    let has = |name: &str, value: &str| head.headers.get(name).is_some_and(|sent| sent == value);
+    head.method == Method::GET
+        && head.target.path() == "/"
+        && is_loopback(&head.host)
+        && has(SEC_FETCH_SITE.as_str(), "same-site")
+        && has("sec-fetch-dest", "document")
 }
 
 const SEC_FETCH_SITE: http::HeaderName = http::HeaderName::from_static("sec-fetch-site");

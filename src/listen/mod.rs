@@ -23,4 +23,4 @@ pub mod peer;
 mod request;
 
 pub use self::node::Node;
-pub use self::request::{query_parameter, split_request};
+pub use self::request::{query_parameter, split_request, wait_parameter};

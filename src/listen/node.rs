@@ -1,10 +1,11 @@
 //! The parts of a running sidecar, which all its listeners share.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use super::catalog::Catalog;
+use super::inspection::ReplicaAdmin;
 use crate::config;
 use crate::context::SharedContext;
 use crate::delivery::Delivery;
@@ -32,6 +33,8 @@ pub struct Node {
     /// The error, here and in `workflows`, says why there is no store.
     pub delivery: Result<Arc<Delivery>, String>,
     pub workflows: Result<Arc<WorkflowEngine>, String>,
+    /// Set once the admin listener serves.
+    pub admin: OnceLock<Weak<dyn ReplicaAdmin>>,
     /// The address of the local listener.
     pub local_address: SocketAddr,
 }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 
+use super::admin_port;
 use crate::config::{Bind, Config, DEFAULT_OUTBOUND};
 use crate::discovery::SidecarAddresses;
 
@@ -35,6 +36,10 @@ impl Listeners {
         let ports =
             listen.ports.keys().map(|&port| Ok((port, named("`listen.ports`", Some(Bind::loopback(port)))?)));
         let ports = ports.collect::<Result<_>>()?;
+        let former_admin = admin_port::former(config).into_iter().find_map(|port| {
+            let ip = listen.admin.unwrap_or(Bind::loopback(0)).0.ip();
+            bind(Bind(SocketAddr::new(ip, port))).ok()
+        });
         let outbound =
             match named("`--outbound` or `listen.outbound`", listen.outbound.or(Some(DEFAULT_OUTBOUND))) {
                 Err(error) if starts_agent && listen.outbound.is_none() && is_busy(&error) => {
@@ -45,7 +50,7 @@ impl Listeners {
         Ok(Self {
             outbound,
             inbound: named("`listen.inbound`", listen.inbound)?,
-            admin: named("`listen.admin`", listen.admin)?,
+            admin: former_admin.map_or_else(|| named("`listen.admin`", listen.admin), Ok)?,
             metrics: named("`listen.metrics`", listen.metrics)?,
             ports,
         })

@@ -1,5 +1,6 @@
 //! Wires the parts of a sidecar together, and runs it until it has drained.
 
+mod admin_port;
 mod agent;
 mod banner;
 mod durable;
@@ -96,6 +97,7 @@ async fn serve(
     durable::apply(&node, &node.config.load())?;
     registration::join(&node, listeners.inbound.local_addr()?, authority).await;
     local_mesh::join(&node, &addresses)?;
+    admin_port::remember(&node.config.load(), addresses.admin.port());
 
     let local = LocalListener::new(node.clone());
     local.serve(listeners.outbound, None);
@@ -105,7 +107,7 @@ async fn serve(
     }
     node.inbound.clone().watch_health();
     node.inbound.clone().watch_skills(node.config.clone());
-    Arc::new(Admin { node: node.clone(), addresses: addresses.clone(), pending: reloader.pending.clone() })
+    Admin::new(node.clone(), addresses.clone(), reloader.pending.clone())
         .serve(listeners.admin, listeners.metrics);
     tokio::spawn(reloader.watch(node.clone(), discovery, hangup));
 
@@ -120,6 +122,7 @@ async fn serve(
     tracing::info!(agent = %name, %outbound, %inbound, %admin, %metrics, "ready");
 
     let status = shutdown::serve_until_drained(&node, agent, signals, exposure.watch(node.clone())).await;
+    admin_port::remember(&node.config.load(), addresses.admin.port());
     durable::report_remaining(&node);
     if let Some(spans) = &node.telemetry.spans {
         spans.flush().await;
@@ -203,6 +206,7 @@ fn assemble(
             .map(|delivery| WorkflowEngine::start(delivery, plans))
             .map_err(String::clone),
         delivery,
+        admin: Default::default(),
         local_address: addresses.outbound,
     })
 }

@@ -11,3 +11,6 @@ CREATE TABLE IF NOT EXISTS delivered (
 CREATE TABLE IF NOT EXISTS adopted (
     instance INTEGER PRIMARY KEY
 ) STRICT;
+
+-- The messages whose reply is still to come, which `outbox_in_order` does not have. See delivery::outbox::waiting.
+CREATE INDEX IF NOT EXISTS outbox_awaiting_reply ON outbox (lane, state, priority, seq) WHERE state = 4 OR state = 7;

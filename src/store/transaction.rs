@@ -245,7 +245,7 @@ impl Tx {
     }
 
     /// With this transaction's changes.
-    fn totals(&self, account: &str) -> AccountTotals {
+    pub fn totals(&self, account: &str) -> AccountTotals {
         let mut totals = self.shared.totals.lock().get(account).copied().unwrap_or_default();
         totals += self.changes.get(account).copied().unwrap_or_default();
         totals

@@ -9,6 +9,8 @@
 //! that are too costly for a transaction.
 
 mod adoption;
+mod blocked;
+mod compensation_log;
 mod definitions;
 mod engine_core;
 mod evaluation;
@@ -42,8 +44,8 @@ use self::queue::EvaluationQueue;
 pub use self::run::RunName;
 use self::run::{Run, RunRecord, ValueKey};
 use self::turn::Turn;
-use self::view::{LoadedRun, RunSummary};
-pub use self::view::{RunDetails, RunFilter};
+use self::view::LoadedRun;
+pub use self::view::{RunDetails, RunFilter, RunSummary};
 use crate::config::Config;
 use crate::delivery::{self, Delivery, MessageOwner, OWNED_PREFIX, OwnedOutcome, TagMapper, millis};
 use crate::envelope::{Envelope, HeaderText, Recipient, json, new_id, unix_time};
@@ -148,17 +150,16 @@ impl WorkflowEngine {
     pub async fn cancel(&self, name: &RunName) -> Result<()> {
         self.apply_command(name, |turn| {
             turn.fail(None, RunFailure::new("cancelled", "the run was cancelled"));
-            Ok(())
+            Ok(Ok(()))
         })
         .await
     }
 
     /// Sends the run's failed compensations again or, with `skip`, skips them.
     pub async fn retry(&self, name: &RunName, skip: bool) -> Result<()> {
-        self.apply_command(name, move |Turn { run, .. }| match run.record.machine.retry(skip) {
-            true => Ok(()),
-            false => Err(Code::InvalidRequest
-                .because(format!("the run is {}, and has no failed compensation to retry", run.state))),
+        self.apply_command(name, move |turn| {
+            let cause = format!("the run is {}, and has no failed compensation to retry", turn.run.state);
+            Ok(if turn.retry(skip)? { Ok(()) } else { Err(Code::InvalidRequest.because(cause)) })
         })
         .await
     }
@@ -166,14 +167,17 @@ impl WorkflowEngine {
     async fn apply_command(
         &self,
         name: &RunName,
-        act: impl FnOnce(&mut Turn) -> Result<()> + Send + 'static,
+        act: impl FnOnce(&mut Turn) -> SqlResult<Result<()>> + Send + 'static,
     ) -> Result<()> {
         let (core, name) = (self.core.clone(), name.clone());
         let command = move |tx: &mut Tx| {
-            let turn = Run::find(tx, &core.plan_cache, &name)?.map(|run| Turn::new(&core, tx, run));
-            match turn.and_then(|mut turn| act(&mut turn).map(|()| turn)) {
-                Ok(turn) => turn.finish().map(Ok),
-                Err(error) => Ok(Err(error)),
+            let mut turn = match Run::find(tx, &core.plan_cache, &name)? {
+                Ok(run) => Turn::new(&core, tx, run),
+                Err(error) => return Ok(Err(error)),
+            };
+            match act(&mut turn)? {
+                Ok(()) => turn.finish().map(Ok),
+                refused => Ok(refused),
             }
         };
         self.core.delivery.store().run(command).await?
@@ -183,7 +187,7 @@ impl WorkflowEngine {
     pub async fn show(&self, name: &RunName, wait: Duration) -> Result<RunDetails> {
         if !wait.is_zero() {
             // Only the state, so that a long poll keeps none of the run's data in memory.
-            let read_state = || self.read_run(name, |_, run| Ok(run.state));
+            let read_state = || self.read_run(name, |_, _, run| Ok(run.state));
             let has_ended = |state: &RunState| *state != RunState::Running;
             self.core.delivery.outbox.long_poll(&poll_key(&name.id), wait, read_state, has_ended).await?;
         }
@@ -193,11 +197,11 @@ impl WorkflowEngine {
     async fn read_run<T: Send + 'static>(
         &self,
         name: &RunName,
-        read: fn(&Tx, Run) -> SqlResult<T>,
+        read: fn(&Tx, &Delivery, Run) -> SqlResult<T>,
     ) -> Result<T> {
         let (core, name) = (self.core.clone(), name.clone());
         let job = move |tx: &mut Tx| match Run::find(tx, &core.plan_cache, &name)? {
-            Ok(run) => read(tx, run).map(Ok),
+            Ok(run) => read(tx, &core.delivery, run).map(Ok),
             Err(error) => Ok(Err(error)),
         };
         self.core.delivery.store().run(job).await?
@@ -207,7 +211,7 @@ impl WorkflowEngine {
         let names =
             filter.workflow.clone().map_or_else(|| self.totals().into_keys().collect(), |name| vec![name]);
         let core = self.core.clone();
-        self.core.delivery.store().run(move |tx| view::list(tx, &core.plan_cache, &names, &filter)).await
+        self.core.delivery.store().run(move |tx| view::list(tx, &core, &names, &filter)).await
     }
 
     /// The totals of each workflow that is in the config or has runs in the store.

@@ -41,6 +41,7 @@ pub enum ValueKey {
     Reply(usize, usize),
     Error(usize, usize),
     CompensationError(usize, usize),
+    CompensationLog(usize, usize),
 }
 
 impl ValueKey {
@@ -53,6 +54,7 @@ impl ValueKey {
             Self::Reply(step, call) => (3, step, call),
             Self::Error(step, call) => (4, step, call),
             Self::CompensationError(step, call) => (5, step, call),
+            Self::CompensationLog(step, call) => (6, step, call),
         };
         [kind, step as i64, call as i64]
     }

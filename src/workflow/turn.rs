@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use super::blocked::Blocked;
+use super::compensation_log;
 use super::engine_core::EngineCore;
 use super::evaluation::{Evaluation, EvaluationOutput, EvaluationResult};
 use super::failure::RunFailure;
@@ -60,7 +62,7 @@ impl<'a> Turn<'a> {
                     self.apply_result(task, result)?;
                 }
                 Command::TimedOut(step_index) => {
-                    self.record_failure(Some(step_index), self.step_timeout_failure(step_index))
+                    self.record_failure(Some(step_index), self.step_timeout_failure(step_index)?)
                 }
                 Command::Cancel(step_index, calls) => {
                     let step = &self.run.record.machine.steps[step_index];
@@ -87,6 +89,20 @@ impl<'a> Turn<'a> {
         if self.run.record.machine.fail(step_index, self.tx.now) {
             self.record_failure(step_index, failure);
         }
+    }
+
+    /// Has the failed compensations sent again or, with `skip`, skips them. Returns whether there were any.
+    pub fn retry(&mut self, skip: bool) -> SqlResult<bool> {
+        let before = self.run.record.machine.steps.clone();
+        let has_any = self.run.record.machine.retry(skip);
+        for (step_index, step) in before.iter().enumerate().filter(|_| skip) {
+            for (call, &was) in step.calls.iter().enumerate() {
+                if was != self.call_state(step_index, call) {
+                    compensation_log::skipped(self.tx, &mut self.run, (step_index, call))?;
+                }
+            }
+        }
+        Ok(has_any)
     }
 
     /// `None` if the task is too costly for a transaction, or has to wait for the subscribers of a topic.
@@ -170,6 +186,13 @@ impl<'a> Turn<'a> {
         if is_retry {
             self.run.clear(self.tx, ValueKey::CompensationError(step_index, call))?;
         }
+        compensation_log::began(
+            self.tx,
+            &mut self.run,
+            (step_index, call),
+            is_retry,
+            payload.as_deref().ok(),
+        )?;
         match payload {
             Ok(payload) if is_retry => self.send(step_index, call, MessageKind::RetriedCompensation, payload),
             Ok(payload) => self.send(step_index, call, MessageKind::Compensation, payload),
@@ -203,7 +226,7 @@ impl<'a> Turn<'a> {
             Some(failure.at_step(step_index.map(|step_index| self.run.plan.steps[step_index].name.as_str())));
     }
 
-    fn step_timeout_failure(&self, step_index: usize) -> RunFailure {
+    fn step_timeout_failure(&self, step_index: usize) -> SqlResult<RunFailure> {
         let step = &self.run.plan.steps[step_index];
         let (limit, key) = match step.timeout {
             Some(timeout) => (
@@ -212,7 +235,10 @@ impl<'a> Turn<'a> {
             ),
             None => (self.config.delivery.max_age, "delivery.max_age".into()),
         };
-        RunFailure::new("timeout", format!("the step did not end within {limit}")).key(key)
+        let blocked = Blocked::of_step(self.tx, &self.core.delivery, &self.run, step_index)?;
+        let why = blocked.map(|blocked| format!(", as its message could not be sent: {}", blocked.detail));
+        let cause = format!("the step did not end within {limit}{}", why.unwrap_or_default());
+        Ok(RunFailure::new("timeout", cause).key(key))
     }
 
     /// The open message of a call, or of its compensation, has ended.
@@ -253,6 +279,10 @@ impl<'a> Turn<'a> {
         failure: Option<RunFailure>,
         may_have_run: bool,
     ) -> SqlResult<()> {
+        let is_compensation = self.call_state(step_index, call).is_compensating();
+        if is_compensation {
+            compensation_log::ended(self.tx, &mut self.run, (step_index, call), failure.as_ref())?;
+        }
         let Some(failure) = failure else {
             self.run.record.machine.ended(
                 &self.run.plan,
@@ -262,7 +292,6 @@ impl<'a> Turn<'a> {
             );
             return Ok(());
         };
-        let is_compensation = self.call_state(step_index, call).is_compensating();
         let key = if is_compensation {
             ValueKey::CompensationError(step_index, call)
         } else {

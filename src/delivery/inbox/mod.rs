@@ -15,6 +15,7 @@ mod pending;
 mod redirect;
 mod slots;
 mod table;
+pub(super) mod waiting;
 mod worker;
 
 use std::convert::Infallible;

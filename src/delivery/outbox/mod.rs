@@ -27,6 +27,7 @@ mod sealing;
 pub(super) mod state;
 mod status;
 mod table;
+pub(super) mod waiting;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -21,7 +21,7 @@ use super::owned::{MessageOwner, OWNED_PREFIX, OwnedOutcome};
 use super::queue::{Queues, RecipientQueue};
 use super::read_replies::{ReadReplies, mark_delivered};
 use super::state::{MessageState, sql};
-use super::status::{self, MessageRef};
+use super::status::{self, CopyRow, MessageRef};
 use crate::config::SharedConfig;
 use crate::delivery::message::{MessageKey, Outcome, StoredMessage};
 use crate::delivery::services::Services;
@@ -328,27 +328,28 @@ impl OutboxTable {
         let Some(rows) = status::find(tx, message, false)? else { return Ok(None) };
         let mut awaits_answer = false;
         for copy in rows.copies {
-            match copy.state {
-                MessageState::Ready | MessageState::InFlight if copy.resent && copy.cancel => {
-                    awaits_answer = true
-                }
-                MessageState::Ready | MessageState::InFlight if copy.resent => {
-                    tx.execute(
-                        sql!("UPDATE outbox SET state = {Ready}, cancel = 1 WHERE seq = ?"),
-                        [copy.seq],
-                    )?;
-                    self.wake_after_commit(tx, copy.queue);
-                    awaits_answer = true;
-                }
-                // It cannot be taken back from the broker.
-                MessageState::Published => {
-                    tx.execute("UPDATE outbox SET cancel = 1 WHERE seq = ?", [copy.seq])?;
-                }
-                MessageState::Accepted => self.close(tx, copy.seq, MessageState::Cancelled, None)?,
-                _ => self.finish(tx, copy.seq, copy.round, &Outcome::cancelled().encode_to_vec().into())?,
-            }
+            awaits_answer |= self.cancel_copy(tx, copy)?;
         }
         Ok(Some(awaits_answer))
+    }
+
+    /// Returns whether a store has yet to answer.
+    pub fn cancel_copy(self: &Arc<Self>, tx: &mut Tx, copy: CopyRow) -> SqlResult<bool> {
+        match copy.state {
+            MessageState::Ready | MessageState::InFlight if copy.resent && copy.cancel => return Ok(true),
+            MessageState::Ready | MessageState::InFlight if copy.resent => {
+                tx.execute(sql!("UPDATE outbox SET state = {Ready}, cancel = 1 WHERE seq = ?"), [copy.seq])?;
+                self.wake_after_commit(tx, copy.queue);
+                return Ok(true);
+            }
+            // It cannot be taken back from the broker.
+            MessageState::Published => {
+                tx.execute("UPDATE outbox SET cancel = 1 WHERE seq = ?", [copy.seq])?;
+            }
+            MessageState::Accepted => self.close(tx, copy.seq, MessageState::Cancelled, None)?,
+            _ => self.finish(tx, copy.seq, copy.round, &Outcome::cancelled().encode_to_vec().into())?,
+        }
+        Ok(false)
     }
 
     /// Makes a session's next message ready.

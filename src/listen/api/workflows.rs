@@ -8,7 +8,7 @@ use crate::config::{Config, PATH_SEGMENT};
 use crate::envelope::{Envelope, Recipient};
 use crate::error::{Code, Result, quoted};
 use crate::listen::request::{apply_idempotency_key, wait_parameter};
-use crate::listen::{Node, errors};
+use crate::listen::{Node, errors, inspection};
 use crate::transport::{Body, Call, Head, json_response};
 use crate::workflow::{RunDetails, RunName};
 
@@ -39,7 +39,9 @@ pub async fn run_status(node: &Node, head: &Head, workflow: Option<String>, id: 
     if head.method == Method::DELETE {
         workflows.cancel(&name).await?;
     }
-    workflows.show(&name, wait).await
+    let mut run = workflows.show(&name, wait).await?;
+    inspection::suggest_recipients(node, run.unknown_recipients()).await;
+    Ok(run)
 }
 
 /// The request is read like a durable call to this agent itself, for its id, priority and trace.

@@ -1,7 +1,7 @@
 //! Asks another sidecar a question, on a connection of its own, so that no pool or breaker is touched.
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Uri};
+use http::{HeaderValue, Method, Request, Response, Uri};
 use serde::de::DeserializeOwned;
 
 use crate::discovery::Endpoint;
@@ -52,10 +52,7 @@ impl InspectionClient {
         body: Bytes,
         max_response: usize,
     ) -> Result<(T, usize)> {
-        let mut request = Request::new(Body::from(body));
-        (*request.method_mut(), *request.uri_mut()) = (Method::POST, Uri::from_static("https://sidecar/"));
-        request.headers_mut().insert(names::CONTROL, HeaderValue::from_static(control));
-        let mut response = self.connection.send(request).await.map_err(tls::explain_first_failure)?;
+        let mut response = self.send(control, body).await?;
         let body = buffer.peek(response.body_mut(), max_response).await?.unwrap_or_default();
         let unreadable =
             |_| Code::Unreachable.because(format!("its {} is no sidecar's answer", response.status()));
@@ -64,5 +61,13 @@ impl InspectionClient {
         } else {
             Err(serde_json::from_slice::<Error>(&body).unwrap_or_else(unreadable))
         }
+    }
+
+    /// Returns the response as it starts, whatever its status.
+    pub async fn send(&self, control: &'static str, body: Bytes) -> Result<Response<Body>> {
+        let mut request = Request::new(Body::from(body));
+        (*request.method_mut(), *request.uri_mut()) = (Method::POST, Uri::from_static("https://sidecar/"));
+        request.headers_mut().insert(names::CONTROL, HeaderValue::from_static(control));
+        self.connection.send(request).await.map_err(tls::explain_first_failure)
     }
 }

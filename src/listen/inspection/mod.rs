@@ -1,13 +1,16 @@
-//! What sidecars ask each other to help an operator: whether a call would be admitted, and who calls whom.
+//! What sidecars ask each other to help an operator: whether a call would be admitted, who calls whom, and what
+//! a replica's admin API answers.
 
+mod admin;
 pub mod client;
 mod suggestions;
 mod wire;
 
 use std::collections::BTreeMap;
 
-pub use self::suggestions::{nearest_agents, suggest};
-pub use self::wire::{CallLoop, NEIGHBOURS, Neighbours, PROBE, ProbeResponse};
+pub use self::admin::{ReplicaAdmin, handle_admin};
+pub use self::suggestions::{nearest_agents, suggest, suggest_recipients};
+pub use self::wire::{ADMIN, AdminRequest, CallLoop, NEIGHBOURS, Neighbours, PROBE, ProbeResponse};
 use super::Node;
 use super::exchange::REFUSED;
 use crate::config::Config;

@@ -10,8 +10,9 @@ use tokio::time::Instant;
 
 use super::client::InspectionClient;
 use super::wire::{PROBE, ProbeResponse};
+use crate::delivery::nearest_topics;
 use crate::discovery::Endpoint;
-use crate::envelope::Agent;
+use crate::envelope::{Agent, Recipient};
 use crate::error::{Code, Error, nearest_hint, similar};
 use crate::listen::Node;
 
@@ -30,6 +31,21 @@ pub async fn suggest(node: &Node, to: &Agent, error: Error) -> Error {
     match error.code {
         Code::UnknownAgent => error.with_hint(&nearest_agents(node, to).await),
         _ => error,
+    }
+}
+
+/// Ends each text with the nearest names to its recipient, which is an unknown agent or a topic without subscribers.
+pub async fn suggest_recipients(node: &Node, texts: Vec<(&Recipient, &mut String)>) {
+    let (config, mut hints) = (node.config.load_full(), HashMap::<&str, String>::default());
+    for (to, text) in texts {
+        if !hints.contains_key(to.as_str()) {
+            let hint = match to {
+                Recipient::Agent(agent) => nearest_agents(node, agent).await,
+                Recipient::Topic(topic) => nearest_topics(&node.discovery, &config, topic).await,
+            };
+            hints.insert(to.as_str(), hint);
+        }
+        text.push_str(&hints[to.as_str()]);
     }
 }
 

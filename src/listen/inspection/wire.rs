@@ -12,6 +12,15 @@ use crate::telemetry::TrafficStats;
 pub const PROBE: &str = "probe-1";
 pub const NEIGHBOURS: &str = "neighbours-1";
 
+/// The value of `sidecar-control` whose body is an `AdminRequest`. The response is that of the admin API.
+pub const ADMIN: &str = "admin-1";
+
+#[derive(Deserialize, Serialize)]
+pub struct AdminRequest {
+    pub method: String,
+    pub target: String,
+}
+
 /// The response to a probe that has passed `inbound.allow` and found the agent healthy.
 #[derive(Deserialize, Serialize)]
 pub struct ProbeResponse {

@@ -32,6 +32,7 @@ pub async fn handle(
         }
         lookup::CONTROL => handle_lookup(node, config, sender, body).await,
         skills::CONTROL => handle_skills(node, sender, body).await,
+        inspection::ADMIN => inspection::handle_admin(node, config, sender, body).await,
         inspection::PROBE => handle_probe(node, config, sender).await,
         inspection::NEIGHBOURS => Ok(json_response(StatusCode::OK, &inspection::neighbours(node, config))),
         _ => Err(Code::InvalidRequest.because("this sidecar does not know that `sidecar-control`")),
