@@ -36,6 +36,7 @@ mod context;
 mod identity;
 mod policy;
 mod proxy_env;
+mod reaper;
 mod telemetry;
 mod timeout;
 

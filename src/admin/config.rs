@@ -35,7 +35,8 @@ pub fn effective(config: &Config, pending: &[PendingRestart]) -> Value {
 pub fn without_defaults(config: &Config, pending: &[PendingRestart]) -> Value {
     let (mut shown, mut required) = (effective(config, pending), json!({"agent": config.agent}));
     if let Some(app) = &config.app {
-        required["app"] = json!({"url": app.url});
+        required["app"] =
+            if app.stdio { json!({"speaks": app.speaks, "stdio": true}) } else { json!({"url": app.url}) };
     }
     let minimal = ConfigSource { overrides: required.clone(), ..ConfigSource::default() }.load();
     let mut defaults = minimal.map(|minimal| json!(minimal)).unwrap_or_default();

@@ -30,6 +30,9 @@ pub struct Run {
     /// What the agent speaks: http, envelope, a2a, mcp or grpc [default: http]
     #[arg(long, value_name = "PROTOCOL")]
     speaks: Option<Speaks>,
+    /// CMD is an MCP server that speaks on its standard input and output, and has no port
+    #[arg(long, requires = "command", conflicts_with = "app")]
+    stdio: bool,
     /// The local listener, where the agent sends its calls [default: 127.0.0.1:15001]
     #[arg(long, value_name = "ADDR")]
     outbound: Option<Bind>,
@@ -49,10 +52,10 @@ pub struct Run {
 
 impl Run {
     pub fn run(self) -> Result<ExitCode> {
-        let has_app = self.app.is_some() || !self.config.is_empty() || !self.set.is_empty();
+        let has_app = self.app.is_some() || self.stdio || !self.config.is_empty() || !self.set.is_empty();
         anyhow::ensure!(
             has_app || self.speaks.is_none(),
-            "--speaks is about the agent's server; give its port with --app"
+            "--speaks is about the agent's server; give its port with --app, or use --stdio"
         );
         let mut overrides = json!({});
         if let Some(agent) = self.agent {
@@ -61,7 +64,10 @@ impl Run {
         if let Some(url) = self.app {
             overrides["app"]["url"] = json!(url);
         }
-        if let Some(speaks) = self.speaks {
+        if self.stdio {
+            overrides["app"]["stdio"] = json!(true);
+        }
+        if let Some(speaks) = self.speaks.or(self.stdio.then_some(Speaks::Mcp)) {
             overrides["app"]["speaks"] = json!(speaks);
         }
         if let Some(address) = self.outbound {

@@ -1,5 +1,6 @@
 //! The client that calls this sidecar's own agent.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{HOST, LOCATION, USER_AGENT};
@@ -7,6 +8,7 @@ use http::uri::{Authority, Scheme};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri};
 
 use super::endpoint_cache::{CacheKey, EndpointCache, EndpointQuery};
+use super::stdio::StdioBridge;
 use crate::config::{App, AppUrl, HeaderCase, HostMode};
 use crate::envelope::names;
 use crate::error::{Code, Error, Result};
@@ -21,6 +23,8 @@ const OWN_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct AppClient {
     pub config: App,
     pub endpoints: EndpointCache,
+    /// With `app.stdio`, this takes the place of the connections below.
+    pub stdio: Option<Arc<StdioBridge>>,
     http1: http1::client::Client,
     /// For gRPC, which alone needs HTTP/2.
     http2: Pool,
@@ -28,12 +32,13 @@ pub struct AppClient {
 }
 
 impl AppClient {
-    pub fn new(config: &App, limits: ParserLimits) -> Self {
+    pub fn new(config: &App, limits: ParserLimits, stdio: Option<Arc<StdioBridge>>) -> Self {
         let http1 =
             http1::client::Client::new(config.url.dial(), limits, config.header_case == HeaderCase::Title);
         Self {
             config: config.clone(),
             endpoints: EndpointCache::default(),
+            stdio,
             http1,
             http2: Pool::default(),
             limits,
@@ -62,6 +67,10 @@ impl AppClient {
     }
 
     pub async fn send(&self, head: Head, body: Body) -> Result<Response<Body>> {
+        if let Some(stdio) = &self.stdio {
+            return Box::pin(stdio.send(self.config.rpc_path.as_deref().unwrap_or_default(), head, body))
+                .await;
+        }
         let is_grpc = head.is_grpc();
         let url = self.config.grpc_url.as_ref().filter(|_| is_grpc).unwrap_or(&self.config.url);
         let Head { method, host, target, headers } = head;

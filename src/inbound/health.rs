@@ -50,7 +50,8 @@ impl AgentHealth {
         let greeting = Greeting {
             instance,
             // Up until the first check, so that callers never skip a healthy agent that has just started.
-            up: config.app.is_some(),
+            // A server on stdio is never running yet.
+            up: config.app.as_ref().is_some_and(|app| !app.stdio),
             unresponsive: false,
             speaks: String::new(),
             idempotent: Vec::new(),
@@ -199,6 +200,9 @@ async fn hang_up(mut connection: TcpStream) -> std::io::Result<u64> {
 
 /// Checks once. Without `app.health`, returns the connection that the agent's port accepted.
 pub async fn check(app: &AppClient) -> Result<Option<TcpStream>> {
+    if let Some(stdio) = &app.stdio {
+        return stdio.check().await.map(|()| None);
+    }
     let failure = |cause: &dyn Display, key| {
         Code::AppUnreachable.because(format!("the agent at {}: {cause}", app.config.url)).key(key)
     };

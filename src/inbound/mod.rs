@@ -13,6 +13,7 @@ mod loops;
 mod mcp;
 mod rate_limit;
 mod skills;
+mod stdio;
 mod upload;
 
 use std::net::SocketAddr;
@@ -34,6 +35,8 @@ use self::loops::{Loops, Queueing};
 use self::mcp::RuleAudit;
 use self::rate_limit::RateLimits;
 use self::skills::AgentSkills;
+pub use self::stdio::AgentCommand;
+use self::stdio::StdioBridge;
 use self::upload::Upload;
 use crate::config::{Config, SharedConfig, Speaks};
 use crate::context::{Chain, Chains, InstanceId, IssuedIds};
@@ -54,6 +57,8 @@ pub struct Inbound {
     pub rule_audit: RuleAudit,
     pub skills: AgentSkills,
     app: ArcSwapOption<AppClient>,
+    /// Outside `app`, since its sessions outlive a reload.
+    stdio: Option<Arc<StdioBridge>>,
     limiter: ConcurrencyLimiter,
     rate_limits: RateLimits,
     mcp_rules: ArcSwapOption<mcp::McpRules>,
@@ -79,6 +84,7 @@ impl Inbound {
         instance: InstanceId,
         buffer: BodyBuffer,
         local_listener: SocketAddr,
+        command: AgentCommand,
     ) -> Self {
         let inbound = Self {
             chains: Chains::default(),
@@ -87,6 +93,9 @@ impl Inbound {
             rule_audit: RuleAudit::default(),
             skills: AgentSkills::default(),
             app: ArcSwapOption::empty(),
+            stdio: config
+                .is_stdio()
+                .then(|| StdioBridge::new(command, &config.limits, buffer.clone()).into()),
             limiter: ConcurrencyLimiter::new(0),
             rate_limits: RateLimits::default(),
             mcp_rules: ArcSwapOption::empty(),
@@ -102,8 +111,12 @@ impl Inbound {
     pub fn configure(&self, config: &Config) {
         self.limiter.configure(config.inbound.concurrency);
         if self.app.load().as_ref().map(|app| &app.config) != config.app.as_ref() {
-            self.app
-                .store(config.app.as_ref().map(|app| Arc::new(AppClient::new(app, (&config.limits).into()))));
+            self.app.store(
+                config
+                    .app
+                    .as_ref()
+                    .map(|app| Arc::new(AppClient::new(app, (&config.limits).into(), self.stdio.clone()))),
+            );
             self.health.agent_changed();
         }
         self.health.configure(config);
@@ -373,6 +386,13 @@ impl Inbound {
         self.health.drain();
     }
 
+    /// Ends the processes of an MCP server on stdio, and waits until they are gone.
+    pub async fn stop_stdio(&self) {
+        if let Some(stdio) = &self.stdio {
+            stdio.stop().await;
+        }
+    }
+
     /// How many calls wait for the concurrency limit.
     pub fn queue_depth(&self) -> usize {
         self.limiter.queue_depth()
@@ -391,6 +411,9 @@ impl Inbound {
             "Calls that wait for the agent's concurrency limit",
             self.limiter.queue_depth() as f64,
         );
+        if let Some(stdio) = &self.stdio {
+            gauges.one("stdio_processes", "Processes of the MCP server on stdio", stdio.processes() as f64);
+        }
         // A sidecar that only calls has no agent that could be down.
         if self.app.load().is_some() {
             let help = "1 while the agent is healthy and the sidecar takes calls";

@@ -35,4 +35,4 @@ pub use self::plain_http::is_guarded_route;
 pub use self::resolve::{ResolvedAction, resolve_action, resolve_action_as};
 pub use self::wire::event_reader::EventReader;
 pub use self::wire::request::has_json_content_type;
-pub use self::wire::{paths, protobuf, sse};
+pub use self::wire::{json_scan, paths, protobuf, sse};

@@ -7,18 +7,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, getpgid, getpgrp, kill_process, kill_process_group};
-use tokio::io::{AsyncBufReadExt, BufReader, Lines};
-use tokio::net::UnixStream;
 
-use super::processes::{Process, descendants_of};
-use super::reaper::{self, Report};
 use super::signals::{ReceivedSignal, Signals};
+use crate::reaper::processes::{Process, descendants_of};
+use crate::reaper::{self, Report, Reports};
 
 /// The least time between SIGTERM and SIGKILL.
 const STOP_GRACE_PERIOD: Duration = Duration::from_secs(5);
 const STOP_POLL_INTERVAL: Duration = Duration::from_millis(10);
-
-type Reports = Lines<BufReader<UnixStream>>;
 
 /// Dropping it kills the agent and all that it has started.
 pub struct AgentProcess {
@@ -36,16 +32,9 @@ impl AgentProcess {
     /// With `detach`, the agent gets no signal from the terminal, not even when that closes.
     pub async fn start(command: &[OsString], variables: Vec<(&str, String)>, detach: bool) -> Result<Self> {
         let relayed = Signals::listen(&[Signal::QUIT, Signal::USR1, Signal::USR2])?;
-        let (reaper, socket) =
-            reaper::spawn(command, variables, detach).context("cannot start the agent's reaper")?;
-        socket.set_nonblocking(true)?;
-        let mut reports = BufReader::new(UnixStream::from_std(socket)?).lines();
-        let pid = match next_report(&mut reports).await {
-            Some(Report::Started { pid }) => Pid::from_raw(pid),
-            Some(Report::Failed { cause }) => bail!(cause),
-            _ => None,
-        };
-        let pid = pid.context("the agent's reaper ended before it had started the agent")?;
+        let (reaper, mut reports) =
+            reaper::spawn(command, &variables, detach, None).context("cannot start the agent's reaper")?;
+        let pid = reports.started().await.map_err(anyhow::Error::msg)?;
         Ok(Self { pid, reaper, reports, relayed, terminated: Vec::new(), is_stopping: false })
     }
 
@@ -54,7 +43,7 @@ impl AgentProcess {
         let Some(agent) = agent else { return std::future::pending().await };
         loop {
             tokio::select! {
-                report = next_report(&mut agent.reports) => return agent.exited(report),
+                report = agent.reports.next() => return agent.exited(report),
                 received = agent.relayed.next() => if !agent.has_also_received(received) {
                     let _ = kill_process(agent.pid, received.signal);
                 },
@@ -135,8 +124,4 @@ impl AgentProcess {
     fn processes(&self) -> Vec<Process> {
         descendants_of(Pid::from_child(&self.reaper))
     }
-}
-
-async fn next_report(reports: &mut Reports) -> Option<Report> {
-    serde_json::from_str(&reports.next_line().await.ok()??).ok()
 }

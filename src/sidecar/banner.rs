@@ -33,7 +33,10 @@ fn text(config: &Config, SidecarAddresses { agent, outbound, admin, .. }: &Sidec
                 "Other agents call",
                 format!("http://{name}.agent/, with their sidecar as HTTP_PROXY"),
             ));
-            format!("This is {agent}, in front of {}.", app.url)
+            match app.stdio {
+                true => format!("This is {agent}, in front of an MCP server on stdio."),
+                false => format!("This is {agent}, in front of {}.", app.url),
+            }
         }
         None => format!("This is {agent}. It only makes calls; give --app PORT to serve them too."),
     };

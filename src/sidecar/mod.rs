@@ -7,8 +7,6 @@ mod durable;
 mod exposure;
 mod listeners;
 mod local_mesh;
-mod processes;
-mod reaper;
 mod registration;
 mod registry;
 mod reload;
@@ -20,7 +18,7 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use arc_swap::ArcSwap;
 use http::uri::Authority;
 use rustix::process::Signal;
@@ -29,7 +27,6 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::agent::AgentProcess;
 use self::exposure::ExposureCheck;
 use self::listeners::Listeners;
-pub use self::reaper::run_reaper;
 pub use self::registry::run_registry;
 use self::reload::Reloader;
 use self::signals::Signals;
@@ -40,13 +37,15 @@ use crate::context::{InstanceId, SharedContext};
 use crate::delivery::{Delivery, Services};
 use crate::discovery::{Discovery, SidecarAddresses};
 use crate::identity::Identity;
-use crate::inbound::Inbound;
+use crate::inbound::{AgentCommand, Inbound};
 use crate::listen::catalog::Catalog;
 use crate::listen::local::LocalListener;
 use crate::listen::{Node, errors, peer};
 use crate::outbound::{Dialer, Outbound};
 use crate::panics;
 use crate::proxy_env;
+use crate::reaper::processes;
+pub use crate::reaper::run_reaper;
 use crate::seal::Sealer;
 use crate::telemetry::{Telemetry, logs};
 use crate::transport::{BodyBuffer, Server};
@@ -57,6 +56,10 @@ use crate::workflow::{Plans, WorkflowEngine};
 pub fn run(source: ConfigSource, is_app_exposed: bool, command: &[OsString]) -> Result<ExitCode> {
     let reloader = Reloader::new(source, is_app_exposed);
     let (config, plans) = reloader.load()?;
+    ensure!(
+        !config.is_stdio() || !command.is_empty(),
+        "`app.stdio` needs the MCP server's command, as in `run --config FILE -- npx some-server`"
+    );
     let _log = logs::start(config.telemetry.log, config.telemetry.log_level);
 
     let runtime = match config.workers.get() {
@@ -93,7 +96,7 @@ async fn serve(
     proxy_env::upstream::init(addresses.outbound.port());
     let (identity, authority) = registration::load_identity(&config).await?;
     let discovery = Arc::new(Discovery::new(&config, &identity)?);
-    let node = Arc::new(assemble(config, plans, &addresses, identity, discovery.clone())?);
+    let node = Arc::new(assemble(config, plans, &addresses, identity, discovery.clone(), command)?);
     durable::apply(&node, &node.config.load())?;
     registration::join(&node, listeners.inbound.local_addr()?, authority).await;
     local_mesh::join(&node, &addresses)?;
@@ -112,7 +115,8 @@ async fn serve(
     tokio::spawn(reloader.watch(node.clone(), discovery, hangup));
 
     banner::print(&node.config.load(), &addresses);
-    if !command.is_empty() {
+    // A server on stdio is started for its callers instead.
+    if !command.is_empty() && !node.config.load().is_stdio() {
         let variables = agent_variables(&node.config.load(), addresses.outbound);
         *agent = Some(AgentProcess::start(command, variables, outlives_terminal).await?);
     }
@@ -150,11 +154,14 @@ fn assemble(
     addresses: &SidecarAddresses,
     identity: Arc<Identity>,
     discovery: Arc<Discovery>,
+    command: &[OsString],
 ) -> Result<Node> {
     let (telemetry, store) = (Arc::new(Telemetry::new(&config)?), durable::open_store(&config)?);
     let (context, buffer) = (Arc::new(SharedContext::default()), BodyBuffer::new(&config.limits));
     let instance = store.as_ref().map_or_else(|_| InstanceId::random(), |store| store.id);
-    let inbound = Arc::new(Inbound::new(&config, instance, buffer.clone(), addresses.outbound));
+    let command =
+        AgentCommand { command: command.to_vec(), variables: agent_variables(&config, addresses.outbound) };
+    let inbound = Arc::new(Inbound::new(&config, instance, buffer.clone(), addresses.outbound, command));
     let server = Server::new(
         &config.limits,
         config.app.as_ref().is_some_and(|app| app.header_case == HeaderCase::Title),

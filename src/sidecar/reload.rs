@@ -120,6 +120,7 @@ impl Reloader {
             config.identity.is_some() == started.identity.is_some(),
             "`identity` comes or goes only with a restart"
         );
+        ensure!(config.is_stdio() == started.is_stdio(), "`app.stdio` changes only with a restart");
         let has_token =
             |config: &Config| config.identity.as_ref().is_some_and(|files| files.token_file.is_some());
         ensure!(

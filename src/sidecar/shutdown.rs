@@ -68,6 +68,7 @@ pub async fn serve_until_drained(
         if tokio::time::timeout_at(deadline, calls).await.is_err() {
             tracing::warn!(open = node.context.open_calls(), "`drain` has passed; open calls are cut");
         }
+        node.inbound.stop_stdio().await;
     };
     tokio::select! {
         biased;

@@ -18,7 +18,11 @@ use crate::scalar::{self, keywords};
 #[serde(deny_unknown_fields)]
 pub struct App {
     /// `http://HOST:PORT`, or a port on localhost, over IPv4 or IPv6.
+    #[serde(default = "AppUrl::none", skip_serializing_if = "AppUrl::is_none")]
     pub url: AppUrl,
+    /// In place of `url`: the agent is an MCP server on the standard input and output of the command after `run --`.
+    #[serde(default)]
+    pub stdio: bool,
     /// Where gRPC calls go, for an agent that serves them on a second port.
     pub grpc_url: Option<AppUrl>,
     /// Declares that something else protects the agent's port, so it may be reachable from the network although there are access rules.
@@ -95,6 +99,14 @@ impl App {
     }
 
     pub(super) fn complete(&mut self) -> Result<(), ConfigError> {
+        if self.stdio {
+            self.complete_stdio()?;
+        } else if self.url.is_none() {
+            return Err(ConfigError::at(
+                &["app"],
+                "needs `url`, or `stdio: true` for an MCP server with no port",
+            ));
+        }
         // MCP servers reject a foreign `Host`, to guard against DNS rebinding.
         self.host.get_or_insert(if self.speaks == Speaks::Mcp { HostMode::Own } else { HostMode::Preserve });
         if self.rpc_path.is_some() && !matches!(self.speaks, Speaks::A2a | Speaks::Mcp) {
@@ -108,6 +120,25 @@ impl App {
         }
         check_path("health", self.health.as_deref(), "/healthz", &[])?;
         check_path("rpc_path", self.rpc_path.as_deref(), "/mcp", &['?', '#'])
+    }
+
+    fn complete_stdio(&mut self) -> Result<(), ConfigError> {
+        if self.speaks != Speaks::Mcp {
+            return Err(ConfigError::at(&["app", "stdio"], "needs `speaks: mcp`"));
+        }
+        let for_a_port = [
+            ("url", !self.url.is_none()),
+            ("grpc_url", self.grpc_url.is_some()),
+            ("health", self.health.is_some()),
+        ];
+        if let Some((key, _)) = for_a_port.into_iter().find(|(_, is_set)| *is_set) {
+            return Err(ConfigError::at(
+                &["app", key],
+                "is for an agent with a port, and one with `stdio` has none",
+            ));
+        }
+        self.rpc_path.get_or_insert_with(|| "/mcp".into());
+        Ok(())
     }
 }
 
@@ -129,12 +160,25 @@ pub struct AppUrl {
 }
 
 impl AppUrl {
+    /// For an agent with no port. A user cannot write this address, and nothing can listen there.
+    fn none() -> Self {
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into();
+        Self { address, host: HeaderValue::from_static("localhost"), localhost: None }
+    }
+
+    fn is_none(&self) -> bool {
+        *self == Self::none()
+    }
+
     /// What to connect to. A port alone is on localhost, in whichever address family the agent has chosen.
     pub fn dial(&self) -> &str {
         self.localhost.as_deref().unwrap_or(self.address.as_str())
     }
 
     fn reaches(&self, Bind(listener): Bind) -> bool {
+        if self.is_none() {
+            return false;
+        }
         let Some(host) = self.dial().strip_suffix(&format!(":{}", listener.port())) else { return false };
         let (v4, v6) = (IpAddr::from(Ipv4Addr::LOCALHOST), IpAddr::from(Ipv6Addr::LOCALHOST));
         let ips = match self.dial().parse::<SocketAddr>().map(|address| address.ip().to_canonical()) {
@@ -178,7 +222,7 @@ impl FromStr for AppUrl {
 
 impl fmt::Display for AppUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "http://{}", self.address)
+        if self.is_none() { f.write_str("stdio") } else { write!(f, "http://{}", self.address) }
     }
 }
 

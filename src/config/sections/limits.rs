@@ -35,6 +35,10 @@ pub struct Limits {
     pub run_data: Size,
     /// Combinations of peer and action in the metrics. Further ones count as `other`.
     pub label_sets: usize,
+    /// Processes of an MCP server with `app.stdio`: one for each session, and one for each sender that calls without one.
+    pub stdio_processes: usize,
+    /// Such a process is ended after this long with no open call or stream.
+    pub stdio_idle: ConfigDuration,
 }
 
 impl Default for Limits {
@@ -54,6 +58,8 @@ impl Default for Limits {
             store: Size(10 << 30),
             run_data: Size(4 << 20),
             label_sets: 2000,
+            stdio_processes: 32,
+            stdio_idle: ConfigDuration::secs(1800),
         }
     }
 }
@@ -72,6 +78,9 @@ impl Limits {
             ("run_data", self.run_data.0, 1 << 10, 256 << 20),
             ("payload_values", self.payload_values, 64, 1 << 30),
             ("streams", self.streams, 1, 1 << 24),
+            // The sidecar's own session may take one.
+            ("stdio_processes", self.stdio_processes, 2, 1024),
+            ("stdio_idle", self.stdio_idle.0.as_millis() as usize, 1, usize::MAX),
         ];
         match ranges.into_iter().find(|(_, value, min, max)| !(min..=max).contains(&value)) {
             Some(("held_body", ..)) => Err(ConfigError::at(

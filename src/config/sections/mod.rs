@@ -162,6 +162,10 @@ impl Config {
         Ok(())
     }
 
+    pub fn is_stdio(&self) -> bool {
+        self.app.as_ref().is_some_and(|app| app.stdio)
+    }
+
     pub fn speaks(&self) -> Speaks {
         self.app.as_ref().map_or(Speaks::Http, |app| app.speaks)
     }

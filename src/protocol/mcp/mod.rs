@@ -15,7 +15,9 @@ pub use self::affinity::request_key;
 pub(super) use self::affinity::{GET_TASK, PING, ResultWatcher, TASK_METHODS, may_continue};
 pub(super) use self::dialect::McpDialect;
 pub(super) use self::endpoint_event::EndpointEventRewriter;
-pub use self::headers::{ParamHeaders, SESSION, VERSION, accepts_json_and_events, header_value};
-pub(super) use self::headers::{accepts_events, session_key};
+pub(super) use self::headers::session_key;
+pub use self::headers::{
+    ParamHeaders, SESSION, VERSION, accepts_events, accepts_json_and_events, header_value,
+};
 pub(super) use self::probe::probe_request;
 pub use self::rules::ActionMatches;

@@ -107,6 +107,15 @@ impl ChunkBuffer {
         Ok(())
     }
 
+    /// Like `take`, but the bytes count toward the total until they are dropped.
+    pub fn freeze(&mut self) -> Bytes {
+        let content = std::mem::take(&mut self.bytes).into();
+        match std::mem::take(&mut self.reservation.bytes) {
+            0 => content,
+            bytes => Bytes::from_owner(Reservation { used: self.reservation.used.clone(), bytes, content }),
+        }
+    }
+
     pub fn take(&mut self) -> Vec<u8> {
         self.reservation.used.fetch_sub(std::mem::take(&mut self.reservation.bytes), Relaxed);
         std::mem::take(&mut self.bytes)

@@ -3,9 +3,11 @@
 //! A sidecar that gets SIGKILL can do nothing, and the kernel's parent-death signal reaches no grandchild. The reaper's
 //! standard input is a socket to the sidecar, which closes however the sidecar ends.
 
+pub mod processes;
+
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut, Write};
+use std::io::{self, IoSlice, IoSliceMut, PipeReader, PipeWriter, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -20,10 +22,10 @@ use rustix::net::{
 };
 use rustix::process::{Pid, Signal, WaitOptions, getpid, setsid, wait};
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::processes::{adopt_orphans, descendants_of, rename};
+use self::processes::{adopt_orphans, descendants_of, rename};
 
 /// Not the program's name, so that `pkill -9 a2a-sidecar` leaves the reaper to do its work.
 const NAME: &str = "agent-reaper";
@@ -39,18 +41,61 @@ pub enum Report {
     Exited { wait_status: i32 },
 }
 
+/// The sidecar's end of the socket. Dropping it kills the agent and all that it has started.
+pub struct Reports(Lines<BufReader<tokio::net::UnixStream>>);
+
+impl Reports {
+    /// None once the reaper has exited. Cancel safe.
+    pub async fn next(&mut self) -> Option<Report> {
+        serde_json::from_str(&self.0.next_line().await.ok()??).ok()
+    }
+
+    /// The agent's id from the first report, or why there is no agent.
+    pub async fn started(&mut self) -> Result<Pid, String> {
+        let pid = match self.next().await {
+            Some(Report::Started { pid }) => Pid::from_raw(pid),
+            Some(Report::Failed { cause }) => return Err(cause),
+            _ => None,
+        };
+        pid.ok_or_else(|| "the agent's reaper ended before it had started the agent".into())
+    }
+
+    /// Kills what is left of the agent, and waits for the reaper's exit.
+    pub async fn close(&mut self) {
+        let _ = self.0.get_mut().get_mut().shutdown().await;
+        while self.next().await.is_some() {}
+    }
+}
+
+/// An agent's standard streams, in place of the sidecar's own.
+pub struct Pipes {
+    pub stdin: PipeReader,
+    pub stdout: PipeWriter,
+    pub stderr: PipeWriter,
+}
+
 /// Starts a reaper, which starts `command`. It exits when no descendant is left, and kills them all if the socket closes.
 pub fn spawn(
     command: &[OsString],
-    variables: Vec<(&str, String)>,
+    variables: &[(&str, String)],
     detach: bool,
-) -> io::Result<(Child, UnixStream)> {
+    pipes: Option<Pipes>,
+) -> io::Result<(Child, Reports)> {
     let (socket, reapers) = UnixStream::pair()?;
-    send_stdin(&socket)?;
-    let mut reaper = Command::new(std::env::current_exe()?);
+    // Unlike the program's path, this still leads to it after an upgrade has replaced the file.
+    let mut reaper = Command::new("/proc/self/exe");
     reaper.arg0(NAME).arg("reaper").args(detach.then_some("--detach")).arg("--");
-    reaper.args(command).envs(variables).stdin(OwnedFd::from(reapers));
-    Ok((reaper.spawn()?, socket))
+    reaper.args(command).envs(variables.iter().cloned()).stdin(OwnedFd::from(reapers));
+    match pipes {
+        None => send_stdin(&socket, io::stdin())?,
+        Some(Pipes { stdin, stdout, stderr }) => {
+            send_stdin(&socket, stdin)?;
+            reaper.stdout(stdout).stderr(stderr);
+        }
+    }
+    socket.set_nonblocking(true)?;
+    let reports = Reports(BufReader::new(tokio::net::UnixStream::from_std(socket)?).lines());
+    Ok((reaper.spawn()?, reports))
 }
 
 /// The reaper's own process.
@@ -130,8 +175,7 @@ fn report(mut socket: &UnixStream, report: &Report) {
 }
 
 /// The agent's standard input is passed over the socket, because the reaper's own is that socket.
-fn send_stdin(socket: &UnixStream) -> io::Result<()> {
-    let stdin = io::stdin();
+fn send_stdin(socket: &UnixStream, stdin: impl AsFd) -> io::Result<()> {
     let (descriptors, mut space) =
         ([stdin.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let mut control = SendAncillaryBuffer::new(&mut space);
