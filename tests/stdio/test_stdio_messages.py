@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import wait_for
-from stdio_client import META, PATH, Client, received
+from stdio.support import META, PATH, Client, received
 
 CHANGED = "notifications/tools/list_changed"
 pairings = pytest.mark.parametrize("manner", ["handshake", "stateless", "both"])

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from harness import fetch, wait_for
-from stdio_client import Client, is_running, received
+from stdio.support import Client, is_running, received
 
 
 def is_ready(sidecar):

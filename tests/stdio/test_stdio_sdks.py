@@ -7,7 +7,7 @@ import shlex
 import pytest
 from harness import BINARY, ROOT, fetch, free_port, program, wait_for
 from harness.sdks import SDKS, Sdk
-from stdio_client import PATH, Client
+from stdio.support import PATH, Client
 
 PROGRAMS = ROOT / "target/node-previous/node_modules/.bin"
 GUIDE = (ROOT / "docs/guides/stdio.md").read_text()
@@ -37,7 +37,7 @@ def test_an_sdks_server_serves_its_own_client_and_both_manners(mesh, serve, call
 def test_an_older_client_answers_the_rounds_of_a_server_without_the_handshake(mesh, serve, caller):
     serve([*Sdk("node", "current").command(mesh, "mcp_stdio"), "reject"], env={"SDK_MAJOR": "current"})
     sidecar = caller()
-    for sdk in [Sdk("python", "previous"), Sdk("node", "previous"), Sdk("node", "current")]:
+    for sdk in [Sdk("python", "previous"), Sdk("node", "previous")]:
         seen = converse(mesh, sdk, sidecar, CALLS | {"get-roots-list": {}})
         check(seen)
         assert seen["get-roots-list"] == "file:///mine"

@@ -73,7 +73,8 @@ class Client:
 
 def received(mesh, pid):
     """The messages that a process of server.py has read."""
-    return [json.loads(line) for line in (mesh.folder / f"{pid}.jsonl").read_text().split("\n")[:-1]]
+    lines = (mesh.folder / f"{pid}.jsonl").read_text().split("\n")[:-1]
+    return [{"params": {}} | json.loads(line) for line in lines]
 
 
 def is_running(pid):
