@@ -21,6 +21,7 @@ import calls
 import catalog
 import durable
 import instructions
+import listing
 import overheads
 import overload
 import payloads
@@ -72,6 +73,7 @@ GROUPS = {
     "catalog": Group("Catalog", catalog.measure, ["nginx"]),
     "registry": Group("Registry", measure_registry, []),
     "backlog": Group("Backlog", backlog.measure, ["nginx"]),
+    "listing": Group("Listing a backlog", listing.measure, ["nginx"]),
 }
 
 

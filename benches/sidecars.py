@@ -14,9 +14,10 @@ OURS = "a2a-sidecar"
 class Sidecar:
     """The keywords are sections of its config, and `wrapper` is a command to run it under."""
 
-    def __init__(self, rig: Rig, name: str, wrapper: Sequence[str] = (), **sections: object) -> None:
+    def __init__(self, rig: Rig, name: str, wrapper: Sequence[str] = (), admin: int = 0, **sections: object) -> None:
         self.name, self.outbound, self.metrics = name, free_port(), free_port()
         listen = {"outbound": f"127.0.0.1:{self.outbound}", "metrics": f"127.0.0.1:{self.metrics}"}
+        listen["admin"] = f"127.0.0.1:{admin}"
         config = rig.write(f"{name}-{self.outbound}.yaml", json.dumps({"agent": name, "listen": listen, **sections}))
         self.process = rig.serve(PROXY_CPU, self.metrics, *wrapper, rig.binary, "run", "--config", config)
         wait_for(lambda: request(self.metrics, "GET", "/readyz")[0] == 200, f"{name} to be ready")
