@@ -47,11 +47,12 @@ pub async fn handle(node: &Node, head: &Head, rest: &str) -> Result<Response<Bod
     })
 }
 
-/// Of a single letter, it also says what has become of it by the end of `wait`.
+/// With `wait`, it also says what has become of a single letter by then.
 async fn replay(delivery: &Delivery, head: &Head, message: Option<MessageRef>) -> Result<Value> {
     let (outbox, wait) = (&delivery.outbox, wait_parameter(head)?);
-    let Some(message) = message else {
-        return Ok(json!({"replayed": outbox.dead_letters.replay(None).await?}));
+    let message = match message {
+        Some(message) if !wait.is_zero() => message,
+        message => return Ok(json!({"replayed": outbox.dead_letters.replay(message).await?})),
     };
     let seq = match message.seq {
         None => outbox.dead_letters.list(Some(message.clone()), 0).await?.first().map(|letter| letter.seq),

@@ -77,6 +77,11 @@ impl ReplicaSelector {
         {
             match answered {
                 Ok(admin) => replicas.all.push(Replica { name, admin }),
+                Err(error) if has_code(&error, Code::InvalidRequest) => {
+                    let cause =
+                        anyhow!("it is of an older release, which only `--admin` on its machine reaches");
+                    replicas.report_missed(&name, cause)
+                }
                 Err(error) => replicas.report_missed(&name, error),
             }
         }
@@ -84,16 +89,10 @@ impl ReplicaSelector {
         Ok(replicas)
     }
 
-    /// Those in the local mesh, or else those that the sidecar at the admin address lists.
+    /// Those in the local mesh. Where no sidecar is in that, as in a pod, those that the one at the admin address lists.
     fn candidates(&self, agent: &Agent) -> Result<Vec<Candidate>> {
-        let mesh = self.sidecar.admin.is_none().then(LocalMesh::open).and_then(Result::ok);
-        let mut local = mesh.map(|mesh| mesh.entries(agent)).unwrap_or_default();
-        if !local.is_empty() {
-            local.sort_by_key(|entry| (entry.agent.clone(), entry.admin));
-            return Ok(local
-                .iter()
-                .map(|entry| (entry.admin.to_string(), Ok(entry.admin.to_string())))
-                .collect());
+        if self.sidecar.admin.is_none() && LocalMesh::open().is_ok_and(|mesh| !mesh.all().is_empty()) {
+            return Ok(self.sidecar.admins()?.into_iter().map(|admin| (admin.clone(), Ok(admin))).collect());
         }
         let entry = self.sidecar.admin.unwrap_or(DEFAULT_ADMIN).to_string();
         let list = list_replicas(&entry, &format!("?agent={}", client::encode(agent.as_str())));
@@ -146,8 +145,8 @@ fn note(text: String) {
     print_error(NOTABLE, "note", &Error::msg(text));
 }
 
-fn is_not_found(error: &Error) -> bool {
-    error.downcast_ref::<error::Error>().is_some_and(|error| error.code == Code::NotFound)
+fn has_code(error: &Error, code: Code) -> bool {
+    error.downcast_ref::<error::Error>().is_some_and(|error| error.code == code)
 }
 
 impl Replicas {
@@ -181,7 +180,7 @@ impl Replicas {
         for replica in &self.all {
             match ask(&replica.admin) {
                 Ok(answer) => found.push((replica, answer)),
-                Err(error) if is_not_found(&error) => absence = Some(error),
+                Err(error) if has_code(&error, Code::NotFound) => absence = Some(error),
                 // A refusal is an answer, such as that an id is ambiguous.
                 Err(error) if !self.are_several || error.is::<error::Error>() => return Err(error),
                 Err(error) => self.report_missed(&replica.name, error),
