@@ -97,6 +97,7 @@ impl Admin {
             }
             (_, path) if is_admin && path.starts_with(call::PREFIX) => {
                 transport::headers::strip_internal(&mut head.headers);
+                web::remove_browser_headers(&mut head.headers);
                 Ok(call::handle(&self.node, &self.node.config.load_full(), head, body).await)
             }
             (&Method::GET, path) if is_admin && let Some(file) = web::file(path) => Ok(file),
@@ -138,6 +139,7 @@ impl Admin {
             "/messages" => return messages::handle_list(&self.node, &self.throttle, head).await,
             "/sidecar" => json!(self.addresses),
             "/replicas" => json!(replicas::handle_list(&self.node, &self.addresses, head).await?),
+            "/failures" => tap::handle_failures(&self.node, head)?,
             "/status" => status::handle(&self.node, &self.addresses, &self.pending.lock()),
             "/config" => config::effective(&self.node.config.load(), &self.pending.lock()),
             "/probe" => probe::handle(&self.node, head).await?,

@@ -1,4 +1,4 @@
-//! `/tap`.
+//! `/tap` and `/failures`, which filter calls in the same way.
 
 use std::str::FromStr;
 
@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Response};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::request::RecipientArgument;
 use crate::envelope::Recipient;
@@ -15,21 +15,17 @@ use crate::listen::{Node, query_parameter};
 use crate::telemetry::CallSummary;
 use crate::transport::{Body, Head};
 
+/// The most calls that `/failures` gives.
+const MAX_FAILURES: usize = 200;
+
+pub fn handle_failures(node: &Node, head: &Head) -> Result<Value> {
+    let (filter, failures) = (call_filter(head)?, node.telemetry.tap.failures());
+    Ok(json!(failures.iter().filter(|call| filter(call)).take(MAX_FAILURES).collect::<Vec<_>>()))
+}
+
 pub fn handle(node: &Node, head: &Head) -> Result<Response<Body>> {
-    let (peer, outcome) = (
-        query_parameter::<RecipientArgument>(head, "peer")?,
-        query_parameter::<StatusFilter>(head, "status")?,
-    );
-    let (action, session) =
-        (query_parameter::<String>(head, "action")?, query_parameter::<String>(head, "session")?);
-    let filter = move |call: &CallSummary| {
-        outcome.as_ref().is_none_or(|outcome| outcome.matches(call))
-            && action.as_ref().is_none_or(|action| *action == call.action)
-            && session.as_ref().is_none_or(|session| *session == call.session_id)
-            && peer.as_ref().is_none_or(|RecipientArgument(peer)| involves_peer(peer, call))
-    };
-    let watch =
-        node.telemetry.tap.watch(Box::new(filter), query_parameter(head, "payloads")?.unwrap_or(false))?;
+    let (filter, payloads) = (call_filter(head)?, query_parameter(head, "payloads")?);
+    let watch = node.telemetry.tap.watch(Box::new(filter), payloads.unwrap_or(false))?;
 
     let first = json!({"event": "watching", "agent": node.config.load().agent});
     let calls = stream::unfold(watch, async |mut watch| Some((watch.next().await?, watch)));
@@ -41,6 +37,22 @@ pub fn handle(node: &Node, head: &Head) -> Result<Response<Body>> {
     Ok(response)
 }
 
+/// The page's `call-filter.js` does the same for calls that it already has.
+fn call_filter(head: &Head) -> Result<impl Fn(&CallSummary) -> bool + Send + Sync + use<>> {
+    let (peer, statuses) =
+        (query_parameter::<RecipientArgument>(head, "peer")?, query_parameter::<StatusList>(head, "status")?);
+    let (action, session) =
+        (query_parameter::<String>(head, "action")?, query_parameter::<String>(head, "session")?);
+    Ok(move |call: &CallSummary| {
+        statuses
+            .as_ref()
+            .is_none_or(|StatusList(statuses)| statuses.iter().any(|status| status.matches(call)))
+            && action.as_ref().is_none_or(|action| *action == call.action)
+            && session.as_ref().is_none_or(|session| *session == call.session_id)
+            && peer.as_ref().is_none_or(|RecipientArgument(peer)| involves_peer(peer, call))
+    })
+}
+
 /// A call to `agent://NAME` may have gone to any version, so it matches each of them.
 fn involves_peer(peer: &Recipient, call: &CallSummary) -> bool {
     match (peer, call.peer.parse()) {
@@ -49,7 +61,21 @@ fn involves_peer(peer: &Recipient, call: &CallSummary) -> bool {
     }
 }
 
-/// What the parameter `status` asks for.
+/// What the parameter `status` asks for: any of these, written with commas or spaces between them.
+struct StatusList(Vec<StatusFilter>);
+
+impl FromStr for StatusList {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut words: Vec<_> = text.split([',', ' ']).filter(|word| !word.is_empty()).collect();
+        if words.is_empty() {
+            words.push(text);
+        }
+        words.into_iter().map(str::parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
 enum StatusFilter {
     Ok,
     AnyError,

@@ -1,5 +1,7 @@
 import pytest
-from durable.conftest import mesh  # noqa: F401
+from durable.conftest import mesh, orders  # noqa: F401
+from durable.support import in_turn
+from harness import Reply
 from playwright.sync_api import expect
 from web.browser import chromium
 
@@ -14,8 +16,16 @@ def browser():
 
 
 @pytest.fixture
+def stock(mesh):  # noqa: F811
+    return mesh.serve("stock", in_turn(Reply(500, {"error": "the disk is full"})), delivery={"max_attempts": 2})
+
+
+@pytest.fixture
 def visit(browser, mesh):  # noqa: F811
-    """Opens a sidecar's page. No page may throw, break its policy, or ask another server for anything."""
+    """Opens a sidecar's page. No page may throw, break its policy, or ask another server for anything.
+
+    `visit.allow(sidecar)` lets a link lead to that one's page.
+    """
     context, origins, faults = browser.new_context(), [], []
     context.set_default_timeout(40_000)
     context.on("weberror", lambda error: faults.append(error.error.stack))
@@ -30,6 +40,7 @@ def visit(browser, mesh):  # noqa: F811
         page.goto(f"{origins[-1]}#{view}")
         return page
 
+    visit.allow = lambda sidecar: origins.append(f"http://{sidecar.admin}/")
     yield visit
     context.close()
     assert faults == []

@@ -2,8 +2,21 @@
 
 import re
 
+from durable.support import STOCK
+from harness import wait_for
+
 # Markup, a quote for each context, and characters that a URL gives a meaning.
 HOSTILE = "<img src=x onerror=alert(1)>\"'&amp;/?#%41"
+STEPS = {
+    "reserve": {"call": STOCK, "action": "reserve", "compensate": {"action": "release", "input": {"sku": "'P1'"}}},
+    "charge": {"needs": ["reserve"], "call": STOCK, "action": "charge"},
+}
+
+
+def start(orders, key, state):
+    """Starts a run of the workflow `place`, and waits for its state."""
+    started = orders.call("POST", "/api/v1/workflows/place", json={"note": HOSTILE}, headers={"Idempotency-Key": key})
+    wait_for(lambda: orders.call("GET", started.headers["location"]).json["state"] == state, f"a run that is {state}")
 
 
 def card(page, title):
@@ -16,6 +29,11 @@ def rows(within, *texts):
     for text in texts:
         found = found.filter(has_text=text)
     return found
+
+
+def summary(page):
+    """The present state of a list or a run, beside the buttons that change all of it."""
+    return page.locator(".bulk").get_by_role("status")
 
 
 def tile(page, title):

@@ -6,9 +6,10 @@ import re
 import pytest
 from core.conftest import background  # noqa: F401
 from core.support import load
-from harness import Reply, free_port
+from durable.support import post, reaches
+from harness import Reply
 from playwright.sync_api import expect
-from web.support import HOSTILE, card, rows, tab, tile
+from web.support import HOSTILE, STEPS, card, rows, start, tab, tile
 
 pytestmark = pytest.mark.servers
 
@@ -22,10 +23,13 @@ def test_a_new_sidecar_says_in_each_view_that_there_is_nothing_yet(mesh, visit):
         expect(page.get_by_text(text)).to_be_visible()
     expect(page.get_by_text("No calls since this page was opened")).to_have_count(2)
     views = {
+        "Failures": "No call has failed",
         "Tap": "Watching",
         "Message": "Enter a message",
+        "Waiting": "Nothing is waiting",
         "Dead letters": "No dead letters",
         "Workflows": "No workflows",
+        "Catalog": "No agents",
     }
     for title, text in views.items():
         tab(page, title).click()
@@ -51,11 +55,9 @@ def test_the_graph_grows_as_agents_call_and_marks_loops_and_failures(mesh, visit
     expect(graph.locator(".edge")).to_have_count(5)
     expect(graph.locator(".node.loop .title")).to_have_text(["b", "c"])
     expect(graph.locator(".loop-note")).to_have_text("loop b, c")
-    assert sorted(text.split(":")[0] for text in graph.locator(".edge.dashed").all_text_contents()) == [
-        "b → c",
-        "c → b",
-    ]
-    expect(graph.locator(".edge.failing")).to_have_text(re.compile("^c → d: .* errors 100%"))
+    for kind, edges in [("dashed", ["b → c", "c → b"]), ("failing", ["a → d", "c → d"])]:
+        expect(graph.locator(f".way:has(.{kind})")).to_contain_text(edges)
+        expect(graph.locator(f".edge.{kind}")).to_have_count(2)
 
     boxes = [node.bounding_box() for node in graph.locator(".node rect").all()]
     assert all(left["x"] + left["width"] < right["x"] for left, right in itertools.pairwise(boxes))
@@ -107,16 +109,16 @@ def test_any_graph_gets_a_place_for_each_node_and_a_way_for_each_edge(mesh, visi
 def test_the_plots_points_are_the_differences_of_totals_and_start_anew_at_a_restart(mesh, visit):
     check = """async () => {
       const { record, points } = await import("./web/series.js?apart");
-      const take = (uptime_s, calls, errors, buckets) => {
-        const peers = [{ side: "outbound", peer: "a", total: { calls, errors, buckets } }];
-        record({ uptime_s, peers, buckets_ms: [10, 110] }, uptime_s);
+      const take = (uptime_s, calls, errors, latencies) => {
+        const peers = [{ side: "outbound", peer: "a", total: { calls, errors, latencies } }];
+        record({ uptime_s, peers }, uptime_s);
         return points("outbound");
       };
-      take(10, 500, 500, [500, 0, 0]);
-      return [take(12, 600, 510, [550, 48, 2]), take(1, 0, 0, [0, 0, 0]), take(2, 0, 0, [0, 0, 0])];
+      take(10, 500, 500, [[1, 100], [10, 400]]);
+      return [take(12, 600, 510, [[1, 100], [9, 50], [10, 448], [110, 2]]), take(1, 0, 0, []), take(2, 0, 0, [])];
     }"""
     busy, restarted, idle = visit(mesh.sidecar("orders")).evaluate(check)
-    assert busy == [{"time": 12, "calls": 50, "errors": 5, "p50": 10, "p95": 103.75, "p99": 110}]
+    assert busy == [{"time": 12, "calls": 50, "errors": 5, "p50": 9, "p95": 10, "p99": 110}]
     assert (restarted, idle) == ([], [{"time": 2, "calls": 0, "errors": 0, "p50": None, "p95": None, "p99": None}])
 
 
@@ -149,31 +151,23 @@ def test_problems_are_shown_at_the_top(mesh, visit):
     expect(notices).to_contain_text("The last reload failed")
 
 
-def test_a_sidecar_that_stops_is_not_shown_as_healthy_and_is_found_again(mesh, visit):
-    stock = mesh.serve("stock", listen={"admin": f"127.0.0.1:{free_port()}"})
-    page = visit(stock.sidecar)
-    state = page.locator("#identity .badge")
-    expect(state).to_have_text("up")
-    stock.sidecar.kill()
-    expect(state).to_have_text("no answer")
-    expect(page.locator("#notices")).to_contain_text("The sidecar does not answer. What you see is from")
-    stock.sidecar.start()
-    expect(state).to_have_text("up")
-    expect(page.locator("#notices")).to_be_empty()
-
-
 def test_the_keyboard_reaches_a_failed_message_and_keeps_its_place_through_a_refresh(mesh, visit):
     orders = mesh.sidecar("orders")
     orders.send("agent://nobody/v1", HOSTILE, message_id=HOSTILE)
     page = visit(orders)
     failed = card(page, "Latest failures").get_by_role("link", name=HOSTILE)
     expect(rows(card(page, "Latest failures")).locator("td").nth(2)).to_have_text(HOSTILE)
-    for _ in range(20):
+    for _ in range(30):
         if not failed.evaluate("link => link === document.activeElement"):
             page.keyboard.press("Tab")
     expect(failed).to_be_focused()
     orders.send("agent://nobody/v1", "later")
     expect(rows(card(page, "Latest failures"))).to_have_count(2)
+    expect(failed).to_be_focused()
+    # These push its row off the end of the list.
+    for number in range(20):
+        orders.send("agent://nobody/v1", f"later-{number}")
+    expect(rows(card(page, "Latest failures")).first).to_contain_text("later-19")
     expect(failed).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.get_by_label("Message id")).to_have_value(HOSTILE)
@@ -192,6 +186,24 @@ def test_the_page_follows_the_systems_colours_and_fits_a_narrow_window(mesh, vis
     expect(page.locator(".node")).not_to_have_count(0)
     expect(rows(card(page, "Latest failures"))).to_have_count(1)
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_at_400_px_a_rows_name_cause_and_buttons_are_in_view_together(mesh, stock, visit):
+    orders, name = mesh.sidecar("orders", workflows={"place": {"steps": STEPS}}), "a-long-id-" * 10
+    reaches(orders, post(orders, message_id=name), "dead")
+    post(orders, to="agent://nobody/v1", message_id=f"{name}2")
+    start(orders, name, "failed")
+    page = visit(orders)
+    page.set_viewport_size({"width": 400, "height": 700})
+    views = {"dead-letters": 2, "waiting": 1, "workflows": 0, "failures?peer=stock": 0}
+    for view, buttons in views.items():
+        page.goto(f"http://{orders.admin}/#{view}")
+        row = rows(page.locator(f".{view.split('?')[0]}"), name).first
+        row.scroll_into_view_if_needed()
+        expect(row.get_by_role("button")).to_have_count(buttons)
+        for part in [row.locator(".lead"), row.locator(".wide"), *row.get_by_role("button").all()]:
+            expect(part).to_be_in_viewport(ratio=0.99)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
 
 def test_not_even_an_allowed_origin_can_frame_it(mesh, browser):

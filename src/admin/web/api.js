@@ -1,22 +1,41 @@
 // The admin API. Its paths are relative, so the page also works behind a proxy's prefix.
 
-/** The response, if it is a success. Otherwise throws an error with the sidecar's `code` and its detail. */
-export async function open(path, options) {
+import { sentence } from "./format.js";
+
+/** The sidecar cannot be reached, as opposed to an error that it gave. */
+export class Outage extends Error {
+  message = "The sidecar does not answer.";
+}
+
+const outage = () => Promise.reject(new Outage());
+
+/** The root of the sidecar that serves this page, which may be relaying for one of its replicas. */
+export const HOME = location.origin + location.pathname.replace(/replicas\/[^/]+\/$/, "");
+
+/** The response, whatever its status. */
+export function send(path, options) {
   // URLSearchParams writes a space as a plus, which the sidecar takes as it is.
-  const response = await fetch(path.replaceAll("+", "%20"), { cache: "no-store", ...options }).catch(() => {
-    throw new Error("The sidecar does not answer.");
-  });
+  return fetch(path.replaceAll("+", "%20"), { cache: "no-store", ...options }).catch(outage);
+}
+
+/** The response, if it is a success. Otherwise throws an error with the sidecar's `status`, `code` and detail. */
+export async function open(path, options) {
+  const response = await send(path, options);
   if (response.ok) return response;
-  const problem = await response.json().catch(() => ({}));
-  const detail = problem.detail ?? `the status was ${response.status}`;
-  throw Object.assign(new Error(`${detail[0].toUpperCase()}${detail.slice(1)}.`), { code: problem.code });
+  const { status } = response;
+  const { code, detail = `the status was ${status}` } = await response.json().catch(() => ({}));
+  // Without a code it is from a proxy in front of the sidecar.
+  if (!code && status >= 500) return outage();
+  throw Object.assign(new Error(sentence(detail)), { status, code });
 }
 
 export async function request(path, method = "GET") {
   // A change may take long, and giving up would not undo it.
-  const response = await open(path, { method, signal: method === "GET" ? AbortSignal.timeout(20_000) : null });
-  return JSON.parse(await response.text(), keepLargeIntegers);
+  const response = await open(path, { method, signal: method === "GET" ? AbortSignal.timeout(30_000) : null });
+  return parse(await response.text().catch(outage));
 }
+
+export const parse = (text) => JSON.parse(text, keepLargeIntegers);
 
 // A payload's 64-bit ids must not be shown rounded.
 function keepLargeIntegers(_, value, context) {
@@ -29,28 +48,28 @@ export function segment(id) {
   return encodeURIComponent(id);
 }
 
-/** Runs `task` now and then `seconds` after each run, until `signal` aborts. Gives a function that runs it at once. */
-export function poll(task, seconds, signal) {
-  let timer;
-  let running = Promise.resolve();
-  const run = async () => {
-    clearTimeout(timer);
-    if (signal?.aborted) return;
-    await task().catch(reportError);
-    timer = setTimeout(refresh, seconds * 1000);
-  };
-  // One after another, so that an old response never replaces a newer one.
-  const refresh = () => (running = running.then(run));
-  refresh();
-  return refresh;
+async function* chunks(response) {
+  const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
+  try {
+    for (let chunk; reader && !(chunk = await reader.read().catch(outage)).done;) yield chunk.value;
+  } finally {
+    // Cancelling fails if the stream has broken, which the read has already reported.
+    reader?.cancel().catch(() => {});
+  }
+}
+
+/** The start of a response, which ends soon after `length` characters. */
+export async function textOf(response, length) {
+  let text = "";
+  for await (const chunk of chunks(response)) if ((text += chunk).length > length) break;
+  return text;
 }
 
 /** Each line of a response, as JSON. */
 export async function* lines(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let chunk; !(chunk = await reader.read()).done;) {
-    const whole = (rest + chunk.value).split("\n");
+  for await (const chunk of chunks(response)) {
+    const whole = (rest + chunk).split("\n");
     rest = whole.pop();
     yield* whole.filter(Boolean).map((line) => JSON.parse(line));
   }

@@ -28,20 +28,33 @@ export const svg = builder("http://www.w3.org/2000/svg");
 
 /**
  * Makes `parent` hold `children`, changing only what differs, so that focus and selected text outlast a refresh.
- * Elements are matched by `data-key`, and otherwise in order.
+ * Elements are matched by their first class and `data-key`, and otherwise in order.
  */
 export function show(parent, ...children) {
-  const identity = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+  const focused = document.activeElement;
+  const identity = (node) => `${node.nodeName} ${node.classList?.[0]} ${node.dataset?.key}`;
   const old = Map.groupBy([...parent.childNodes].reverse(), identity);
   const wanted = nodes(children).map((node) => {
     const kept = old.get(identity(node))?.pop();
     return kept && kept !== node ? update(kept, node) : node;
   });
-  for (const node of [...old.values()].flat()) node.remove();
+  const unwanted = [...old.values()].flat();
+  const holder = unwanted.find((node) => node.contains(focused));
+  // A row that has fallen off the end of a log stays while the reader is in it.
+  if (holder && parent.matches(".log") && wanted.length > 1) wanted.push(holder);
+  for (const node of unwanted) if (node !== wanted.at(-1)) node.remove();
   let next = parent.firstChild;
   for (const node of wanted) {
     if (node === next) next = next.nextSibling;
     else parent.insertBefore(node, next);
+  }
+  if (holder && !holder.isConnected) {
+    // Not the next button, which a second press of a key would then set off.
+    parent.tabIndex = -1;
+    parent.focus({ preventScroll: true });
+  } else if (focused !== document.activeElement && parent.contains(focused)) {
+    // An element that is moved loses the focus.
+    focused.focus({ preventScroll: true });
   }
 }
 
@@ -51,8 +64,8 @@ function update(kept, node) {
     return kept;
   }
   for (const name of kept.getAttributeNames()) {
-    // Whether a <details> is open is the reader's choice.
-    if (!node.hasAttribute(name) && name !== "open") kept.removeAttribute(name);
+    // Whether a <details> is open is the reader's choice, and the focus may rest on a `tabindex` from `show`.
+    if (!node.hasAttribute(name) && name !== "open" && name !== "tabindex") kept.removeAttribute(name);
   }
   for (const { name, value } of node.attributes) {
     if (kept.getAttribute(name) !== value) kept.setAttribute(name, value);

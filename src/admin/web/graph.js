@@ -3,7 +3,7 @@
 import { html, svg } from "./dom.js";
 import * as format from "./format.js";
 import { layout } from "./layout.js";
-import { badge, empty, muted, notice, table } from "./parts.js";
+import { badge, codes, empty, muted, notice, table } from "./parts.js";
 
 const [WIDTH, HEIGHT, ROW, MIN_GAP, MAX_GAP, MARGIN] = [124, 44, 68, 76, 190, 14];
 const MAX_DRAWN = 150;
@@ -13,11 +13,11 @@ const MAX_LABEL = 15;
 // As in the alert for failing calls.
 const FAILING = 0.05;
 
-/** Failed calls, but for an agent's 4xx and callers that hung up, which are everyday events. */
-const failures = ({ errors, codes }) => errors - (codes.agent_4xx ?? 0) - (codes.cancelled ?? 0);
-export const isFailing = (recent) => failures(recent) > FAILING * recent.calls;
+export const isFailing = ({ errors, calls }) => errors > FAILING * calls;
+export const edgeKey = (edge) => `${edge.from} ${edge.to}`;
 
-export function graph({ scope, sidecars, nodes, edges, loops, returns, missing }, self, width) {
+/** `select(edge)` is called on a click, and `notes` go under the drawing. */
+export function graph({ scope, sidecars, nodes, edges, loops, returns, missing }, { self, width, select, notes }) {
   const busiest = new Set(edges.toSorted((one, other) => other.recent.calls - one.recent.calls).slice(0, MAX_DRAWN));
   const drawn = edges.filter((edge) => busiest.has(edge));
   const ends = new Set(drawn.flatMap((edge) => [edge.from, edge.to]));
@@ -34,11 +34,11 @@ export function graph({ scope, sidecars, nodes, edges, loops, returns, missing }
           drawing(
             nodes.filter((node) => ends.has(node.id)),
             drawn,
-            self,
-            width,
+            { self, available: width, select },
           ),
         )
       : empty("No calls yet", "Agents appear here once they call each other."),
+    notes,
     loops.map((loop) => note("loop", loop.map(format.name).join(", "))),
     returns.slice(0, MAX_RETURNS).map(({ agents, count }) => {
       const way = [...agents, agents[0]].map(format.name).join(" → ");
@@ -49,7 +49,7 @@ export function graph({ scope, sidecars, nodes, edges, loops, returns, missing }
       "details",
       { "data-key": "edges" },
       html("summary", {}, "As a table", muted(` · The last minute, from ${source}.${left}`)),
-      table(EDGE, edges, { key: (edge) => `${edge.from} ${edge.to}` }),
+      table([...EDGE, ["Error codes", (edge) => errorCodes(edge, select)]], edges, { key: edgeKey }),
     ),
   ];
 }
@@ -57,14 +57,20 @@ export function graph({ scope, sidecars, nodes, edges, loops, returns, missing }
 const note = (word, ...text) => html("p", { class: "loop-note" }, badge(word, "loop"), " ", text);
 
 const EDGE = [
-  ["Caller", (edge) => format.name(edge.from), "name"],
+  ["Caller", (edge) => format.name(edge.from), "name lead"],
   ["Recipient", (edge) => [format.name(edge.to), " ", edge.in_loop && badge("loop", "loop")], "name"],
   ["Calls", (edge) => format.rate(edge.recent.rate), "figure"],
   ["Errors", (edge) => format.share(edge.recent.errors, edge.recent.calls), "figure"],
   ["P95", (edge) => format.milliseconds(edge.recent.p95_ms), "figure"],
 ];
 
-function drawing(nodes, edges, self, available) {
+function errorCodes(edge, select) {
+  return (
+    edge.recent.errors > 0 && html("button", { class: "bare", onclick: () => select(edge) }, codes(edge.recent.codes))
+  );
+}
+
+function drawing(nodes, edges, { self, available, select }) {
   const { columns, routes } = layout(
     nodes.map((node) => node.id),
     edges,
@@ -97,8 +103,8 @@ function drawing(nodes, edges, self, available) {
     "svg",
     { ...size, role: "img", "aria-label": "The graph of calls. The table below has the same figures." },
     svg("defs", {}, arrows),
-    courses.map(line),
-    courses.map(label),
+    courses.map((course) => line(course, select)),
+    courses.map((course) => label(course, select)),
     nodes.map((node) => box(node, slots.get(node.id), node.id === self)),
   );
 }
@@ -134,7 +140,7 @@ function course(route, routes) {
 
 const toneOf = (edge) => (isFailing(edge.recent) ? "failing" : edge.in_loop ? "loop" : "plain");
 
-function line({ edge, d, isBackward }) {
+function line({ edge, d, isBackward }, select) {
   const { rate, errors, calls, p95_ms } = edge.recent;
   const figures = `${format.rate(rate)}, errors ${format.share(errors, calls)}, P95 ${format.milliseconds(p95_ms)}`;
   const attributes = {
@@ -143,15 +149,21 @@ function line({ edge, d, isBackward }) {
     "stroke-width": Math.min(3.5, 1 + Math.log10(1 + rate)).toFixed(1),
     [isBackward ? "marker-start" : "marker-end"]: `url(#${toneOf(edge)})`,
   };
-  return svg("path", attributes, svg("title", {}, `${format.name(edge.from)} → ${format.name(edge.to)}: ${figures}`));
+  const title = svg("title", {}, `${format.name(edge.from)} → ${format.name(edge.to)}: ${figures}`);
+  // The second path is wide and unseen, for the pointer.
+  return svg(
+    "g",
+    { class: "way", onclick: () => select(edge) },
+    title,
+    svg("path", attributes),
+    svg("path", { d, class: "target" }),
+  );
 }
 
-function label({ edge, x, y }) {
-  const { rate, calls } = edge.recent;
-  const text = isFailing(edge.recent)
-    ? `${Math.round((100 * failures(edge.recent)) / calls)}% fail`
-    : format.rate(rate);
-  return calls > 0 && svg("text", { class: `label ${toneOf(edge)}`, x, y, dy: 4 }, text);
+function label({ edge, x, y }, select) {
+  const { rate, calls, errors } = edge.recent;
+  const text = isFailing(edge.recent) ? `${Math.round((100 * errors) / calls)}% fail` : format.rate(rate);
+  return calls > 0 && svg("text", { class: `label ${toneOf(edge)}`, x, y, dy: 4, onclick: () => select(edge) }, text);
 }
 
 function box({ id, instances, in_loop }, { x, y }, isSelf) {

@@ -1,17 +1,21 @@
 // The first view: who calls whom, and what is failing.
 
-import { poll, request } from "./api.js";
 import { html, show } from "./dom.js";
+import { failureTables } from "./failures.js";
 import * as format from "./format.js";
-import { graph, isFailing } from "./graph.js";
-import { CALL, badge, card, direction, empty, failure, link, muted, table } from "./parts.js";
+import { isFailing } from "./graph.js";
+import { poll } from "./live.js";
+import { mesh } from "./mesh.js";
+import { badge, card, codes, direction, empty, link, muted, table } from "./parts.js";
 import { plot } from "./plot.js";
 import { keyOf, points } from "./series.js";
+import { failedRuns } from "./workflows.js";
 
 const MAX_PEERS = 200;
+const MAX_RUNS = 5;
 
 export function overview({ root, signal }) {
-  const [tiles, mesh, plots, peers, failures] = ["tiles", "graph", "plots", "", ""].map((kind) =>
+  const [tiles, graph, plots, peers, failures] = ["tiles", "graph", "plots", "", ""].map((kind) =>
     html("div", { class: kind }),
   );
   const choice = html("select", { "aria-label": "Calls to plot", onchange: () => showPlots() });
@@ -28,20 +32,17 @@ export function overview({ root, signal }) {
       card(
         "Mesh",
         keys.map(([kind, text]) => html("span", { class: `key ${kind}` }, text)),
-        mesh,
+        graph,
       ),
       card("Traffic", choice, plots),
     ),
     card("Peers", muted("The last minute"), peers),
-    card("Latest failures", null, failures),
+    card("Latest failures", link("failures", {}, "All failures"), failures),
   );
 
-  let status, graphData;
-  function showMesh() {
-    const self = status?.agent.replace(/\/[^/]*$/, "");
-    if (!graphData) return;
-    show(mesh, graphData instanceof Error ? failure(graphData) : graph(graphData, self, mesh.clientWidth));
-  }
+  let [status, runs] = [null, []];
+  const showMesh = mesh(graph, () => status?.agent.replace(/\/[^/]*$/, ""), signal);
+  const showFailures = () => status && show(failures, failureTables(status.failures, runs));
   function showPlots() {
     const common = { points: points(choice.value), width: plots.clientWidth, totalHeight: plots.clientHeight / 2 };
     show(
@@ -67,17 +68,14 @@ export function overview({ root, signal }) {
       }),
     );
   }
-  addEventListener("resize", showMesh, { signal });
   const sizes = new ResizeObserver(showPlots);
   sizes.observe(plots);
   signal.addEventListener("abort", () => sizes.disconnect());
-  // Each request asks every sidecar of the mesh, so a tab that nobody sees makes none.
-  const refreshMesh = async () => {
-    if (!document.hidden) graphData = await request("graph").catch((error) => error);
-    showMesh();
-  };
-  show(mesh, empty("Asking the mesh…"));
-  poll(refreshMesh, 5, signal);
+  async function refreshRuns() {
+    runs = await failedRuns(MAX_RUNS).catch(() => runs);
+    showFailures();
+  }
+  poll(refreshRuns, () => 2, signal);
 
   return (latest) => {
     const isFirst = !status;
@@ -97,8 +95,7 @@ export function overview({ root, signal }) {
         : empty("No peers yet", "This agent has neither made nor served a call."),
       status.peers.length > MAX_PEERS && html("p", { class: "muted" }, `These are the first ${MAX_PEERS} peers.`),
     );
-    const key = (call) => `${call.time} ${call.side} ${call.message_id}`;
-    show(failures, status.failures.length ? table(CALL, status.failures, { key }) : empty("No call has failed"));
+    showFailures();
     showMesh();
     showPlots();
   };
@@ -111,20 +108,19 @@ function headline({ peers, open_calls, queued, inbox_backlog, certificate }) {
     html("div", { class: `tile ${isBad ? "bad" : ""}` }, html("h2", {}, title), html("b", {}, value), muted(note));
   const traffic = (title, side) => {
     const [rate, calls, errors] = ["rate", "calls", "errors"].map((member) => sum((peer) => peer.recent[member], side));
-    return tile(title, format.rate(rate), calls ? `${format.share(errors, calls)} errors` : "none in the last minute");
+    const note = calls ? `${format.share(errors, calls)} errors` : "none in the last minute";
+    return tile(title, format.rate(rate), errors ? link("failures", {}, note) : note);
   };
   const dead = sum((peer) => peer.dead_letters);
   return [
     traffic("Calls made", "outbound"),
     traffic("Calls served", "inbound"),
     tile("Open calls", format.count(open_calls), `${format.count(queued)} queued`),
-    tile("Outbox", format.count(sum((peer) => peer.backlog)), `${format.count(inbox_backlog ?? 0)} in the inbox`),
-    tile(
-      "Dead letters",
-      format.count(dead),
-      dead ? link("dead-letters", {}, "show and replay") : "none",
-      dead > 0,
-    ),
+    tile("Outbox", format.count(sum((peer) => peer.backlog)), [
+      link("waiting", {}, "show"),
+      ` · ${format.count(inbox_backlog ?? 0)} in the inbox`,
+    ]),
+    tile("Dead letters", format.count(dead), dead ? link("dead-letters", {}, "show and replay") : "none", dead > 0),
     tile(
       "Certificate",
       format.span(Math.max(0, certificate.expires_in_s)),
@@ -134,7 +130,7 @@ function headline({ peers, open_calls, queued, inbox_backlog, certificate }) {
 }
 
 const PEER = [
-  ["Peer", (peer) => [direction(peer.side), link("tap", { peer: peer.peer }, format.name(peer.peer))], "name"],
+  ["Peer", (peer) => [direction(peer.side), link("tap", { peer: peer.peer }, format.name(peer.peer))], "name lead"],
   ["Instances", instances],
   ["Calls", (peer) => format.rate(peer.recent.rate), "figure"],
   ["Errors", errors, "figure"],
@@ -143,21 +139,25 @@ const PEER = [
     (peer) => format.milliseconds(peer.recent[`${rank}_ms`]),
     "figure",
   ]),
-  ["Backlog", (peer) => (peer.backlog ? format.count(peer.backlog) : muted(format.NONE)), "figure"],
   [
-    "Error codes",
-    (peer) => Object.entries(peer.recent.codes).map(([code, count]) => [badge(`${code} ${format.count(count)}`), " "]),
+    "Backlog",
+    (peer) => (peer.backlog ? link("waiting", { peer: peer.peer }, format.count(peer.backlog)) : muted(format.NONE)),
+    "figure",
   ],
+  ["Error codes", ({ peer, recent }) => codes(recent.codes, { peer })],
 ];
 
-function errors({ recent }) {
-  return html("span", { class: isFailing(recent) && "failing" }, format.share(recent.errors, recent.calls));
+function errors({ peer, recent }) {
+  const share = html("span", { class: isFailing(recent) && "failing" }, format.share(recent.errors, recent.calls));
+  return recent.errors ? link("failures", { peer }, share) : share;
 }
 
-function instances({ instances = [] }) {
+function instances({ peer, instances = [] }) {
   const groups = Map.groupBy(instances, ({ state, breaker }) => (breaker === "closed" ? state : "breaker open"));
   return [...groups].map(([state, members]) => {
-    const mark = badge(`${members.length} ${state}`, { up: "good", unknown: "" }[state] ?? "bad");
-    return html("span", { title: members.map(({ agent, address }) => `${agent} at ${address}`).join("\n") }, mark, " ");
+    const tone = { up: "good", unknown: "" }[state] ?? "bad";
+    const mark = badge(`${members.length} ${state}`, tone);
+    const title = members.map(({ agent, address }) => `${agent} at ${address}`).join("\n");
+    return html("span", { title }, tone === "bad" ? link("probe", { peer }, mark) : mark, " ");
   });
 }

@@ -5,8 +5,8 @@ import * as format from "./format.js";
 
 const TONES = {
   good: ["up", "closed", "completed"],
-  busy: ["sending", "delivered", "accepted", "waiting", "running"],
-  warn: ["draining", "unresponsive", "half_open", "compensating", "compensated", "agent_4xx"],
+  busy: ["sending", "delivered", "accepted", "published", "received", "waiting", "running"],
+  warn: ["draining", "unresponsive", "half_open", "compensating", "compensated", "cancelling"],
   bad: ["down", "open", "dead", "failed", "compensation_failed"],
 };
 const MAX_SHOWN = 100_000;
@@ -23,6 +23,7 @@ export const empty = (title, ...hint) => html("p", { class: "empty" }, html("str
 export const muted = (...text) => html("span", { class: "muted" }, text);
 export const code = (text) => html("code", {}, text);
 export const field = (label, input) => html("label", { class: "field" }, label, input);
+export const textInput = (attributes) => html("input", { autocomplete: "off", spellcheck: "false", ...attributes });
 
 export function card(title, tools, ...content) {
   const head = html("div", { class: "head" }, html("h2", {}, title), html("div", { class: "tools" }, tools));
@@ -35,13 +36,16 @@ export function block(title, text) {
     "div",
     { class: "block" },
     html("h3", {}, title, cut),
-    html("pre", { tabindex: 0 }, text.slice(0, MAX_SHOWN)),
+    text !== "" && html("pre", { tabindex: 0 }, text.slice(0, MAX_SHOWN)),
   );
 }
 
+export const address = (view, parameters) => `#${view}?${new URLSearchParams(parameters)}`;
+
 /** A link to a view of this page. */
 export function link(view, parameters, ...text) {
-  return html("a", { href: `#${view}?${new URLSearchParams(parameters)}` }, text);
+  const href = address(view, parameters);
+  return html("a", { href, "data-key": href }, text);
 }
 
 export const messageLink = (id) => link("message", { id }, code(id));
@@ -51,39 +55,62 @@ export function cause(error) {
   return error && [badge(error.code, "bad"), " ", error.detail, error.key && muted(" · see ", code(error.key))];
 }
 
+/** The body that the agent gave with an error. */
+export function reply({ reply_status, reply }) {
+  const text = typeof reply === "string" ? reply : JSON.stringify(reply);
+  return text ? html("pre", { class: "excerpt" }, muted(`The agent's ${reply_status ?? "reply"}: `), text) : null;
+}
+
+/** The codes of failed calls with their counts. With `filter`, each leads to those calls. */
+export function codes(counts, filter) {
+  return Object.entries(counts).map(([status, count]) => {
+    const mark = badge(`${status} ${format.count(count)}`, "bad");
+    return [filter ? link("failures", { ...filter, status }, mark) : mark, " "];
+  });
+}
+
 /**
- * `columns` are `[title, cell(item), class]`. `key(item)` tells rows apart between refreshes, and `below(item)` may
- * give content for a row under the item's.
+ * `columns` are `[title, cell(item), class]`. In a narrow window a row wraps, and starts with its `lead`.
+ * `key(item)` tells rows apart between refreshes, and `below(item)` may give content for a row under the item's.
+ * In a log, new rows push old ones out.
  */
-export function table(columns, items, { key, below } = {}) {
+export function table(columns, items, { key, below, isLog } = {}) {
   const head = columns.map(([title, , kind]) => html("th", { scope: "col", class: kind }, title));
   const rows = items.map((item) => {
-    const cells = columns.map(([, cell, kind]) => html("td", { class: kind }, cell(item)));
-    const more = below?.(item);
-    return [
-      html("tr", { "data-key": key?.(item) }, cells),
-      more &&
-        html("tr", { class: "below", "data-key": `below ${key(item)}` }, html("td", { colspan: columns.length }, more)),
-    ];
+    const cells = columns.map(([title, cell, kind]) => html("td", { class: kind, "data-title": title }, cell(item)));
+    const more = below && below(item);
+    return html(
+      "tbody",
+      { "data-key": key?.(item) },
+      html("tr", {}, cells),
+      more && html("tr", { class: "below" }, html("td", { colspan: columns.length }, more)),
+    );
   });
-  const content = html("table", {}, html("thead", {}, html("tr", {}, head)), html("tbody", {}, rows));
+  const content = html("table", { class: isLog && "log" }, html("thead", {}, html("tr", {}, head)), rows);
   return html("div", { class: "scroll" }, content);
 }
+
+/** The links to a list's other pages. */
+export const pages = (...links) => html("div", { class: "pages tools" }, links);
 
 export const direction = (side) => muted(side === "outbound" ? "to " : "from ");
 
 /** The columns of a call, as tap gives it. */
 export const CALL = [
   ["Time", (call) => html("time", { title: call.time }, format.time(call.time)), "tight"],
-  ["Peer", (call) => [direction(call.side), format.name(call.peer)], "name"],
-  ["Action", (call) => call.action, "name"],
+  ["Peer", (call) => [direction(call.side), format.name(call.peer)], "name lead"],
+  ["Action", (call) => [call.action, call.durable && muted(" · durable")], "name"],
   ["Message", (call) => messageLink(call.message_id), "name"],
   ["Took", (call) => format.milliseconds(call.duration_ms), "figure"],
   ["Attempts", (call) => call.tries, "figure"],
   ["Outcome", outcome, "wide"],
 ];
 
-function outcome({ status, error, cause }) {
-  const tone = { agent_4xx: "warn", cancelled: "" }[error] ?? (error ? "bad" : "good");
-  return [badge([status, error].filter(Boolean).join(" "), tone), " ", cause];
+function outcome({ status, error, cause, repeats }) {
+  return [
+    badge([status, error].filter(Boolean).join(" ") || "ok", error ? "bad" : "good"),
+    " ",
+    cause,
+    repeats > 0 && muted(` · and ${format.count(repeats)} earlier`),
+  ];
 }

@@ -5,7 +5,6 @@ const KEPT_MS = 10 * 60_000;
 const SPAN = 3;
 
 let samples = [];
-let bounds = [];
 
 export const keyOf = (peer) => `${peer.side} ${peer.peer}`;
 
@@ -20,37 +19,33 @@ export function record(status, time) {
     );
   }
   samples.push({ time, uptime: status.uptime_s, totals });
-  bounds = status.buckets_ms;
 }
 
-const ZERO = { calls: 0, errors: 0, buckets: [] };
+const ZERO = { calls: 0, errors: 0, latencies: [] };
 
+/** `latencies` are `[milliseconds, count]`, for only those durations that have occurred. */
 function add(one, other, sign = 1) {
-  const length = Math.max(one.buckets.length, other.buckets.length);
-  return {
-    calls: one.calls + sign * other.calls,
-    errors: one.errors + sign * other.errors,
-    buckets: Array.from({ length }, (_, index) => (one.buckets[index] ?? 0) + sign * (other.buckets[index] ?? 0)),
-  };
+  const latencies = new Map(one.latencies);
+  for (const [ms, count] of other.latencies) latencies.set(ms, (latencies.get(ms) ?? 0) + sign * count);
+  return { calls: one.calls + sign * other.calls, errors: one.errors + sign * other.errors, latencies: [...latencies] };
 }
 
 /** The points of a side, or of one peer by `keyOf`. */
 export function points(key) {
   return samples.slice(1).map((sample, index) => {
     const earlier = samples[Math.max(0, index + 1 - SPAN)];
-    const { calls, errors, buckets } = add(sample.totals.get(key) ?? ZERO, earlier.totals.get(key) ?? ZERO, -1);
+    const { calls, errors, latencies } = add(sample.totals.get(key) ?? ZERO, earlier.totals.get(key) ?? ZERO, -1);
     const seconds = sample.uptime - earlier.uptime;
-    const [p50, p95, p99] = [0.5, 0.95, 0.99].map((rank) => percentile(buckets, rank));
+    const [p50, p95, p99] = [0.5, 0.95, 0.99].map((rank) => percentile(latencies, rank));
     return { time: sample.time, calls: calls / seconds, errors: errors / seconds, p50, p95, p99 };
   });
 }
 
-function percentile(buckets, rank) {
-  let left = rank * buckets.reduce((sum, count) => sum + count, 0);
-  for (const [index, count] of buckets.entries()) {
-    const low = bounds[index - 1] ?? 0;
-    if (count > 0 && left <= count) return low + (((bounds[index] ?? low) - low) * left) / count;
+function percentile(latencies, rank) {
+  let left = rank * latencies.reduce((sum, [, count]) => sum + count, 0);
+  for (const [ms, count] of latencies.toSorted(([one], [other]) => one - other)) {
     left -= count;
+    if (count > 0 && left <= 0) return ms;
   }
   return null;
 }

@@ -1,105 +1,105 @@
 // Live calls. The sidecar is watched only while this view is shown and not paused.
 
-import { lines, open } from "./api.js";
+import { Outage, lines, open } from "./api.js";
+import { callFilter, passes } from "./call-filter.js";
 import { html, show } from "./dom.js";
 import * as format from "./format.js";
-import { CALL, block, card, code, empty, failure, field, muted, table } from "./parts.js";
+import { CALL, block, card, code, empty, failure, muted, table } from "./parts.js";
 
-const KEPT = 200;
+const SHOWN = 200;
+const KEPT = 1000;
 const REDRAW_MS = 250;
-const FILTERS = [
-  ["peer", "Peer", "stock"],
-  ["action", "Action", "reserve"],
-  ["session", "Session", "a session's id"],
-  ["status", "Status", "error, 5xx, timeout"],
-];
+const RETRY_MS = 500;
+
+// These outlast the view, so that they are there after a look at a message, or under another filter.
+let [calls, seen, lost] = [[], 0, 0];
+// Not kept in the address: a link must not reveal payloads.
+let wantsPayloads = false;
+let pausedAt;
 
 export function tap({ root, parameters, signal }) {
-  const inputs = FILTERS.map(([name, label, placeholder]) =>
-    field(
-      label,
-      html("input", { name, placeholder, value: parameters.get(name), autocomplete: "off", spellcheck: "false" }),
-    ),
-  );
-  // Not kept in the address: a link must not reveal payloads.
-  const payloads = html("input", { type: "checkbox", onchange: () => form.requestSubmit() });
+  const payloads = html("input", { type: "checkbox", checked: wantsPayloads, onchange: () => form.requestSubmit() });
   const toggle = html("button", { type: "button", onclick: () => (watch ? pause() : start()) });
-  const form = html(
-    "form",
-    { onsubmit },
-    inputs,
+  const { form, filter } = callFilter("tap", parameters, start, [
     html("label", { class: "check" }, payloads, "Show payloads"),
     html("button", { class: "primary" }, "Apply"),
     toggle,
-  );
+    html("button", { type: "button", onclick: clear }, "Clear"),
+  ]);
   const [state, list] = [html("span", {}), html("div", {})];
   root.append(card("Live calls", state, form, list));
 
-  let [calls, seen, lost] = [[], 0, 0];
-  let watch, isWatching, error, timer;
-  const filters = () => new URLSearchParams([...new FormData(form)].filter(([, value]) => value !== ""));
+  let [watch, doing] = [null, "Paused"];
+  let refusal, timer;
 
-  function onsubmit(event) {
-    event.preventDefault();
-    history.replaceState(null, "", `#tap?${filters()}`);
+  function clear() {
     [calls, seen, lost] = [[], 0, 0];
-    start();
+    draw();
   }
 
   function pause() {
-    watch?.abort();
-    [watch, isWatching] = [null, false];
+    watch.abort();
+    [watch, doing, pausedAt] = [null, "Paused", location.hash];
     draw();
   }
 
   async function start() {
     watch?.abort();
-    const own = (watch = new AbortController());
-    const query = filters();
-    if (payloads.checked) query.set("payloads", "true");
-    [error, isWatching] = [null, false];
+    [watch, doing, refusal, pausedAt, wantsPayloads] = [
+      new AbortController(),
+      "Connecting",
+      null,
+      null,
+      payloads.checked,
+    ];
+    const stopped = AbortSignal.any([watch.signal, signal]);
+    const query = new URLSearchParams({ ...filter(), ...(wantsPayloads && { payloads: true }) });
     draw();
-    let cause = new Error("The sidecar has ended the stream.");
-    try {
-      for await (const line of lines(await open(`tap?${query}`, { signal: own.signal }))) {
-        if (own.signal.aborted) return;
-        take(line);
+    while (!stopped.aborted) {
+      const error = await follow(query, stopped).catch((error) => error);
+      if (stopped.aborted) return;
+      refusal = error instanceof Outage ? null : error;
+      if (error?.status < 500) {
+        [watch, doing] = [null, "Stopped"];
+        return draw();
       }
-    } catch (thrown) {
-      if (!isWatching) cause = thrown;
+      doing = "Reconnecting";
+      draw();
+      await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
     }
-    if (own.signal.aborted) return;
-    error = cause;
-    pause();
   }
 
-  function take(line) {
-    if (line.event === "watching") isWatching = true;
-    if (line.event === "lost") lost += line.count;
-    if (line.event === "call") calls = [{ ...line, number: ++seen }, ...calls.slice(0, KEPT - 1)];
-    timer ??= setTimeout(draw, REDRAW_MS);
+  async function follow(query, signal) {
+    for await (const line of lines(await open(`tap?${query}`, { signal }))) {
+      if (signal.aborted) return;
+      if (line.event === "watching") [doing, refusal] = ["Watching", null];
+      if (line.event === "lost") lost += line.count;
+      if (line.event === "call") calls = [{ ...line, number: ++seen }, ...calls.slice(0, KEPT - 1)];
+      timer ??= setTimeout(draw, REDRAW_MS);
+    }
   }
 
   function draw() {
     clearTimeout(timer);
     timer = null;
-    const doing = isWatching ? "Watching" : watch ? "Connecting" : error ? "Stopped" : "Paused";
+    const passing = calls.filter((call) => passes(filter(), call));
     const counts = [
       format.counted(seen, "call"),
-      seen > KEPT && `the last ${KEPT} shown`,
+      passing.length < calls.length && `${format.count(calls.length - passing.length)} filtered out`,
+      passing.length > SHOWN && `the last ${SHOWN} shown`,
       lost && `${format.count(lost)} missed`,
     ];
     show(state, muted([doing, ...counts].filter(Boolean).join(" · ")));
     show(toggle, watch ? "Pause" : "Resume");
     const hint = "A call through this sidecar appears here when it ends, if it passes the filters.";
-    const rows = calls.length
-      ? table(CALL, calls, { key: (call) => call.number, below })
-      : !error && empty("No calls yet", hint);
-    show(list, error && failure(error), rows);
+    const rows = passing.length
+      ? table(CALL, passing.slice(0, SHOWN), { key: (call) => call.number, below: wantsPayloads && below, isLog: true })
+      : !refusal && empty("No calls yet", hint);
+    show(list, refusal && failure(refusal), rows);
   }
 
-  signal.addEventListener("abort", pause);
-  start();
+  if (pausedAt === location.hash) draw();
+  else start();
 }
 
 function below({ request, response, session_id, trace_id }) {
