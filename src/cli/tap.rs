@@ -23,7 +23,7 @@ pub struct Tap {
     /// Only this session
     #[arg(long, value_name = "ID")]
     session: Option<String>,
-    /// Only this outcome: a status (503), a class (5xx), an error code (timeout), error or ok
+    /// Only these outcomes, with commas: a status (503), a class (5xx), an error code (timeout), error or ok
     #[arg(long)]
     status: Option<String>,
     /// Also show the first 4 KiB of each request and response
