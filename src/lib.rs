@@ -13,6 +13,7 @@ mod registry;
 
 mod listen;
 
+mod tasks;
 mod workflow;
 
 mod delivery;

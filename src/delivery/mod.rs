@@ -41,8 +41,12 @@ pub use self::attempt_report::ErrorReply;
 pub use self::backlog::{BacklogFilter, Cursor, MAX_PAGE as MAX_BACKLOG_PAGE};
 use self::brokers::{Brokers, Publisher};
 use self::inbox::Inbox;
+pub use self::inbox::{TASK_ONCE, TASK_REPEATABLE, is_allowed_callback};
 pub use self::message::IDEMPOTENCY_KEY;
 use self::outbox::Outbox;
+pub use self::outbox::tasks::{
+    Notification, NotificationTarget, TaskMessage, TaskOutcome, TaskOwner, TaskReply,
+};
 pub use self::outbox::{
     DeliveryResult, MessageOwner, MessageRef, OWNED_PREFIX, OwnedOutcome, Receipt, SendOptions, TagMapper,
     check_store_is_persistent,
@@ -53,7 +57,7 @@ use self::sweeper::Sweeper;
 pub use self::time::{format_date, millis};
 pub use self::topics::{keep_public_headers, nearest_topics};
 pub use self::waiting_message::{Cancellations, WaitState, WaitingMessage};
-pub use self::wire::BATCH_CONTROL;
+pub use self::wire::{BATCH_CONTROL, StreamEvent, StreamUpdate};
 use crate::config::Config;
 use crate::store::{SqlResult, Store, Tx};
 use crate::telemetry::Gauges;

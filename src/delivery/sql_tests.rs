@@ -1,4 +1,4 @@
-//! Checks on the SQL statements in the source of `delivery` and `workflow`.
+//! Checks on the SQL statements in the source of `delivery`, `workflow` and `tasks`.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,7 @@ use rusqlite::config::DbConfig;
 use super::outbox::state::{MessageState, UNFINISHED};
 
 /// The steps of a query plan that reach their rows without reading others.
-const NARROW: [&str; 15] = [
+const NARROW: [&str; 17] = [
     "(rowid=?)",
     // One page at a time.
     "(rowid>?)",
@@ -25,6 +25,9 @@ const NARROW: [&str; 15] = [
     "_definitions_1 (digest=?)",
     "runs_by_state (workflow=? AND state=?",
     "runs_due (due",
+    "tasks_idle (idle_since",
+    // A filtered list, and its count, read this index for all tasks of one owner at one agent.
+    "COVERING INDEX tasks_by_update (scope=? AND updated_unix",
     "run_values_by_slot (run=?",
 ];
 
@@ -62,7 +65,7 @@ fn every_query_plan_uses_a_narrow_index() {
     store
         .execute_batch(concat!(include_str!("../store/schema.sql"), include_str!("../store/additions.sql")))
         .unwrap();
-    let mut statements = [statements("delivery"), statements("workflow")].concat();
+    let mut statements = [statements("delivery"), statements("workflow"), statements("tasks")].concat();
     // To adopt a store is to read all of it.
     statements.retain(|(file, sql)| !file.ends_with("adoption.rs") && !sql.contains("{COLUMNS}"));
     assert!(statements.len() > 30);
@@ -82,7 +85,7 @@ fn every_query_plan_uses_a_narrow_index() {
 
 #[test]
 fn the_outbox_and_the_inbox_are_queried_only_in_their_own_folders() {
-    for (file, sql) in [statements("delivery"), statements("workflow")].concat() {
+    for (file, sql) in [statements("delivery"), statements("workflow"), statements("tasks")].concat() {
         for table in sql.split_whitespace().filter(|word| ["outbox", "inbox"].contains(word)) {
             assert!(file.parent().unwrap().ends_with(table), "{file:?}: {sql}");
         }

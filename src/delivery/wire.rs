@@ -1,7 +1,7 @@
 //! The protocol between an outbox and an inbox.
 //!
 //! The outbox posts a `Batch`. The response is a stream of `BatchEvent`s: first that each message is stored, then
-//! each attempt that is to be retried, then its outcome.
+//! each attempt that is to be retried and what the agent streams for a task, then its outcome.
 //!
 //! If the stream breaks, the outbox posts what is unfinished again. The inbox knows a message
 //! by its key, so a repeat only subscribes to its events again, and a message that the inbox has lost is restored.
@@ -12,6 +12,7 @@ use prost::Message as _;
 use super::attempt_report::AttemptReport;
 use super::message::unreadable;
 use crate::error::{Code, Error, Result};
+use crate::protocol::sse::SseEvent;
 use crate::transport::Body;
 
 /// The value of `sidecar-control` on a batch.
@@ -115,6 +116,36 @@ pub struct BatchEvent {
     /// An attempt that has failed, and is not the last.
     #[prost(message, optional, boxed, tag = 5)]
     pub retried: Option<Box<AttemptReport>>,
+    /// Only for the message of a task.
+    #[prost(message, optional, tag = 6)]
+    pub update: Option<StreamUpdate>,
+}
+
+/// What an agent has streamed of a reply that has not ended: its progress, or events of its own.
+#[derive(Clone, prost::Message)]
+pub struct StreamUpdate {
+    /// A `Progress`, as JSON.
+    #[prost(string, tag = 1)]
+    pub progress: String,
+    /// How many events of this attempt came before `events`.
+    #[prost(uint32, tag = 2)]
+    pub first: u32,
+    #[prost(message, repeated, tag = 3)]
+    pub events: Vec<StreamEvent>,
+}
+
+#[derive(Clone, prost::Message)]
+pub struct StreamEvent {
+    #[prost(string, tag = 1)]
+    pub name: String,
+    #[prost(string, tag = 2)]
+    pub data: String,
+}
+
+impl From<SseEvent<'_>> for StreamEvent {
+    fn from(SseEvent { name, data, .. }: SseEvent) -> Self {
+        Self { name: String::from_utf8_lossy(name).into(), data: String::from_utf8_lossy(data).into() }
+    }
 }
 
 impl BatchEvent {
@@ -128,6 +159,10 @@ impl BatchEvent {
 
     pub fn retried(index: u32, attempt: Box<AttemptReport>) -> Self {
         Self { index, retried: Some(attempt), ..Self::default() }
+    }
+
+    pub fn updated(index: u32, update: StreamUpdate) -> Self {
+        Self { index, update: Some(update), ..Self::default() }
     }
 
     pub fn refused(index: u32, error: &Error) -> Self {

@@ -39,6 +39,8 @@ names! {
     PROGRESS = "envelope-progress";
     /// `whole` asks for an MCP tool's result as the server gave it.
     RESULT = "envelope-result";
+    /// On the message of a task: `once` or `repeatable`.
+    TASK = "envelope-task";
     /// The seal: a JWS that contains the message as its sender signed it.
     SEAL = "envelope-seal";
     TRACEPARENT = "traceparent";

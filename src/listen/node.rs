@@ -15,6 +15,7 @@ use crate::error::{Code, Error, Result};
 use crate::identity::Identity;
 use crate::inbound::Inbound;
 use crate::outbound::Outbound;
+use crate::tasks::Tasks;
 use crate::telemetry::Telemetry;
 use crate::transport::{BodyBuffer, Server};
 use crate::workflow::WorkflowEngine;
@@ -30,9 +31,10 @@ pub struct Node {
     pub outbound: Arc<Outbound>,
     pub inbound: Arc<Inbound>,
     pub catalog: Arc<Catalog>,
-    /// The error, here and in `workflows`, says why there is no store.
+    /// The error, here, in `workflows` and in `tasks`, says why there is no store.
     pub delivery: Result<Arc<Delivery>, String>,
     pub workflows: Result<Arc<WorkflowEngine>, String>,
+    pub tasks: Result<Arc<Tasks>, String>,
     /// Set once the admin listener serves.
     pub admin: OnceLock<Weak<dyn ReplicaAdmin>>,
     /// The address of the local listener.
@@ -46,6 +48,10 @@ impl Node {
 
     pub fn workflows(&self) -> Result<&Arc<WorkflowEngine>> {
         self.workflows.as_ref().map_err(|cause| no_store(cause))
+    }
+
+    pub fn tasks(&self) -> Result<&Arc<Tasks>> {
+        self.tasks.as_ref().map_err(|cause| no_store(cause))
     }
 
     /// How long the registry may still need to tell callers of the agent's health. The sidecar is not ready

@@ -27,7 +27,7 @@ mod dialect;
 // JSON, JSON-RPC, server-sent events, Protobuf, compression and paths.
 mod wire;
 
-pub use self::client::{ClientProtocol, JsonRpcCall};
+pub use self::client::{ClientProtocol, JsonRpcCall, JsonRpcRequest};
 pub use self::dialect::RequestInfo;
 pub use self::forward::forward_to_agent;
 pub use self::inspect::{has_idempotent_method, inspect};

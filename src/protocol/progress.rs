@@ -42,9 +42,9 @@ struct ResultData<'a> {
     payload: &'a RawValue,
 }
 
-/// A durable message has no caller who could read the stream.
+/// Of durable messages, only a task's has a caller who could read the stream.
 pub fn is_wanted(envelope: &Envelope) -> bool {
-    !envelope.requires_ack
+    (!envelope.requires_ack || envelope.passthrough.iter().any(|(name, _)| name == names::TASK))
         && envelope.passthrough.iter().any(|(name, value)| name == names::PROGRESS && value == "true")
 }
 

@@ -1,10 +1,16 @@
 //! The parts of a sidecar's start, reload and drain that durable messages need.
 
+use std::net::SocketAddr;
+use std::sync::Arc;
+
 use anyhow::{Result, bail};
 
 use crate::config::Config;
+use crate::delivery::Delivery;
 use crate::listen::Node;
+use crate::listen::faces::a2a;
 use crate::store::{StateDir, Store, StoreOpenError};
+use crate::tasks::Tasks;
 
 /// A store that is damaged, too new or in use stops the start. Any other failure is the inner error: the
 /// sidecar then runs without a store, so that direct calls work.
@@ -19,6 +25,13 @@ pub fn open_store(config: &Config) -> Result<Result<Store, String>> {
             Ok(Err(cause))
         }
     }
+}
+
+pub fn start_tasks(delivery: &Arc<Delivery>, local_listener: SocketAddr) -> Arc<Tasks> {
+    Tasks::start(
+        delivery,
+        Box::new(move |config, task, push| a2a::notification(config, local_listener, task, push)),
+    )
 }
 
 /// Applies a config's subscriptions and limits.

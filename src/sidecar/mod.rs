@@ -212,6 +212,10 @@ fn assemble(
             .as_ref()
             .map(|delivery| WorkflowEngine::start(delivery, plans))
             .map_err(String::clone),
+        tasks: delivery
+            .as_ref()
+            .map(|delivery| durable::start_tasks(delivery, addresses.outbound))
+            .map_err(String::clone),
         delivery,
         admin: Default::default(),
         local_address: addresses.outbound,

@@ -14,3 +14,20 @@ CREATE TABLE IF NOT EXISTS adopted (
 
 -- The messages whose reply is still to come, which `outbox_in_order` does not have. See delivery::outbox::waiting.
 CREATE INDEX IF NOT EXISTS outbox_awaiting_reply ON outbox (lane, state, priority, seq) WHERE state = 4 OR state = 7;
+
+-- The messages of a task are in the outbox.
+CREATE TABLE IF NOT EXISTS tasks (
+    seq INTEGER PRIMARY KEY,
+    id TEXT NOT NULL,
+    scope TEXT NOT NULL,                    -- its agent's name and its owner
+    context TEXT NOT NULL,
+    state INTEGER NOT NULL,                 -- see tasks::TaskState
+    updated_unix INTEGER NOT NULL,
+    idle_since INTEGER,                     -- set while it is not working
+    size INTEGER NOT NULL,
+    record BLOB NOT NULL                    -- see tasks::record
+) STRICT;
+
+CREATE UNIQUE INDEX IF NOT EXISTS tasks_by_id ON tasks (id);
+CREATE INDEX IF NOT EXISTS tasks_by_update ON tasks (scope, updated_unix, seq, state, context);
+CREATE INDEX IF NOT EXISTS tasks_idle ON tasks (idle_since) WHERE idle_since IS NOT NULL;

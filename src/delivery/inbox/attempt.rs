@@ -10,11 +10,12 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::debug;
 
-use super::callback::CallbackClient;
+use super::callback::{CHECKED_URL, CallbackClient};
 use super::dedup::{Claim, SharedDedup};
 use super::pending::{PendingMessage, SenderState};
 use super::redirect::{self, MAX_REDIRECTS};
 use super::table;
+use super::task::{self, Handling};
 use crate::config::Config;
 use crate::delivery::attempt_report::{AttemptReport, ErrorReply};
 use crate::delivery::message::{IDEMPOTENCY_KEY, Outcome, StoredMessage, unreadable};
@@ -98,7 +99,17 @@ impl AgentCaller {
             Ok(loaded) => loaded,
             Err(error) => return classify_error(error.delivered(Delivered::No), message.attempts),
         };
-        let redelivered = message.seen || senders.borrow().may_have_run_elsewhere();
+        let Handling { is_task, at_most_once } = message.handling;
+        // Any other store gets such a message marked, and so does not run it. Only a broker's copy comes unmarked,
+        // and with no time in which it is this store's alone.
+        let redelivered = message.seen
+            || match at_most_once {
+                true => message.terms.failover_ms == 0,
+                false => senders.borrow().may_have_run_elsewhere(),
+            };
+        if redelivered && at_most_once {
+            return AttemptResult::Finished(Outcome::dead_letter(&task::interrupted(), message.attempts));
+        }
         if redelivered {
             call.envelope.passthrough.push((names::REDELIVERED, HeaderValue::from_static("true")));
         }
@@ -129,7 +140,16 @@ impl AgentCaller {
         conventions::describe_request(Side::Inbound, &call, &record);
         conventions::describe_resolved(config, &call, &record);
         call.body.tap(record.request_excerpt());
-        let response = self.send_following_redirects(config, &mut call, post_to, &mut record).await;
+        let followers = is_task.then_some(senders);
+        let sent = self.send_following_redirects(config, &mut call, post_to, followers, &mut record);
+        let response = tokio::select! {
+            biased;
+            response = sent => response,
+            () = task::cancellation(senders), if is_task => {
+                message.seen = true;
+                return AttemptResult::Finished(Outcome::cancelled());
+            }
+        };
         record.ended(response.as_ref().err());
         let was_unseen = !message.seen;
         message.seen |= response.as_ref().err().is_none_or(|error| error.delivered == Delivered::Maybe);
@@ -139,13 +159,19 @@ impl AgentCaller {
                 let reply =
                     failure.map(|_| ErrorReply::new(response.status().as_u16().into(), response.body()));
                 debug!(message_id = message.key.id, status = response.status().as_u16(), "attempt answered");
-                let result =
-                    classify_reply(&call.envelope, response, failure, message.attempts + 1, was_unseen);
+                let attempts = message.attempts + 1;
+                let result = match at_most_once {
+                    true => final_reply(&call.envelope, response, failure, attempts, was_unseen),
+                    false => classify_reply(&call.envelope, response, failure, attempts, was_unseen),
+                };
                 // An outcome has the whole reply.
                 report.reply = reply.filter(|_| !matches!(result, AttemptResult::Finished(_)));
                 result
             }
             Ok(AgentResponse::UnfollowedRedirect(error)) => {
+                AttemptResult::Finished(Outcome::dead_letter(&error, message.attempts + 1))
+            }
+            Err(error) if at_most_once && message.seen => {
                 AttemptResult::Finished(Outcome::dead_letter(&error, message.attempts + 1))
             }
             Err(error) => classify_error(error, message.attempts),
@@ -170,12 +196,13 @@ impl AgentCaller {
         Ok((stored.into_call(None, usize::MAX)?, post_to))
     }
 
-    /// Sends the call to the agent, or to `post_to` if it is a callback.
+    /// Sends the call to the agent, or to `post_to` if it is a callback. `followers` get a reply's events.
     async fn send_following_redirects(
         &self,
         config: &Config,
         call: &mut Call,
         mut post_to: String,
+        followers: Option<&watch::Receiver<SenderState>>,
         record: &mut CallRecord,
     ) -> Result<AgentResponse> {
         let inbound = &self.services.inbound;
@@ -204,6 +231,7 @@ impl AgentCaller {
                         call.head.target = Head::target(&location).map_err(unreadable)?;
                         Box::pin(redirect::admit(inbound, config, call)).await?;
                     } else {
+                        call.head.headers.remove(CHECKED_URL);
                         post_to = location;
                     }
                     continue;
@@ -212,7 +240,8 @@ impl AgentCaller {
             record.responding(status);
             response.body_mut().tap(record.response_excerpt());
             // Not `timeout::until`: a reply that is whole is kept even past the deadline, or its message would run again.
-            let (buffering, left) = (self.buffer_reply(response), deadline.map(|at| at - Instant::now()));
+            let (buffering, left) =
+                (self.buffer_reply(response, followers), deadline.map(|at| at - Instant::now()));
             let response = timeout::within_or(left.unwrap_or(Duration::MAX), buffering, timed_out).await?;
             // The response to a callback is not in the agent's protocol.
             let speaks = if post_to.is_empty() { config.speaks() } else { Default::default() };
@@ -229,7 +258,14 @@ impl AgentCaller {
         }
     }
 
-    async fn buffer_reply(&self, response: Response<Body>) -> Result<Response<Bytes>> {
+    async fn buffer_reply(
+        &self,
+        mut response: Response<Body>,
+        followers: Option<&watch::Receiver<SenderState>>,
+    ) -> Result<Response<Bytes>> {
+        if let Some(followers) = followers {
+            response = Box::pin(task::relay_events(&self.services.buffer, response, followers)).await?;
+        }
         let (head, mut body) = response.into_parts();
         let body = self.services.buffer.read_all(&mut body).await;
         let body = body.map_err(|error| error.about("the agent's reply").delivered(Delivered::Maybe))?;
@@ -262,15 +298,23 @@ fn classify_reply(
         500.. => AttemptResult::Failed(error()),
         // As when the agent is stopped in the middle of a call.
         _ if failure == Some(ReplyFailure::Unanswered) => AttemptResult::Failed(error()),
-        _ => {
-            let mut outcome = Outcome::from_response(request, response, attempts);
-            // Any failure other than a refusal may have left the work half done.
-            outcome.was_unseen = was_unseen && failure.is_none_or(ReplyFailure::is_refusal);
-            outcome.is_promise &= failure.is_none();
-            outcome.failure = failure.map(|failure| failure.to_string()).unwrap_or_default();
-            AttemptResult::Finished(outcome)
-        }
+        _ => final_reply(request, response, failure, attempts, was_unseen),
     }
+}
+
+fn final_reply(
+    request: &Envelope,
+    response: Response<Bytes>,
+    failure: Option<ReplyFailure>,
+    attempts: u32,
+    was_unseen: bool,
+) -> AttemptResult {
+    let mut outcome = Outcome::from_response(request, response, attempts);
+    // Any failure other than a refusal may have left the work half done.
+    outcome.was_unseen = was_unseen && failure.is_none_or(ReplyFailure::is_refusal);
+    outcome.is_promise &= failure.is_none();
+    outcome.failure = failure.map(|failure| failure.to_string()).unwrap_or_default();
+    AttemptResult::Finished(outcome)
 }
 
 fn classify_error(error: Error, attempts: u32) -> AttemptResult {

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use http::uri::PathAndQuery;
-use http::{Response, Uri};
+use http::{HeaderName, Response, Uri};
 use tokio::sync::OnceCell;
 
 use crate::config::Config;
@@ -13,6 +13,9 @@ use crate::error::{Code, Result};
 use crate::inbound::Inbound;
 use crate::transport::web::{self, WebClient};
 use crate::transport::{Body, Call, Head};
+
+/// On a task's notification, whose URL has passed a policy of its own. Its receiver gets no envelope.
+pub const CHECKED_URL: HeaderName = HeaderName::from_static("sidecar-checked-url");
 
 pub struct CallbackClient {
     inbound: Arc<Inbound>,
@@ -27,7 +30,10 @@ impl CallbackClient {
 
     pub async fn post(&self, config: &Config, endpoint: &str, call: &mut Call) -> Result<Response<Body>> {
         let mut headers = std::mem::take(&mut call.head.headers);
-        call.envelope.write_for_agent(&mut headers);
+        let is_checked = headers.remove(CHECKED_URL).is_some();
+        if !is_checked {
+            call.envelope.write_for_agent(&mut headers);
+        }
         let (url, body) =
             (endpoint.parse::<Uri>().map_err(unreadable)?, call.body.whole().cloned().unwrap_or_default());
         if url.scheme().is_none() {
@@ -35,7 +41,7 @@ impl CallbackClient {
             let head = Head { target, headers, ..call.head.clone() };
             return self.inbound.post(config, &call.envelope, head, body.into()).await;
         }
-        if !is_allowed_callback(config, &url) {
+        if !is_checked && !is_allowed_callback(config, &url) {
             return Err(Code::Forbidden
                 .because("the callback's URL is no longer listed")
                 .key("delivery.callbacks"));

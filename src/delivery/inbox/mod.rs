@@ -15,6 +15,7 @@ mod pending;
 mod redirect;
 mod slots;
 mod table;
+mod task;
 pub(super) mod waiting;
 mod worker;
 
@@ -33,7 +34,7 @@ use tracing::debug;
 
 pub use self::admission::LocalOutbox;
 use self::admission::{Admission, AdmittedMessage};
-pub use self::callback::is_allowed_callback;
+pub use self::callback::{CHECKED_URL, is_allowed_callback};
 pub use self::deadlock::AwaitedMessage;
 use self::deadlock::DeadlockBreaker;
 use self::history::InboxRecord;
@@ -41,6 +42,8 @@ use self::pending::{EventSink, PendingMessage, PendingMessages};
 use self::slots::Slots;
 use self::table::ExistingRow;
 pub use self::table::{is_account, reply_queries, retention_queries};
+use self::task::Handling;
+pub use self::task::{TASK_ONCE, TASK_REPEATABLE};
 use self::worker::Worker;
 use super::message::Outcome;
 use super::services::{Lifecycle, Services};
@@ -176,7 +179,9 @@ impl Inbox {
             event => event,
         });
         Body::stream(events.ready_chunks(wire::MAX_ITEMS).map(move |events| {
-            permits.add_permits(events.iter().filter(|event| event.retried.is_some()).count());
+            permits.add_permits(
+                events.iter().filter(|event| event.retried.is_some() || event.update.is_some()).count(),
+            );
             let mut chunk = Vec::new();
             events.iter().for_each(|event| _ = event.encode_length_delimited(&mut chunk));
             Ok(Bytes::from(chunk))
@@ -286,8 +291,14 @@ impl Inbox {
         sink: EventSink,
     ) -> SqlResult<()> {
         let seen = item.resent || item.redelivered;
-        // If an attempt is about to start, storing `seen` now saves that attempt a sync of its own.
-        let is_seen_stored = seen || self.services.inbound.is_up();
+        let handling = Handling::of(&call);
+        // If an attempt is about to start, storing `seen` now saves that attempt a sync of its own. After a crash it
+        // would fail a message that runs at most once, so such a one must not be left to wait for a slot.
+        let has_slot = || {
+            self.pending.len() + (sink.index as usize)
+                < self.services.config.load().delivery.concurrency.get()
+        };
+        let is_seen_stored = seen || self.services.inbound.is_up() && (!handling.at_most_once || has_slot());
         let (seq, size) = table::insert(tx, &key, &item, origin, is_seen_stored)?;
 
         if let Some(outcome) = outcome.or(item.cancel.then(Outcome::cancelled)) {
@@ -316,6 +327,7 @@ impl Inbox {
             priority: call.envelope.priority,
             trace_id: call.envelope.trace.trace_id,
             is_reply: call.envelope.correlation_id.is_some(),
+            handling,
             cached: Some(item.message).filter(|message| message.len() <= MAX_CACHED_MESSAGE),
             last_attempt: None,
         };

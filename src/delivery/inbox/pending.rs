@@ -9,10 +9,11 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::Instant;
 
+use super::task::Handling;
 use crate::context::InstanceId;
 use crate::delivery::attempt_report::AttemptReport;
 use crate::delivery::message::MessageKey;
-use crate::delivery::wire::{BatchEvent, DeliveryTerms};
+use crate::delivery::wire::{BatchEvent, DeliveryTerms, StreamUpdate};
 use crate::envelope::{Agent, Priority};
 use crate::error::{Code, Delivered, Error};
 
@@ -38,6 +39,7 @@ pub struct PendingMessage {
     pub trace_id: [u8; 16],
     /// It has a `correlation_id`, as a callback has.
     pub is_reply: bool,
+    pub handling: Handling,
     /// The encoded message, while it is also in memory.
     pub cached: Option<Bytes>,
     pub last_attempt: Option<Box<AttemptReport>>,
@@ -51,7 +53,7 @@ pub struct EventSink {
     /// The message's index in the batch.
     pub index: u32,
     pub max_event: usize,
-    /// A permit for each report of a retried attempt that may yet wait for the sender to read it.
+    /// A permit for each report of a retried attempt, or update of a stream, that may yet wait for the sender to read it.
     pub report_permits: Option<Arc<Semaphore>>,
 }
 
@@ -105,13 +107,22 @@ impl SenderState {
         self.exclusive_until = Some(Instant::now() + Duration::from_millis(terms.failover_ms));
     }
 
-    /// Tells of an attempt that is to be retried. A sender that has posted the message twice is told once.
+    /// Tells of an attempt that is to be retried.
     pub fn report_retried(&self, attempt: &AttemptReport) {
+        self.report(|index| BatchEvent::retried(index, attempt.clone().into()));
+    }
+
+    pub fn send_update(&self, update: StreamUpdate) {
+        self.report(|index| BatchEvent::updated(index, update));
+    }
+
+    /// A sender that has posted the message twice is told once.
+    fn report(&self, event: impl FnOnce(u32) -> BatchEvent) {
         if let Some(sink) = self.sinks.iter().rfind(|sink| !sink.events.is_closed())
             && let Some(Ok(permit)) = sink.report_permits.as_deref().map(Semaphore::try_acquire)
         {
             permit.forget();
-            let _ = sink.events.send(BatchEvent::retried(sink.index, attempt.clone().into()));
+            let _ = sink.events.send(event(sink.index));
         }
     }
 

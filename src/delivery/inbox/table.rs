@@ -9,6 +9,7 @@ use rusqlite::types::Value;
 use rusqlite::{params, params_from_iter};
 
 use super::pending::PendingMessage;
+use super::task::Handling;
 use crate::config::Config;
 use crate::context::InstanceId;
 use crate::delivery::message::{MessageKey, Outcome, StoredMessage};
@@ -142,7 +143,9 @@ pub fn unfinished(tx: &Tx, own: &Agent) -> SqlResult<Vec<PendingMessage>> {
         "SELECT seq, id, sender, recipient, action, digest, size, terms, created, attempts, seen, blob, round
                   FROM inbox WHERE forget IS NULL ORDER BY seq";
     tx.query_rows(select, [], |row| {
-        let envelope = StoredMessage::read_call(tx.blob(row.get(11)?)?).map(|call| call.envelope).ok();
+        let call = StoredMessage::read_call(tx.blob(row.get(11)?)?).ok();
+        let handling = call.as_ref().map(Handling::of).unwrap_or_default();
+        let envelope = call.map(|call| call.envelope);
         Ok(PendingMessage {
             seq: row.get(0)?,
             key: MessageKey {
@@ -164,6 +167,7 @@ pub fn unfinished(tx: &Tx, own: &Agent) -> SqlResult<Vec<PendingMessage>> {
             trace_id: envelope.as_ref().map(|envelope| envelope.trace.trace_id).unwrap_or_default(),
             is_reply: envelope.as_ref().is_some_and(|envelope| envelope.correlation_id.is_some()),
             sender: envelope.map_or_else(|| own.clone(), |envelope| envelope.sender),
+            handling,
             cached: None,
             last_attempt: None,
         })

@@ -8,6 +8,7 @@ use rusqlite::{Row, params_from_iter};
 use super::owned::OWNED_PREFIX;
 use super::state::{MessageState, sql};
 use super::table::{OutboxTable, initial_state};
+use super::tasks::TASK_TAG;
 use crate::store::{AccountTotals, OrphanStore, SqlResult, Tx};
 
 /// Selects a row if a store has a message that someone may be waiting for.
@@ -41,7 +42,7 @@ pub fn copy_messages(
             row.get::<_, Option<i64>>(column)?.map(|blob| tx.put_blob(&orphan.blob(blob)?)).transpose()
         };
         let callback = row.get::<_, Option<String>>("callback")?.map(|callback| {
-            match callback.strip_prefix(OWNED_PREFIX) {
+            match callback.strip_prefix(OWNED_PREFIX).filter(|_| callback != TASK_TAG) {
                 Some(tag) => format!("{OWNED_PREFIX}{}", map_tag(tag)),
                 None => callback,
             }

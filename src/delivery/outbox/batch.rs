@@ -209,6 +209,12 @@ impl BatchSender {
             for event in arrived.iter().flatten() {
                 let index = event.index as usize;
                 let Some(slot) = open.get_mut(index) else { continue };
+                if let Some(update) = &event.update {
+                    if let (Some(entry), Some(tasks)) = (slot, self.table.task_owner.get()) {
+                        tasks.updated(&entry.id, update);
+                    }
+                    continue;
+                }
                 if let Some(attempt) = &event.retried {
                     updates.extend(slot.clone().map(|entry| (RowUpdate::Retried(attempt.clone()), entry)));
                     continue;

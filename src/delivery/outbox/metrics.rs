@@ -20,13 +20,14 @@ pub struct ClosedMessage {
     error: Option<Error>,
     /// It has a reply, which is not a success.
     has_failed: bool,
+    pub is_task: bool,
 }
 
 impl ClosedMessage {
     pub fn new(state: MessageState, outcome: Option<&Outcome>) -> Self {
         let has_failed =
             state == MessageState::Completed && outcome.is_some_and(|outcome| outcome.failure().is_some());
-        Self { state, error: outcome.and_then(Outcome::error), has_failed }
+        Self { state, error: outcome.and_then(Outcome::error), has_failed, is_task: false }
     }
 }
 
@@ -35,7 +36,8 @@ impl ClosedMessage {
 pub struct OutcomeCounters([AtomicU64; OUTCOMES.len()]);
 
 impl OutcomeCounters {
-    pub fn record(&self, id: &str, queue: &str, ClosedMessage { state, error, has_failed }: ClosedMessage) {
+    pub fn record(&self, id: &str, queue: &str, closed: ClosedMessage) {
+        let ClosedMessage { state, error, has_failed, is_task } = closed;
         let outcome = match &error {
             Some(_) => "dead",
             None if has_failed => "failed",
@@ -46,8 +48,11 @@ impl OutcomeCounters {
         }
         tracing::debug!(message_id = id, peer = queue, outcome, "finished in the outbox");
         if let Some(error) = error {
-            let what =
-                if state == MessageState::Dead { "dead letter" } else { "a promised reply has not come" };
+            let what = match state {
+                MessageState::Dead => "dead letter",
+                _ if is_task => "a task has failed",
+                _ => "a promised reply has not come",
+            };
             tracing::warn!(
                 message_id = id,
                 peer = queue,

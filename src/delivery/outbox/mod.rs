@@ -27,6 +27,7 @@ mod sealing;
 pub(super) mod state;
 mod status;
 mod table;
+pub(super) mod tasks;
 pub(super) mod waiting;
 
 use std::sync::Arc;
@@ -110,27 +111,12 @@ impl Outbox {
 
     /// Syncs a call of this sidecar's agent to the outbox.
     pub async fn submit(&self, config: &Config, call: &mut Call) -> Result<Receipt> {
-        let Services { outbound, context, discovery, .. } = &*self.services;
-        let broker = publish::broker_for(config, call);
+        let (discovery, broker) = (&self.services.discovery, publish::broker_for(config, call));
         if broker.is_none() {
             check_store_is_persistent(config)?;
         }
-        self.prepare(call).await?;
-        if let Some(broker) = broker {
-            self.publisher.check(config, broker, call).await?;
-        }
-        let queues = self.queues_for(config, &call.envelope.recipient).await?;
-        let mut new = NewMessage::new(call, &StoredMessage::for_outbox(config, call), queues);
+        let mut new = self.new_message(config, call).await?;
         new.callback = callback::requested(discovery, config, call).await?;
-        if let Recipient::Agent(to) = call.envelope.recipient.clone() {
-            new.store = match self.inbox.origin_of_request(&to, call).await {
-                None if broker.is_none() => Box::pin(outbound.replica_for(config, &to, call)).await,
-                origin => origin,
-            };
-            if config.app.is_some() {
-                context.sent.insert(&to, call.envelope.message_id.encoded());
-            }
-        }
         let reaches_no_one = new.queues.is_empty();
         let mut receipt = self.store_message(new).await?;
         if reaches_no_one && let Recipient::Topic(topic) = &call.envelope.recipient {
@@ -141,6 +127,28 @@ impl Outbox {
         } else {
             Ok(receipt)
         }
+    }
+
+    /// Checks a call of this sidecar's agent, and finds where it must go.
+    async fn new_message(&self, config: &Config, call: &mut Call) -> Result<NewMessage> {
+        let Services { outbound, context, .. } = &*self.services;
+        let broker = publish::broker_for(config, call);
+        self.prepare(call).await?;
+        if let Some(broker) = broker {
+            self.publisher.check(config, broker, call).await?;
+        }
+        let queues = self.queues_for(config, &call.envelope.recipient).await?;
+        let mut new = NewMessage::new(call, &StoredMessage::for_outbox(config, call), queues);
+        if let Recipient::Agent(to) = call.envelope.recipient.clone() {
+            new.store = match self.inbox.origin_of_request(&to, call).await {
+                None if broker.is_none() => Box::pin(outbound.replica_for(config, &to, call)).await,
+                origin => origin,
+            };
+            if config.app.is_some() {
+                context.sent.insert(&to, call.envelope.message_id.encoded());
+            }
+        }
+        Ok(new)
     }
 
     /// Syncs an admitted call of a peer that has no sidecar, and so no outbox but this one.
@@ -247,6 +255,17 @@ impl Outbox {
             async { self.services.store.run(move |tx| status::find_awaited(tx, &id)).await.ok() }
         };
         tokio::select! { biased; result = poll => result, never = self.inbox.break_deadlock(find_awaited) => match never {} }
+    }
+
+    /// Like `long_poll`, for a wait that is not the agent's.
+    pub async fn poll_changes<T, F: Future<Output = Result<T>>>(
+        &self,
+        id: &str,
+        wait: Duration,
+        read: impl Fn() -> F,
+        is_final: fn(&T) -> bool,
+    ) -> Result<T> {
+        self.table.polls.poll(id, wait, read, is_final).await
     }
 
     pub fn notify_changed(&self, id: &str) {
@@ -375,13 +394,15 @@ impl Outbox {
 
     /// Deletes up to `limit` finished messages whose retention has passed. Returns how many.
     pub fn delete_expired(&self, tx: &mut Tx, limit: usize) -> SqlResult<usize> {
-        expiry::delete_expired(&self.table, tx, limit)
+        let tasks = self.table.task_owner.wait().delete_expired(tx, limit)?;
+        expiry::delete_expired(&self.table, tx, limit).map(|messages| messages.max(tasks))
     }
 
     /// Copies the messages of a stopped replica's store, and the rows of their owner. Returns the number of messages
     /// that are still to be sent.
     pub fn adopt(&self, tx: &mut Tx, orphan: &OrphanStore, clock_shift: i64) -> SqlResult<i64> {
         let map_tag = self.table.owner.wait().clone().adopt(tx, orphan, clock_shift)?;
+        self.table.task_owner.wait().adopt(tx, orphan, clock_shift)?;
         adoption::copy_messages(&self.table, tx, orphan, clock_shift, &map_tag)
     }
 

@@ -22,6 +22,7 @@ use super::queue::{Queues, RecipientQueue};
 use super::read_replies::{ReadReplies, mark_delivered};
 use super::state::{MessageState, sql};
 use super::status::{self, CopyRow, MessageRef};
+use super::tasks::{TASK_TAG, TaskOwner};
 use crate::config::SharedConfig;
 use crate::delivery::message::{MessageKey, Outcome, StoredMessage};
 use crate::delivery::services::Services;
@@ -40,6 +41,7 @@ pub struct OutboxTable {
     pub outcomes: OutcomeCounters,
     pub attempts: AttemptCounter,
     pub owner: OnceLock<Arc<dyn MessageOwner>>,
+    pub task_owner: OnceLock<Arc<dyn TaskOwner>>,
 }
 
 pub struct Submitted {
@@ -84,6 +86,12 @@ impl OutboxRow {
             })
         })
     }
+
+    /// Its columns `resent`, `redelivered` and `cancel`.
+    fn flags(&self, tx: &Tx) -> SqlResult<(bool, bool, bool)> {
+        let select = "SELECT resent, redelivered, cancel FROM outbox WHERE seq = ?";
+        tx.query_row(select, [self.seq], |row| row.try_into()).map(Option::unwrap_or_default)
+    }
 }
 
 impl OutboxTable {
@@ -101,6 +109,7 @@ impl OutboxTable {
             outcomes: OutcomeCounters::default(),
             attempts: AttemptCounter(services.telemetry.clone()),
             owner: OnceLock::new(),
+            task_owner: OnceLock::new(),
         })
     }
 
@@ -223,7 +232,9 @@ impl OutboxTable {
         let Some(mut row) = OutboxRow::read(tx, seq)? else { return Ok(()) };
         let (id, queue, has_follow_up) = (row.id.clone(), row.queue.clone(), row.has_follow_up);
         let mut reported = outcome.map(|outcome| Outcome::read(outcome.clone()));
+        let is_task = row.callback.as_deref() == Some(TASK_TAG);
         let state = match row.callback.take_if(|callback| callback.starts_with(OWNED_PREFIX)) {
+            Some(_) if is_task => self.close_task(tx, row, state, outcome)?,
             Some(tag) => {
                 // An error is for the owner to log and count.
                 reported.take_if(|outcome| !outcome.is_reply());
@@ -231,7 +242,8 @@ impl OutboxTable {
             }
             None => self.close_row(tx, row, state, outcome).map(|()| state)?,
         };
-        let (table, closed) = (self.clone(), ClosedMessage::new(state, reported.as_ref()));
+        let (table, mut closed) = (self.clone(), ClosedMessage::new(state, reported.as_ref()));
+        closed.is_task = is_task;
         tx.after_commit(move || {
             if state != MessageState::Accepted && !has_follow_up {
                 table.awaiting.remove(&queue, &id, seq);
@@ -251,9 +263,7 @@ impl OutboxTable {
         state: MessageState,
         outcome: Option<&Bytes>,
     ) -> SqlResult<MessageState> {
-        let (seq, select) = (row.seq, "SELECT resent, redelivered, cancel FROM outbox WHERE seq = ?");
-        let flags: Option<(bool, bool, bool)> = tx.query_row(select, [seq], |row| row.try_into())?;
-        let (was_sent, redelivered, is_cancelled) = flags.unwrap_or_default();
+        let (seq, (was_sent, redelivered, is_cancelled)) = (row.seq, row.flags(tx)?);
         if state == MessageState::Accepted && !is_cancelled {
             self.close_row(tx, row, state, None)?;
             return tx.execute("UPDATE outbox SET forget = NULL WHERE seq = ?", [seq]).map(|_| state);
@@ -264,6 +274,31 @@ impl OutboxTable {
         let state = if state == MessageState::Completed { state } else { MessageState::Cancelled };
         self.close_row(tx, row, state, None)?;
         self.owner.wait().clone().ended(tx, tag, outcome).map(|()| state)
+    }
+
+    /// Returns the state that the row is left in.
+    fn close_task(
+        self: &Arc<Self>,
+        tx: &mut Tx,
+        row: OutboxRow,
+        state: MessageState,
+        outcome: Option<&Bytes>,
+    ) -> SqlResult<MessageState> {
+        let (was_sent, redelivered, is_cancelled) = row.flags(tx)?;
+        let (state, outcome) = match state {
+            MessageState::Accepted if !is_cancelled => {
+                return self.close_row(tx, row, state, outcome).map(|()| state);
+            }
+            MessageState::Accepted => (MessageState::Cancelled, None),
+            MessageState::Dead => (MessageState::Cancelled, outcome),
+            _ => (state, outcome),
+        };
+        let id = row.id.clone();
+        self.close_row(tx, row, state, outcome)?;
+        let outcome = outcome.map_or_else(Outcome::cancelled, |outcome| Outcome::read(outcome.clone()));
+        let may_have_run =
+            outcome.is_reply() || OwnedOutcome::new(&outcome, was_sent, redelivered).may_have_run;
+        self.task_owner.wait().ended(tx, &id, (&outcome).into(), may_have_run).map(|()| state)
     }
 
     /// Only a dead letter keeps its message.

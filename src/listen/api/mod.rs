@@ -43,6 +43,17 @@ pub(super) async fn handle(node: &Arc<Node>, config: &Config, head: Head, mut bo
         _ if path.starts_with(faces::call::PREFIX) => {
             return faces::call::handle(node, config, head, body).await;
         }
+        _ if path.starts_with(faces::a2a::PREFIX) => {
+            return Box::pin(faces::a2a::handle(
+                node,
+                config,
+                "",
+                &format!("http://{}", head.host),
+                head,
+                body,
+            ))
+            .await;
+        }
         _ if agents::has_route(&head) => agents::handle(node, &head).await,
         _ if channels::has_route(&head) => {
             channels::handle(node.clone(), head.clone(), std::mem::take(&mut body)).await

@@ -2,6 +2,7 @@
 //!
 //! Each turns a request into a skill call, which is an ordinary envelope, and its outcome into its own form.
 
+pub mod a2a;
 pub mod call;
 
 use http::HeaderMap;

@@ -20,6 +20,7 @@ use tower::Service;
 
 use self::addressing::{Destination, Entrypoint};
 use self::sse_sessions::SseSessions;
+pub(super) use self::versionless::add_only_version;
 use super::dispatch::{FoundBy, dispatch, send_posted_document};
 use super::errors::{self, ErrorFormat};
 use super::exchange::{refuse_local, refuse_plain};
@@ -193,7 +194,7 @@ impl LocalListener {
 
     /// A request for the agent card under a base URL that has lost its version.
     async fn handle_card(&self, config: &Config, to: Agent, head: Head, body: Body) -> Response<Body> {
-        match versionless::add_only_version(&self.node, config, to).await {
+        match add_only_version(&self.node, config, to).await {
             Ok(to) => {
                 let prefix = base_url::base_path(&to).parse().ok();
                 self.send_plain(config, Recipient::Agent(to), FoundBy::BaseUrl, prefix, head, body).await

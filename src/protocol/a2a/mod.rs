@@ -18,4 +18,4 @@ pub(super) use self::json::normalize_key;
 pub use self::list_tasks::{ListTasksCall, MergedPageToken, ReplicaPages};
 pub use self::methods::{VERSION, is_rest};
 pub(super) use self::probe::probe_request;
-pub use self::push::screen_push_urls;
+pub use self::push::{PushUrlPolicy, screen_push_urls};

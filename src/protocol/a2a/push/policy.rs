@@ -26,6 +26,14 @@ impl PushUrlPolicy<'_> {
     /// sidecar: unchanged, it would need a client that honors `HTTP_PROXY`, or would name a port on the caller's
     /// machine.
     pub fn check(&self, text: &str) -> Result<Option<String>> {
+        Ok(self.agent_for(text)?.map(|(agent, rest)| {
+            let (name, version) = (agent.name(), agent.version().unwrap_or(ANY_VERSION));
+            format!("http://{}/agent/{name}/{version}{rest}", self.local_listener)
+        }))
+    }
+
+    /// Refuses a URL that the caller may not use. Of one that names an agent, returns that and the rest of the URL.
+    pub fn agent_for(&self, text: &str) -> Result<Option<(Agent, String)>> {
         if text.is_empty() {
             return Ok(None);
         }
@@ -55,8 +63,7 @@ impl PushUrlPolicy<'_> {
         // With `..`, the URL could escape from that agent's base URL to the sidecar's own routes.
         paths::refuse_dot_segments(&paths::readings(url.path()))
             .map_err(|_| refusal("has `..` in its path"))?;
-        let (name, version) = (agent.name(), agent.version().unwrap_or(ANY_VERSION));
-        Ok(Some(format!("http://{}/agent/{name}/{version}{rest}", self.local_listener)))
+        Ok(Some((agent, rest.to_owned())))
     }
 
     /// Whether a loopback port belongs to this sidecar or its agent.
@@ -122,7 +129,8 @@ fn is_sidecar_route(path: &str) -> bool {
     paths::readings(path).iter().any(|reading| {
         let path = reading.segments.join("/") + "/";
         let names_agent = path.starts_with("agent/") && reading.segments.len() > 2;
-        names_agent || SIDECAR_ROUTES.iter().any(|route| path.starts_with(route))
+        let names_skill = path.starts_with("call/") && reading.segments.len() > 3;
+        names_agent || names_skill || SIDECAR_ROUTES.iter().any(|route| path.starts_with(route))
     })
 }
 
