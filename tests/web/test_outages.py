@@ -5,7 +5,7 @@ import signal
 import pytest
 from durable.support import post, reaches
 from playwright.sync_api import expect
-from web.support import STEPS, card, rows, start, tab
+from web.support import STEPS, answer_dialog, card, rows, start, tab
 
 pytestmark = pytest.mark.servers
 
@@ -50,6 +50,22 @@ def test_every_view_keeps_its_data_through_an_outage_and_resumes_after_a_restart
     make("new")
     expect_rows("new")
     expect(rows(pages["tap"], "old-dead").first).to_be_visible()
+
+
+def test_a_letter_that_was_dropped_does_not_come_back_with_the_last_data(stock, orders, visit):
+    for name in ["dropped", "kept"]:
+        reaches(orders, post(orders, message_id=name), "dead")
+    page = visit(orders, "dead-letters")
+    answer_dialog(page, accept=True)
+    page.get_by_role("button", name="Drop dropped").click()
+    expect(rows(page, "Dropped at", "cancelled")).to_have_count(1)
+    orders.kill()
+    page.get_by_role("button", name="Replay kept").click()
+    expect(rows(page, "kept").get_by_role("alert")).to_have_text("The sidecar does not answer.")
+    tab(page, "Message").click()
+    expect(page.get_by_label("Message id")).to_be_visible()
+    page.go_back()
+    expect(rows(page).locator(".lead")).to_have_text(["kept"])
 
 
 def test_a_frozen_sidecar_is_noticed_within_5_s_of_the_pages_clock(orders, visit):

@@ -65,13 +65,18 @@ def test_a_pause_or_another_view_ends_the_watch(orders, visit):
             page.get_by_role("button", name="Resume").click()
 
 
-def test_only_the_last_calls_are_kept(orders, visit):
+def test_only_the_last_calls_are_shown_and_back_returns_to_the_same_row(orders, visit):
     page = visit(orders, "tap")
     watching(page)
     for number in range(210):
         orders.send("agent://stock/v1", "good", message_id=f"m{number}")
     watching(page, "210 calls · the last 200 shown")
     expect(rows(page).get_by_role("link")).to_have_text([f"m{number}" for number in range(209, 9, -1)])
+    oldest = page.get_by_role("link", name="m10", exact=True)
+    oldest.click()
+    expect(page.get_by_label("Message id")).to_have_value("m10")
+    page.go_back()
+    expect(oldest).to_be_in_viewport()
 
 
 def apply(page, **fields):

@@ -59,14 +59,16 @@ export class Actions {
     }
     const messages = [...data.messages];
     for (const [index, message] of this.#shown.entries()) {
-      if (this.#rows.has(keyOf(message)) && !listed.has(keyOf(message))) messages.splice(index, 0, message);
+      if (this.#rows.has(keyOf(message)) && !listed.has(keyOf(message)))
+        messages.splice(index, 0, { ...message, isGone: true });
     }
     this.#shown = messages;
     return { ...data, messages };
   }
 
-  isGone(message) {
-    return this.#rows.get(keyOf(message))?.isListed === false;
+  /** Of the messages that `load` gave, those to show. One that is gone stays only with the report of its click. */
+  rows(messages) {
+    return messages.filter((message) => !message.isGone || this.#rows.has(keyOf(message)));
   }
 
   /** The cell of a message's `cause`, with what the last click on its row did. */

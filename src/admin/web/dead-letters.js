@@ -62,7 +62,7 @@ function allLetters({ root, parameters, signal }) {
 
   const draw = (data) => [
     actions.bulk(format.counted(data.total, "dead letter"), data.total > 0 && scope(data)),
-    data.messages.length
+    actions.rows(data.messages).length
       ? letterTable(data.messages, actions)
       : empty(after ? "No more dead letters" : "No dead letters", "An undeliverable durable message waits here."),
     pages(
@@ -99,7 +99,7 @@ function oneLetter({ root, parameters, signal }) {
   }
 
   function draw({ messages, now }) {
-    if (messages.length > 0) return letterTable(messages, actions);
+    if (actions.rows(messages).length > 0) return letterTable(messages, actions);
     if (now) return empty("Not a dead letter now", presentState(now));
     return empty("No such dead letter", "It may have been replayed or dropped.");
   }
@@ -125,5 +125,5 @@ function letterTable(letters, actions) {
     ["", (letter) => actions.buttons(letter), "buttons"],
   ];
   const below = (letter) => letter.message && block("The message", format.json(letter.message));
-  return table(columns, letters, { key: keyOf, below });
+  return table(columns, actions.rows(letters), { key: keyOf, below });
 }

@@ -48,7 +48,6 @@ function route() {
   current?.stop.abort();
   container.replaceChildren(root);
   if (hadFocus) root.focus({ preventScroll: true });
-  scrollTo(0, 0);
   current = {
     name,
     title,
@@ -56,6 +55,8 @@ function route() {
     onStatus: view({ root, parameters: new URLSearchParams(query), signal: stop.signal }),
   };
   showFrame();
+  // After the view has drawn the data that it remembers.
+  queueMicrotask(() => scrollTo(0, history.state?.scrollY ?? 0));
 }
 
 function showFrame() {
@@ -149,6 +150,9 @@ async function refreshReplicas() {
   showFrame();
 }
 
+// Back leads to where the reader was in a list. The browser would scroll there before the view is drawn.
+history.scrollRestoration = "manual";
+addEventListener("click", () => history.replaceState({ scrollY }, ""));
 addEventListener("hashchange", route);
 route();
 poll(refresh, () => STATUS_SECONDS);

@@ -5,7 +5,7 @@ import { request } from "./api.js";
 import { html } from "./dom.js";
 import * as format from "./format.js";
 import { live } from "./live.js";
-import { badge, card, cause, direction, empty, link, messageLink, pages, table } from "./parts.js";
+import { badge, card, cause, direction, empty, link, messageLink, muted, pages, table } from "./parts.js";
 
 const PAGE = 100;
 
@@ -65,11 +65,7 @@ export function waiting({ root, parameters, signal }) {
     ["Message", (message) => messageLink(message.message_id), "name lead"],
     ["Peer", (message) => [direction(message.side), format.name(message.peer)], "tight"],
     ["Action", (message) => message.action, "name"],
-    [
-      "State",
-      (message) => !actions.isGone(message) && badge(message.cancelling ? "cancelling" : message.state),
-      "tight",
-    ],
+    ["State", (message) => !message.isGone && badge(message.cancelling ? "cancelling" : message.state), "tight"],
     ["Why it waits", (message) => actions.outcome(message, why(message)), "wide"],
     ["", (message) => message.cancellable && !message.cancelling && actions.buttons(message), "buttons"],
   ];
@@ -82,7 +78,8 @@ export function waiting({ root, parameters, signal }) {
       which: `${amount(sent)} ${state ?? "waiting"} messages to ${format.name(peer ?? "")}, and any that join them meanwhile`,
       requests: () => [() => ["DELETE", `messages?${new URLSearchParams(filter)}`]],
     };
-    return actions.bulk(describe(chosen, filter), peer && sent.length > 0 && scope);
+    const hint = !peer && sent.length > 0 && muted(" · Choose a peer to cancel all of its messages.");
+    return actions.bulk([describe(chosen, filter), hint], peer && sent.length > 0 && scope);
   }
 
   const draw = ({ backlog, chosen, messages, next }) => [
@@ -93,11 +90,11 @@ export function waiting({ root, parameters, signal }) {
         table(peerColumns, backlog, { key: ({ side, peer }) => `${side} ${peer}` }),
       ),
     bulk(chosen),
-    messages.length
+    actions.rows(messages).length
       ? html(
           "section",
           { class: "messages", "aria-label": "Messages" },
-          table(messageColumns, messages, { key: keyOf }),
+          table(messageColumns, actions.rows(messages), { key: keyOf }),
         )
       : empty(
           after ? "No more messages" : "Nothing is waiting",
