@@ -21,6 +21,8 @@ mod delivery;
 mod inbound;
 mod outbound;
 
+mod openapi;
+
 mod protocol;
 mod seal;
 

@@ -2,12 +2,15 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 
-use super::terminal::print;
-use crate::config::{Config, ConfigSource, DEFAULT_OUTBOUND, Share};
+use super::terminal::{cell, print, sanitize, table};
+use crate::config::{Config, ConfigSource, DEFAULT_OUTBOUND, OpenApi, Share};
 use crate::identity::Identity;
+use crate::inbound;
+use crate::skills::Skill;
 use crate::workflow::compile_plans;
 
 #[derive(clap::Args)]
@@ -39,10 +42,45 @@ impl Check {
             (None, None) => {}
         }
         if !self.print {
-            return print(&format!("{} is valid", file.display()));
+            return print(&format!("{} is valid\n{}", file.display(), list_skills(config.into())?));
         }
         config.listen.outbound.get_or_insert(DEFAULT_OUTBOUND);
         config.telemetry.sample.get_or_insert(Share(1.0));
         print(&serde_saphyr::to_string(&config)?)
     }
+}
+
+/// Fails if the OpenAPI description is not valid, or lacks an operation that the config names.
+fn list_skills(config: Arc<Config>) -> Result<String> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let survey = match (runtime.block_on(inbound::survey(&config)), config.openapi()) {
+        (Ok(survey), _) => survey,
+        // As when the agent is not running.
+        (Err(error), Some(OpenApi::OnAgent(path))) if error.key.as_deref() != Some("app.openapi") => {
+            eprintln!(
+                "note: {path} was not checked, and its skills are not listed: {}",
+                sanitize(&error.detail)
+            );
+            return Ok(String::new());
+        }
+        (Err(error), _) => bail!("app.openapi: {}", error.detail),
+    };
+    ensure!(survey.errors.is_empty(), "{}", survey.errors.join("\n"));
+    let row = |skill: &Arc<Skill>| {
+        let summary: String =
+            skill.description.lines().next().unwrap_or_default().chars().take(100).collect();
+        vec![
+            format!("  {}", cell(&skill.name.as_str().into())),
+            if summary.is_empty() { summary } else { cell(&summary.into()) },
+        ]
+    };
+    let mut text = String::new();
+    if !survey.skills.is_empty() {
+        text += &format!("skills:\n{}\n", table(&[], survey.skills.iter().map(row).collect()));
+    }
+    if !survey.left_out.is_empty() {
+        text += "left out:\n";
+        text.extend(survey.left_out.into_iter().map(|line| format!("  {}\n", cell(&line.into()))));
+    }
+    Ok(text)
 }

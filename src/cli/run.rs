@@ -4,10 +4,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 
-use crate::config::{AppUrl, Bind, ConfigSource, HttpsUrl, Speaks};
+use crate::config::{AppUrl, Bind, ConfigSource, HttpsUrl, OpenApi, Speaks};
 use crate::envelope::Agent;
 
 #[derive(clap::Args)]
@@ -33,6 +33,9 @@ pub struct Run {
     /// CMD is an MCP server that speaks on its standard input and output, and has no port
     #[arg(long, requires = "command", conflicts_with = "app")]
     stdio: bool,
+    /// The agent's OpenAPI description, whose operations become skills: a file, or a path on the agent
+    #[arg(long, value_name = "FILE|PATH")]
+    openapi: Option<OpenApi>,
     /// The local listener, where the agent sends its calls [default: 127.0.0.1:15001]
     #[arg(long, value_name = "ADDR")]
     outbound: Option<Bind>,
@@ -69,6 +72,16 @@ impl Run {
         }
         if let Some(speaks) = self.speaks.or(self.stdio.then_some(Speaks::Mcp)) {
             overrides["app"]["speaks"] = json!(speaks);
+        }
+        if let Some(openapi) = self.openapi {
+            anyhow::ensure!(has_app, "--openapi describes the agent's server; give its port with --app");
+            overrides["app"]["openapi"] = match openapi.file() {
+                // Else it would be taken as relative to a config's folder.
+                Some(file) => serde_json::to_value(
+                    file.canonicalize().with_context(|| format!("--openapi {openapi}"))?,
+                )?,
+                None => json!(openapi),
+            };
         }
         if let Some(address) = self.outbound {
             overrides["listen"]["outbound"] = json!(address);

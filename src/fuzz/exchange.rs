@@ -75,7 +75,7 @@ pub fn exchange(input: &[u8]) {
             ));
             listing.parse_page(&Response::new(()).into_parts().0, parse_message(response).1);
         }
-        protocol::resolve_action(config, &buffer, &mut call).await?;
+        protocol::resolve_action(config, &config.actions, &buffer, &mut call, None).await?;
         protocol::a2a::screen_push_urls(config, &buffer, &mut call, ([127, 0, 0, 1], 15001).into()).await?;
         let agent = |_, _| async {
             let (mut reply, (headers, body)) = (Response::default(), parse_message(response));

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 
 use super::conditions::{ConditionInput, PayloadReader};
-use crate::config::{Config, Rule, Unmatched, allows_unconditionally};
+use super::skills::Api;
+use crate::config::{Action, Config, Rule, Unmatched, allows_unconditionally};
 use crate::envelope::Agent;
 use crate::error::{Code, Error, Result};
 use crate::protocol::ResolvedAction;
@@ -25,15 +26,30 @@ pub fn check_sender(config: &Config, sender: &Agent, call: Option<&Call>) -> Res
     Ok(())
 }
 
+/// The part of an action's `allow` that needs only the sender.
+pub fn check_action_sender(call: &Call, action: &Action) -> Result<()> {
+    let sender = &call.envelope.sender;
+    let Some(rules) =
+        action.allow.as_ref().filter(|rules| !rules.iter().any(|rule| rule.from.covers(sender)))
+    else {
+        return Ok(());
+    };
+    let key = format!("actions.{}.allow", action.name);
+    log_rules(call, &key, rules);
+    Err(refuse(call, &key, format!("{sender} may not call `{}`", action.name)))
+}
+
 /// `inbound.allow` must allow the call, and so must every action that it could be.
 pub async fn check_call(
     config: &Config,
     buffer: &BodyBuffer,
     call: &mut Call,
     resolved: &ResolvedAction<'_>,
+    api: Option<&Api>,
 ) -> Result<()> {
     let (matches, names) = (&resolved.matches, &resolved.all_names);
-    let payload = PayloadReader { config, buffer, actions: matches };
+    let first = matches.first().copied().flatten();
+    let payload = PayloadReader { config, buffer, resolved, api, subject: first };
     log_rules(call, "inbound.allow", &config.inbound.allow);
     if !allows_unconditionally(&config.inbound.allow, &call.envelope.sender) {
         Box::pin(check_conditions(
@@ -59,6 +75,7 @@ pub async fn check_call(
         log_rules(call, format_args!("actions.{}.allow", action.name), rules);
         if !allows_unconditionally(rules, &call.envelope.sender) {
             let (key, what) = (format!("actions.{}.allow", action.name), format!("`{}`", action.name));
+            let payload = PayloadReader { subject: Some(action), ..payload };
             Box::pin(check_conditions(rules, &key, &what, &payload, names, call)).await?;
         }
     }

@@ -1,16 +1,20 @@
 //! Gathers what the `when` of an access rule can read of a call.
 
+use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
+use super::skills::Api;
 use crate::config::{Action, Config};
 use crate::envelope::Agent;
 use crate::error::Result;
 use crate::expression::{Condition, ConditionVariables, DuplicateKeys, Value, from_json};
 use crate::payload;
+use crate::protocol::ResolvedAction;
 use crate::transport::{BodyBuffer, Call};
 
 /// A parsed payload takes many times its size, on the thread that serves all calls.
 const MAX_PAYLOAD: usize = 1 << 20;
+const TOO_LARGE: &str = "the payload is over 1 MiB";
 
 pub struct ConditionInput {
     /// The error says why it cannot be read. A condition that needs the payload then fails.
@@ -20,17 +24,39 @@ pub struct ConditionInput {
 }
 
 /// What it takes to read a call's payload.
+#[derive(Clone, Copy)]
 pub struct PayloadReader<'a> {
     pub config: &'a Config,
     pub buffer: &'a BodyBuffer,
-    /// The actions that the call may match.
-    pub actions: &'a [Option<&'a Action>],
+    pub resolved: &'a ResolvedAction<'a>,
+    pub api: Option<&'a Api>,
+    /// The action whose rule is being checked.
+    pub subject: Option<&'a Action>,
 }
 
 impl PayloadReader<'_> {
-    /// Reads the body as the agent will get it. The inner error is for a body that the agent could read differently.
+    /// An operation's payload is its flat one, and any other is the body. The inner error is for a payload that the
+    /// agent could read differently.
     async fn read(&self, call: &mut Call) -> Result<Result<Value, &'static str>> {
-        payload::convert(self.config, self.buffer, call, self.actions).await?;
+        let Some((api, operation)) =
+            self.api.zip(self.subject).filter(|(api, action)| api.has_flat_payload(action))
+        else {
+            return Ok(self.read_body(call).await?.and_then(|json| parse(&json)));
+        };
+        let is_requested = self.resolved.name.as_ref().is_some_and(|name| name.decode() == operation.name);
+        if let Some(json) = self.resolved.payload.as_ref().filter(|_| is_requested) {
+            return Ok(if json.len() > MAX_PAYLOAD { Err(TOO_LARGE) } else { parse(json) });
+        }
+        let body = match self.buffer.peek_request(&mut call.body, 0).await? {
+            Some(empty) => Ok(empty),
+            None => self.read_body(call).await?,
+        };
+        Ok(body.and_then(|body| api.flat_payload(operation, &call.head, &body)).and_then(|json| parse(&json)))
+    }
+
+    /// The body that the agent will get, as JSON.
+    async fn read_body(&self, call: &mut Call) -> Result<Result<Bytes, &'static str>> {
+        payload::convert(self.config, self.buffer, call, &self.resolved.matches).await?;
         let headers = &call.head.headers;
         let types: Vec<_> = headers.get_all(CONTENT_TYPE).iter().collect();
         let is_json = matches!(types[..], [only] if only.to_str().is_ok_and(is_utf8_json));
@@ -40,10 +66,10 @@ impl PayloadReader<'_> {
             ));
         }
         let Some(body) = self.buffer.peek_request(&mut call.body, MAX_PAYLOAD).await? else {
-            return Ok(Err("the payload is over 1 MiB"));
+            return Ok(Err(TOO_LARGE));
         };
-        let json = payload::as_json(self.config, headers, body, self.actions);
-        Ok(json.map_err(|_| "the payload has no exact equivalent in JSON").and_then(|json| parse(&json)))
+        let json = payload::as_json(self.config, headers, body, &self.resolved.matches);
+        Ok(json.map_err(|_| "the payload has no exact equivalent in JSON"))
     }
 }
 

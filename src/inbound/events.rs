@@ -2,19 +2,21 @@
 
 use std::sync::LazyLock;
 
+use super::{HeldOffer, Inbound};
 use crate::config::{Action, Config, Speaks, Template};
 use crate::envelope::{HeaderText, Topic};
 use crate::error::{Code, Result};
-use crate::protocol::{self, ResolvedAction};
-use crate::transport::{BodyBuffer, Call};
+use crate::protocol::ResolvedAction;
+use crate::transport::Call;
 
 /// A subscription counts as an action that has no rule of its own, so an event needs to match no other.
 static SUBSCRIPTION: LazyLock<Action> = LazyLock::new(Action::default);
 
 /// The rules of any action that the event does match still apply.
 pub async fn resolve_action<'a>(
+    inbound: &Inbound,
     config: &'a Config,
-    buffer: &BodyBuffer,
+    held: &'a HeldOffer,
     topic: &Topic,
     call: &mut Call,
 ) -> Result<ResolvedAction<'a>> {
@@ -29,7 +31,7 @@ pub async fn resolve_action<'a>(
         return Err(Code::Forbidden.because(cause).key(format!("topics.{topic}.allow")));
     }
     let action = call.envelope.action.take().unwrap_or_else(|| HeaderText::new(&topic.default_action()));
-    let mut matches = vec![config.actions.get(&action.decode())];
+    let (mut matches, mut payload) = (vec![config.actions.get(&action.decode())], None);
     if config.speaks() != Speaks::Envelope {
         let invalid = |cause: String| Code::InvalidEnvelope.because(cause);
         let (method, target) = match request {
@@ -37,10 +39,15 @@ pub async fn resolve_action<'a>(
             None => (http::Method::POST, Template::default_path(&topic.default_action()).map_err(invalid)?),
         };
         (call.head.method, call.head.target) = (method, target.parse().map_err(|_| invalid(target))?);
-        matches.extend(protocol::resolve_action(config, buffer, call).await?.matches);
+        let resolved = inbound.resolve_request(config, held, call, None).await?;
+        // An operation's own entry has its route, by which its rules read the flat payload.
+        let is_resolved = |name: &str| resolved.matches.iter().flatten().any(|action| action.name == name);
+        matches.retain(|named| named.is_none_or(|named| !is_resolved(&named.name)));
+        matches.extend(resolved.matches);
+        payload = resolved.payload;
     }
     matches.retain(Option::is_some);
     matches.push(Some(&SUBSCRIPTION));
     call.envelope.action = Some(action.clone());
-    Ok(ResolvedAction { name: Some(action), matches, ..ResolvedAction::default() })
+    Ok(ResolvedAction { name: Some(action), matches, payload, ..ResolvedAction::default() })
 }

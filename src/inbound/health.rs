@@ -79,6 +79,11 @@ impl AgentHealth {
         });
     }
 
+    /// Replaces the actions that `configure` found to be safe to repeat.
+    pub fn set_idempotent(&self, actions: Vec<String>) {
+        self.greeting.send_modify(|greeting| greeting.idempotent = actions);
+    }
+
     pub fn set_seal_key(&self, key: &str) {
         self.greeting.send_modify(|greeting| greeting.seal_key = key.to_owned());
     }

@@ -35,6 +35,7 @@ use self::loops::{Loops, Queueing};
 use self::mcp::RuleAudit;
 use self::rate_limit::RateLimits;
 use self::skills::AgentSkills;
+pub use self::skills::survey;
 pub use self::stdio::AgentCommand;
 use self::stdio::StdioBridge;
 use self::upload::Upload;
@@ -69,6 +70,9 @@ pub struct Inbound {
     /// Whether the agent has answered with an A2A card, whatever `app.speaks` says.
     serves_card: AtomicBool,
 }
+
+/// Keeps the offer that a call's resolved actions borrow from.
+type HeldOffer = std::sync::OnceLock<Arc<skills::Offer>>;
 
 /// What `admit` has learned about a call.
 #[derive(Default)]
@@ -151,11 +155,13 @@ impl Inbound {
         if reads_payload || payload::hop::is_packed(&call.head.headers) {
             Box::pin(payload::prepare(config, &self.buffer, call)).await?;
         }
-        let action = self.resolve_action(config, call).await?;
+        let held = HeldOffer::new();
+        let action = self.resolve_action(config, &held, call).await?;
+        let api = held.get().and_then(|offer| offer.api());
         if let (Some(name), Some(record)) = (&action.name, record) {
             record.set_action(name.clone());
         }
-        access::check_call(config, &self.buffer, call, &action).await?;
+        access::check_call(config, &self.buffer, call, &action, api).await?;
         if let Some(limit) = config.inbound.rate_limit {
             self.rate_limits.check(limit, &call.envelope)?;
         }
@@ -164,6 +170,9 @@ impl Inbound {
         }
         if reads_payload {
             Box::pin(payload::check(config, &self.buffer, call, &action.matches)).await?;
+            if let Some(api) = api {
+                Box::pin(api.check_schemas(config, &self.buffer, call, &action)).await?;
+            }
         }
         if config.speaks() == Speaks::A2a || self.serves_card.load(Relaxed) {
             let screened =
@@ -176,17 +185,20 @@ impl Inbound {
     }
 
     /// Names the call's action, and finds the declared actions whose rules apply to it.
-    async fn resolve_action<'a>(&self, config: &'a Config, call: &mut Call) -> Result<ResolvedAction<'a>> {
+    async fn resolve_action<'a>(
+        &self,
+        config: &'a Config,
+        held: &'a HeldOffer,
+        call: &mut Call,
+    ) -> Result<ResolvedAction<'a>> {
         let oauth_step = match config.speaks() == Speaks::Mcp && mcp::oauth::may_be_step(config, &call.head) {
             true => Box::pin(self.oauth_step(config, call)).await?,
             false => None,
         };
         let action = match &call.envelope.recipient {
-            Recipient::Agent(_) => {
-                protocol::resolve_action_as(config, &self.buffer, call, oauth_step).await?
-            }
+            Recipient::Agent(_) => self.resolve_request(config, held, call, oauth_step).await?,
             Recipient::Topic(topic) => {
-                Box::pin(events::resolve_action(config, &self.buffer, &topic.clone(), call)).await?
+                Box::pin(events::resolve_action(self, config, held, &topic.clone(), call)).await?
             }
         };
         debug_call!(
@@ -198,6 +210,24 @@ impl Inbound {
             "action resolved"
         );
         Ok(action)
+    }
+
+    /// Makes the call the request that the agent will get, and matches that against the actions and operations.
+    async fn resolve_request<'a>(
+        &self,
+        config: &'a Config,
+        held: &'a HeldOffer,
+        call: &mut Call,
+        oauth_step: Option<&str>,
+    ) -> Result<ResolvedAction<'a>> {
+        if config.openapi().is_some()
+            && let Some(offer) = Box::pin(self.described_offer(config, call)).await?
+            && let offer = held.get_or_init(|| offer)
+            && let Some(api) = offer.api()
+        {
+            return Box::pin(api.resolve(offer, config, &self.buffer, call)).await;
+        }
+        protocol::resolve_action(config, &config.actions, &self.buffer, call, oauth_step).await
     }
 
     async fn oauth_step(&self, config: &Config, call: &mut Call) -> Result<Option<&'static str>> {

@@ -6,6 +6,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method};
 
 use super::codec::Codec;
+use super::error::PayloadError;
 use super::headers::{check_unambiguous, content_type, media_type, replace_body};
 use super::json_view::{json_view, no_schema};
 use super::{codecs, hop, reply, schema};
@@ -103,6 +104,27 @@ pub async fn check(
         }
     }
     Ok(())
+}
+
+/// The payload of a call for `action`, in whatever encoding, as JSON text and as its value. No payload is `{}`.
+pub async fn read_json(
+    config: &Config,
+    buffer: &BodyBuffer,
+    call: &mut Call,
+    action: &Action,
+) -> Result<(Bytes, serde_json::Value)> {
+    let unreadable = |error: PayloadError| error.into_error("the payload cannot be read", None);
+    let Some(body) = buffer_payload(buffer, call).await? else {
+        return Ok((Bytes::from_static(b"{}"), serde_json::Map::new().into()));
+    };
+    if is_untyped(&call.head.headers) {
+        // It is read as JSON, so the agent must not read it as anything else.
+        call.head.headers.insert(CONTENT_TYPE, HeaderValue::from_static(MediaType::JSON.name));
+    }
+    let json =
+        json_view(&call.head.headers, &body, Some(&action.payload), &config.limits).map_err(unreadable)?;
+    let value = serde_json::from_slice(&json).map_err(|error| unreadable(PayloadError::new(error)))?;
+    Ok((json, value))
 }
 
 pub fn is_binary(headers: &HeaderMap) -> bool {

@@ -1,12 +1,14 @@
 //! Resolves a call to its action, and to the declared actions whose access rules apply to it. This runs in the
 //! receiving sidecar.
 
+use bytes::Bytes;
+
 use super::dialect::{Dialect, RequestInfo};
 use super::envelope;
 use super::inspect::{dialect_for, has_idempotent_method, inspect_leniently, inspect_strictly};
 use super::plain_http::{HttpDialect, guards_another_method, method_override, template};
 use super::wire::{jsonrpc, paths};
-use crate::config::{Action, Config, Speaks, allows_unconditionally};
+use crate::config::{Action, Actions, Config, Speaks, allows_unconditionally};
 use crate::envelope::HeaderText;
 use crate::error::Result;
 use crate::transport::{BodyBuffer, Call, Head};
@@ -25,26 +27,23 @@ pub struct ResolvedAction<'a> {
     /// route, so the match counts only if the agent serves that protocol at this path.
     pub needs_endpoint_check: bool,
     pub idempotent: bool,
+    /// The JSON payload of a skill call that has become the request of the first of `matches`.
+    pub payload: Option<Bytes>,
 }
 
-/// Turns `call` into the request that the agent will really get, and resolves its action from that.
-pub fn resolve_action<'a>(
-    config: &'a Config,
-    buffer: &BodyBuffer,
-    call: &mut Call,
-) -> impl Future<Output = Result<ResolvedAction<'a>>> {
-    resolve_action_as(config, buffer, call, None)
-}
-
+/// Turns `call` into the request that the agent will really get, and resolves its action from that. `actions` are the
+/// config's, perhaps with the operations of a description.
+///
 /// `step` is the action of a request that is known to be part of the protocol but has no method, such as an OAuth
 /// request of MCP's.
-pub async fn resolve_action_as<'a>(
-    config: &'a Config,
+pub async fn resolve_action<'a>(
+    config: &Config,
+    actions: &'a Actions,
     buffer: &BodyBuffer,
     call: &mut Call,
     step: Option<&str>,
 ) -> Result<ResolvedAction<'a>> {
-    let (speaks, actions) = (config.speaks(), &config.actions);
+    let speaks = config.speaks();
     let requested = call.envelope.action.take().filter(|_| call.head.is_for_message());
     match (speaks, &requested) {
         (Speaks::Envelope, _) => envelope::set_action_header(call, requested.as_ref()),
@@ -73,7 +72,7 @@ pub async fn resolve_action_as<'a>(
     }
     let mut resolved = match actions.is_empty() && (!has_rules || speaks == Speaks::Envelope) {
         true => ResolvedAction::default(),
-        false => match_actions(config, dialect, &call.head, &info).map_err(|error| {
+        false => match_actions(config, actions, dialect, &call.head, &info).map_err(|error| {
             template::add_suggestions(
                 config,
                 info.actions.first().map_or("", |name| name),
@@ -104,12 +103,13 @@ pub async fn resolve_action_as<'a>(
 }
 
 fn match_actions<'a>(
-    config: &'a Config,
+    config: &Config,
+    actions: &'a Actions,
     dialect: &dyn Dialect,
     head: &Head,
     info: &RequestInfo,
 ) -> Result<ResolvedAction<'a>> {
-    let (speaks, actions) = (config.speaks(), &config.actions);
+    let speaks = config.speaks();
     let mut resolved =
         ResolvedAction { matches: dialect.matches(head, info, actions)?, ..ResolvedAction::default() };
     let (mut methods, mut first_route) = (&[][..], 0);

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::Path;
 use std::str::FromStr;
 
 use http::{HeaderValue, Uri};
@@ -9,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::listen::{DEFAULT_OUTBOUND, Listen};
+use super::openapi::{OpenApi, Operations};
 use crate::config::values::{Bind, Dial, MediaType};
 use crate::config::yaml::ConfigError;
 use crate::error::quoted;
@@ -30,6 +32,11 @@ pub struct App {
     pub exposed: bool,
     #[serde(default)]
     pub speaks: Speaks,
+    /// The agent's OpenAPI description, whose operations become skills: a file, or a path on the agent.
+    pub openapi: Option<OpenApi>,
+    /// Which of those operations count, and where they are served.
+    #[serde(default, skip_serializing_if = "Operations::is_default")]
+    pub operations: Operations,
     /// The `Host` that the agent sees: the caller's, or its own. The default is `own` for MCP.
     pub host: Option<HostMode>,
     /// A path that answers 2xx or 3xx while the agent is healthy. Without one, the port must accept connections.
@@ -96,6 +103,17 @@ impl App {
             }
         }
         Ok(())
+    }
+
+    /// `folder` is that of the file that names the description.
+    pub(super) fn complete_openapi(&mut self, folder: &Path) -> Result<(), ConfigError> {
+        match &mut self.openapi {
+            Some(openapi) => openapi.complete(folder)?,
+            None if self.operations.is_default() => return Ok(()),
+            None => return Err(ConfigError::at(&["app", "operations"], "needs `app.openapi`")),
+        }
+        self.check_has_payloads(&["app", "openapi"])?;
+        self.operations.complete()
     }
 
     pub(super) fn complete(&mut self) -> Result<(), ConfigError> {

@@ -15,6 +15,7 @@ mod identity;
 mod inbound;
 mod limits;
 mod listen;
+mod openapi;
 mod outbound;
 mod subscribe;
 mod telemetry;
@@ -40,6 +41,7 @@ pub use self::identity::*;
 pub use self::inbound::*;
 pub use self::limits::*;
 pub use self::listen::*;
+pub use self::openapi::*;
 pub use self::outbound::*;
 pub use self::subscribe::*;
 pub use self::telemetry::*;
@@ -138,6 +140,7 @@ impl Config {
         self.listen.complete(self.identity.is_some())?;
         if let Some(app) = &mut self.app {
             app.complete()?;
+            app.complete_openapi(source_maps.folder_of(&["app", "openapi"]))?;
             app.check_is_not_own_listener(&self.listen)?;
         }
         if let Some(identity) = &mut self.identity {
@@ -152,7 +155,7 @@ impl Config {
         self.discovery.check(self.identity.as_ref())?;
         self.outbound.complete()?;
         self.inbound.complete(source_maps.folder_of(&["inbound", "jwt"]))?;
-        self.actions.complete(self.app.as_ref().map(|app| app.speaks), self.inbound.unmatched)?;
+        self.actions.complete(self.app.as_ref(), self.inbound.unmatched)?;
         self.actions.load_schemas(self.app.as_ref(), source_maps)?;
         self.delivery.check()?;
         brokers::complete(&mut self.brokers, &self.outbound, &self.topics, source_maps)?;
@@ -168,6 +171,10 @@ impl Config {
 
     pub fn speaks(&self) -> Speaks {
         self.app.as_ref().map_or(Speaks::Http, |app| app.speaks)
+    }
+
+    pub fn openapi(&self) -> Option<&OpenApi> {
+        self.app.as_ref()?.openapi.as_ref()
     }
 
     /// The payload encodings that the agent reads. With none, it gets each payload as it was sent.
@@ -221,6 +228,7 @@ impl Config {
             .flat_map(Identity::files)
             .chain(self.inbound.files())
             .chain(self.actions.files())
+            .chain(self.openapi().and_then(OpenApi::file).map(PathBuf::from))
             .collect()
     }
 }

@@ -45,12 +45,9 @@ impl Template {
         self.target.split('?').next().unwrap_or_default()
     }
 
-    pub(in crate::config) fn literal_prefix(&self) -> impl Iterator<Item = &str> {
-        let literals = self.segments.iter().map_while(|segment| match segment {
-            TemplateSegment::Literal(text) => Some(text.as_str()),
-            TemplateSegment::Field { .. } => None,
-        });
-        literals.filter(|text| !text.is_empty())
+    /// The request of an action that declares none.
+    pub fn for_action(action: &str) -> Result<Self, String> {
+        format!("POST {}", Self::default_path(action)?).parse()
     }
 
     /// `/ACTION`, where an action that declares no request is posted.

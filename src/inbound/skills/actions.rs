@@ -14,15 +14,24 @@ pub fn skills(config: &Config) -> Vec<Skill> {
 
 fn skill(action: &Action, speaks: Speaks) -> Skill {
     let http = action.http.as_ref().filter(|_| speaks == Speaks::Http);
-    let declared = action.payload.schema_text.clone().map(Schema::from);
-    Skill {
+    let of_request = Skill {
         name: action.name.clone(),
-        description: action.description.clone().unwrap_or_default(),
-        input_schema: declared.or_else(|| http.and_then(schema_of_fields)).unwrap_or_default(),
-        output_schema: action.reply.schema_text.clone().map(Schema::from),
+        input_schema: http.and_then(schema_of_fields).unwrap_or_default(),
         read_only: http.is_some_and(|http| http.method.is_safe()),
-        idempotent: action.idempotent || http.is_some_and(|http| http.method.is_idempotent()),
+        idempotent: http.is_some_and(|http| http.method.is_idempotent()),
         ..Skill::default()
+    };
+    merge(action, of_request)
+}
+
+/// What `action` declares replaces what `skill` has.
+pub fn merge(action: &Action, skill: Skill) -> Skill {
+    Skill {
+        description: action.description.clone().unwrap_or(skill.description),
+        input_schema: action.payload.schema_text.clone().map_or(skill.input_schema, Schema::from),
+        output_schema: action.reply.schema_text.clone().map(Schema::from).or(skill.output_schema),
+        idempotent: action.idempotent || skill.idempotent,
+        ..skill
     }
 }
 

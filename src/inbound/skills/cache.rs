@@ -1,4 +1,5 @@
-//! Keeps the agent's `Offer` current. Nothing is loaded until something needs it, and nothing while nothing does.
+//! Keeps the agent's `Offer` current. But for a first look at an OpenAPI description, nothing is loaded while nothing
+//! needs it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -113,6 +114,7 @@ impl AgentSkills {
     /// Does the loading, for as long as the sidecar runs. So a load goes on if the call that wanted it has gone.
     pub async fn keep_current(&self, inbound: &Inbound, config: SharedConfig) {
         let (mut health, mut was_up) = (inbound.greetings(), true);
+        health.mark_changed();
         loop {
             tokio::select! {
                 () = self.is_wanted.notified() => self.reload(inbound, &config).await,
@@ -120,6 +122,14 @@ impl AgentSkills {
                     let is_up = health.borrow_and_update().up;
                     if !std::mem::replace(&mut was_up, is_up) && is_up {
                         self.invalidate();
+                    }
+                    // A description is read at once, so that its faults are in the log before the first call.
+                    let (config, generation) = (config.load_full(), self.generation.load(Relaxed));
+                    if config.openapi().is_some()
+                        && self.loaded.borrow().as_ref().is_none_or(|loaded| loaded.generation != generation)
+                        && inbound.check_health(&config).await.is_ok()
+                    {
+                        self.is_wanted.notify_one();
                     }
                 }
             }

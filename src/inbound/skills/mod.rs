@@ -3,11 +3,15 @@
 mod actions;
 mod cache;
 mod listing;
+mod openapi;
 mod permissions;
+mod survey;
 
 use std::sync::{Arc, OnceLock};
 
 pub use self::cache::AgentSkills;
+pub use self::openapi::Api;
+pub use self::survey::survey;
 use super::Inbound;
 use crate::config::{Config, Speaks};
 use crate::error::Result;
@@ -26,6 +30,7 @@ pub struct Offer {
 /// Where the skills came from, with what it takes to run them.
 pub enum Source {
     Actions,
+    OpenApi(Box<Api>),
 }
 
 impl Offer {
@@ -36,7 +41,10 @@ impl Offer {
 
 /// Finds out what the agent offers now. `previous` was loaded under the same config, and a source returns it again if
 /// the agent has not changed.
-async fn load(_inbound: &Inbound, config: &Config, previous: Option<Arc<Offer>>) -> Result<Arc<Offer>> {
+async fn load(inbound: &Inbound, config: &Arc<Config>, previous: Option<Arc<Offer>>) -> Result<Arc<Offer>> {
+    if let Some(source) = config.openapi() {
+        return openapi::load(inbound, config, source, previous).await;
+    }
     match config.speaks() {
         Speaks::Http | Speaks::Envelope => {
             Ok(previous.unwrap_or_else(|| Offer::new(None, actions::skills(config), Source::Actions)))

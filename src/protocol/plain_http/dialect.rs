@@ -59,10 +59,16 @@ impl Dialect for HttpDialect {
     }
 }
 
+/// The declared actions that a plain HTTP request could be for.
+pub fn matching_routes<'a>(actions: &'a Actions, head: &Head) -> Result<Vec<&'a Action>> {
+    Ok(HttpDialect.matches(head, &RequestInfo::default(), actions)?.into_iter().flatten().collect())
+}
+
 /// Whether a plain HTTP request could be for an action that has an `allow`.
 pub fn is_guarded_route(actions: &Actions, head: &Head) -> bool {
-    let routes = HttpDialect.matches(head, &RequestInfo::default(), actions).ok();
-    routes.is_none_or(|routes| routes.iter().flatten().any(|action| action.allow.is_some()))
+    matching_routes(actions, head)
+        .ok()
+        .is_none_or(|routes| routes.iter().any(|action| action.allow.is_some()))
 }
 
 /// Whether the request's path has a rule for another method that may refuse `sender`.

@@ -4,4 +4,4 @@ mod dialect;
 pub mod method_override;
 pub mod template;
 
-pub use self::dialect::{HttpDialect, guards_another_method, is_guarded_route};
+pub use self::dialect::{HttpDialect, guards_another_method, is_guarded_route, matching_routes};

@@ -118,15 +118,14 @@ pub fn methods(head: &Head) -> Vec<Method> {
 /// The values of `_method` in a query or a form.
 pub fn method_fields(fields: &str) -> impl Iterator<Item = String> {
     let decode = |text: &str| decode(&text.replace('+', " "));
-    // PHP reads a dot as `_`, and `qs` makes a list of `_method[]`.
-    let is_method = move |key: &str| {
-        let key = decode(key).replace('.', "_");
-        key.split(['[', ']'])
-            .find(|part| !part.is_empty())
-            .is_some_and(|key| key.trim().eq_ignore_ascii_case("_method"))
-    };
     let pairs = fields.split(['&', ';']).filter_map(|pair| pair.split_once('='));
-    pairs.filter(move |(key, _)| is_method(key)).map(move |(_, value)| decode(value))
+    pairs.filter(move |(key, _)| is_method_field(&decode(key))).map(move |(_, value)| decode(value))
+}
+
+/// Whether a framework may read a decoded key as `_method`. PHP reads a dot as `_`, and `qs` makes a list of `_method[]`.
+pub fn is_method_field(key: &str) -> bool {
+    let name = key.split(['[', ']']).find(|part| !part.is_empty()).unwrap_or_default().trim();
+    name.strip_prefix(['_', '.']).is_some_and(|rest| rest.eq_ignore_ascii_case("method"))
 }
 
 /// Parses a comma-separated list of methods.

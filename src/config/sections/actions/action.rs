@@ -9,7 +9,7 @@ use super::schemas::{AvroSchema, PayloadSchemas, ProtobufTypes, SchemaFiles, jso
 use crate::config::values::{Rule, Template};
 use crate::config::yaml::{ConfigError, SourceMaps};
 
-#[derive(Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Action {
     #[serde(skip)]
@@ -17,7 +17,8 @@ pub struct Action {
     /// What it does, for the people and models that choose a skill.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
-    /// The agent's method and path, such as `GET /stock/{product_id}`; by default `POST /ACTION`.
+    /// The agent's method and path, such as `GET /stock/{product_id}`; by default those of the
+    /// operation with its name, or else `POST /ACTION`.
     /// `* /admin/*` is any method, and any path from `/admin` down.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub http: Option<Template>,
@@ -42,6 +43,9 @@ pub struct Action {
     pub payload: PayloadSchemas,
     #[serde(skip)]
     pub reply: PayloadSchemas,
+    /// Whether `http` is the route of an OpenAPI operation.
+    #[serde(skip)]
+    pub is_operation: bool,
 }
 
 impl Action {

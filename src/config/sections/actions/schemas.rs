@@ -21,14 +21,14 @@ use crate::config::values::PATH_SEGMENT;
 use crate::error::{nearest, nearest_hint};
 
 /// One file for the payload, or one for each side.
-#[derive(Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(untagged)]
 pub enum SchemaFiles {
     Payload(PathBuf),
     Each(SchemaPair),
 }
 
-#[derive(Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SchemaPair {
     payload: Option<PathBuf>,
@@ -45,7 +45,7 @@ impl<'de> Deserialize<'de> for SchemaFiles {
     }
 }
 
-#[derive(Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ProtobufTypes {
     /// A `.proto` file, or a descriptor set as `protoc --include_imports -o` writes it.
@@ -56,7 +56,7 @@ pub struct ProtobufTypes {
 }
 
 /// The compiled schemas of a payload or of a reply.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct PayloadSchemas {
     pub schema: Option<Validator>,
     /// `schema` with what it refers to written in, for the catalog.
@@ -65,7 +65,7 @@ pub struct PayloadSchemas {
     pub avro: Option<AvroSchema>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct AvroSchema {
     pub root: Schema,
     /// What each `Schema::Ref` stands for.
