@@ -321,8 +321,8 @@ impl Outcome {
         self.last_attempt.as_ref()?.reply.as_deref()
     }
 
-    /// All of a message's attempts as one, as far as the outcome alone tells. A cancellation has none.
-    pub fn summarize(&self) -> Option<AttemptReport> {
+    /// The last attempt as far as the outcome alone tells, which is all that a broker carries. A cancellation has none.
+    pub fn infer_attempt(&self) -> Option<AttemptReport> {
         let code_of = |status: u32| match StatusCode::from_u16(status as u16) {
             Ok(status) if !status.is_success() => ReplyFailure::Status(status).code(),
             _ => ReplyFailure::Envelope.code(),

@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::context::OpenCall;
 use crate::envelope::{Agent, Envelope, HeaderText, Recipient, names};
 use crate::error::{Error, Result};
-use crate::protocol::{conventions, outcome};
+use crate::protocol::{conventions, mcp, outcome};
 use crate::telemetry::{CallRecord, Side, debug_call};
 use crate::transport::{Body, BodyObserver, Call, Head};
 
@@ -41,9 +41,12 @@ impl Exchange {
     pub fn begin(node: &Node, config: &Config, side: Side, call: &mut Call) -> Self {
         let (label, access_log) = (call.label(), config.telemetry.access_log);
         let mut record = CallRecord::received(&node.telemetry, access_log, side, &mut call.envelope, label);
-        // A subscription may never have an event.
+        // A subscription may never have an event, and some servers hold its head back until the first.
         if call.head.method == Method::GET {
             record.set_has_data();
+            if mcp::accepts_events(&call.head.headers) {
+                record.set_open_ended();
+            }
         }
         conventions::describe_request(side, call, &record);
         call.body.tap(record.request_excerpt());

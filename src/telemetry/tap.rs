@@ -50,7 +50,7 @@ pub struct CallSummary {
     pub cause: Option<String>,
     pub duration_ms: f64,
     pub tries: u32,
-    /// Whether it is an attempt of a stored message.
+    /// Whether it is a durable message, or one of its attempts.
     pub durable: bool,
 }
 

@@ -68,7 +68,8 @@ def test_a_caller_that_hangs_up_has_failed_only_without_its_result(mesh, speaks,
     stock, orders = mesh.serve("stock", answer, app={"speaks": speaks}), mesh.sidecar("orders")
     method, body = ("GET", "") if request_ is None else ("POST", json.dumps(request_))
     with connect(orders.outbound) as connection:
-        head = f"{method} /agent/stock/v1/ HTTP/1.1\r\nHost: localhost\r\nAccept: text/event-stream\r\n"
+        accept = "text/event-stream" if header == EVENTS else "*/*"
+        head = f"{method} /agent/stock/v1/ HTTP/1.1\r\nHost: localhost\r\nAccept: {accept}\r\n"
         connection.sendall(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         received = b""
         while b"\r\n\r\n" not in received or sent.strip()[-14:].encode() not in received:
@@ -76,6 +77,14 @@ def test_a_caller_that_hangs_up_has_failed_only_without_its_result(mesh, speaks,
     for sidecar in [orders, stock.sidecar]:
         assert figures(sidecar, 1) == ({"cancelled": 1} if has_failed else {})
         assert len(get(sidecar, "/status")["failures"]) == has_failed
+
+
+def test_a_listener_may_leave_before_its_stream_has_started(mesh, stall):
+    stock, orders = mesh.serve("stock", stall), mesh.sidecar("orders")
+    with connect(orders.outbound) as connection:
+        connection.sendall(b"GET /agent/stock/v1/slow HTTP/1.1\r\nHost: localhost\r\nAccept: text/event-stream\r\n\r\n")
+        arrived(stock)
+    assert figures(orders, 1) == figures(stock.sidecar, 1) == {}
 
 
 def test_an_mcp_server_without_a_stream_or_an_end_of_session_has_not_failed(mesh):
@@ -158,6 +167,13 @@ def test_attempts_show_while_the_message_still_waits(mesh):
     assert (figures(orders, 1), peer(orders)["backlog"]) == ({"agent_5xx": 1}, 1)
 
 
+def test_a_message_that_the_inbox_refuses_is_counted_on_both_sides(mesh):
+    stock, senders = mesh.serve("stock"), [mesh.sidecar("orders") for _ in range(2)]
+    for sender, state in zip(senders, ["completed", "dead"], strict=True):
+        reaches(sender, post(sender, payload=state, message_id="m1"), state)
+    assert figures(senders[1], 1) == figures(stock.sidecar, 2) == {"id_conflict": 1}
+
+
 def test_a_message_for_nobody_is_a_failing_call(mesh):
     orders = mesh.sidecar("orders")
     post(orders, to="agent://nobody", message_id="m1")
@@ -172,20 +188,20 @@ def test_an_event_is_a_call_to_its_topic_and_one_to_each_subscriber(mesh):
     for name, status in [("stock", 200), ("billing", 422)]:
         mesh.serve(name, in_turn(Reply(status, {"why": "no such customer"})), subscribe={topic: None})
     orders = mesh.sidecar("orders")
-    assert orders.send(topic, "placed").status == 202
+    assert orders.send(topic, "placed", message_id="e1").status == 202
     wait_for(lambda: orders.metric("calls_total") == 3 and dead_letters(orders).json)
     assert {to: shown for (_, to), shown in edges(orders).items()} == {
         topic: (1, {}),
         "agent://stock": (1, {}),
         "agent://billing": (1, {"agent_4xx": 1}),
     }
-    [letter] = dead_letters(orders).json
+    [letter] = dead_letters(orders, "/e1").json
     assert (letter["reply_status"], letter["reply"]) == (422, {"why": "no such customer"})
 
 
 LONG = "password=s3cret&trace=" + "é" * 5000
 BODIES = {
-    "JSON": ({"why": "no disk", "api_key": 123}, {"why": "no disk", "api_key": "hidden"}),
+    "JSON": ({"why": "no disk", "api_key": "s3cret"}, {"why": "no disk", "api_key": "hidden"}),
     "text": (b"Traceback\n  Bearer s3cret", "Traceback\n  Bearer hidden"),
     "long": (LONG.encode(), "password=hidden&trace=" + "é" * 2037 + "…"),
     "binary": (b"\xff\x00s3cret", "(8 bytes, not text)"),
@@ -204,10 +220,10 @@ def test_a_dead_letter_and_a_failed_step_keep_the_agents_error_body(mesh, body, 
     orders.kill()
     orders.start()
     step = get(orders, f"/workflows/runs/{run.id}")["steps"]["pay"]
-    for kept in [dead_letters(orders).json[0], dead_letters(orders, "/m1").json[0], step["error"]]:
+    for kept in [dead_letters(orders, "/m1").json[0], step["error"]]:
         assert (kept["reply_status"], kept.get("reply")) == (500, shown)
     for text in [command(orders, "dead-letters", "show", "m1"), command(orders, "workflow", "show", run.id)]:
-        assert "s3cret" not in text and "api_key\":123" not in text
+        assert "s3cret" not in text
         assert {dict: "no disk", str: str(shown)[:9]}.get(type(shown), "500") in text
 
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 from harness import Mesh, free_port, listening, wait_for
 from harness.sdks import Sdk
+from operating.support import get
 
 # Calls that ignored affinity would pass this many conversations less than once in a thousand runs.
 CONVERSATIONS = 7
@@ -83,6 +84,13 @@ def assert_each_stays(conversations, count):
 def test_a_session_stays_at_its_replica(sdk, world):
     urls = [f"{world.url}/agent/tools/v1"] * CONVERSATIONS
     assert_each_stays(sdk.run(world.mesh, "replicas_mcp_client", "sessions", *urls), CONVERSATIONS)
+
+
+def test_a_clients_successful_sessions_have_no_failed_call(sdk, world, start):
+    caller = start.caller(world.mesh, "counted")
+    sdk.run(world.mesh, "replicas_mcp_client", "sessions", *[f"{caller.url}/agent/tools/v1"] * 3)
+    wait_for(lambda: caller.metric("open_calls") == 0)
+    assert caller.metric("calls_total") >= 9 and get(caller, "/status")["failures"] == []
 
 
 def test_a_call_in_several_rounds_stays_at_its_replica(sdk, world):

@@ -155,7 +155,8 @@ impl RequestHandler {
         }
         let item = BatchItem { message: message.encode_to_vec().into(), ..item.clone() };
         let origin = reply_to.as_ref().and_then(|target| target.address.store());
-        let (outcome, row) = self.inbox.receive_from_broker(config, item, from.token, origin).await?;
+        let report = |attempt| self.responder.report_retried(&from.client, reply_to.as_ref(), attempt);
+        let (outcome, row) = self.inbox.receive_from_broker(config, item, from.token, origin, report).await?;
         let id = call.envelope.message_id.decode().into_owned();
         let stored_reply = outcome.is_reply().then_some(Confirmation { row, id });
         let outcome = if reply_to.is_some() { outcome } else { outcome.dead_letter_if_failed() };

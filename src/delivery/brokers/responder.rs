@@ -13,11 +13,12 @@ use super::driver::{OutgoingMessage, REPLY_TTL};
 use super::format;
 use super::subscription::{ConsumedMessage, Subscription, is_permanent};
 use crate::config::{Config, Seal};
+use crate::delivery::attempt_report::{AttemptReport, RETRIED_TAG};
 use crate::delivery::message::Outcome;
 use crate::delivery::services::Services;
 use crate::envelope::document::{self, DocumentParts};
 use crate::envelope::{Agent, Envelope, HeaderText, Recipient, names};
-use crate::error::{Delivered, Error, Result};
+use crate::error::{Code, Delivered, Error, Result};
 use crate::seal::{self, SealKind};
 use crate::transport::Call;
 
@@ -102,6 +103,23 @@ impl Responder {
             return Some(publish().await.is_ok());
         }
         Some(false)
+    }
+
+    /// Tells a sender that is a sidecar of an attempt that is to be retried. The message does not depend on this.
+    pub async fn report_retried(
+        &self,
+        client: &BrokerClient,
+        target: Option<&ReplyTarget>,
+        attempt: Box<AttemptReport>,
+    ) {
+        let Some(target) = target.filter(|target| target.address.store().is_some()) else { return };
+        let Some(tag) = &target.tag else { return };
+        let Ok(tag) = HeaderValue::try_from([RETRIED_TAG.as_bytes(), tag.as_bytes()].concat()) else {
+            return;
+        };
+        let error = attempt.code.parse().unwrap_or(Code::AgentFailed).because(&attempt.cause);
+        let report = Outcome { last_attempt: Some(attempt), ..Outcome::dead_letter(&error, 0) };
+        let _ = self.publish_reply(client, &ReplyTarget { tag: Some(tag), ..target.clone() }, &report).await;
     }
 
     /// Tells the sender that is named in a document why the document could not be opened.

@@ -45,15 +45,17 @@ pub use self::table::{is_account, reply_queries, retention_queries};
 use self::task::Handling;
 pub use self::task::{TASK_ONCE, TASK_REPEATABLE};
 use self::worker::Worker;
+use super::attempt_report::AttemptReport;
 use super::message::Outcome;
 use super::services::{Lifecycle, Services};
 use super::time::millis;
 use super::wire::{self, Batch, BatchEvent, BatchItem, Confirmation};
-use crate::config::{Config, Limits, Size};
+use crate::config::{AccessLog, Config, Limits, Size};
 use crate::context::InstanceId;
 use crate::envelope::Agent;
 use crate::error::{Code, Delivered, Result};
 use crate::store::{OrphanStore, SqlResult, Tx};
+use crate::telemetry::{CallRecord, Side};
 use crate::transport::{Body, BodyBuffer, Call};
 
 /// The most messages, of all senders, that may be in the inbox without an outcome. Each has a task.
@@ -64,6 +66,8 @@ const MAX_LOADED: usize = 8 << 20;
 const MAX_CACHED_MESSAGE: usize = 4 << 10;
 /// The most reports of retried attempts that wait for a batch's sender. One that has stopped reading misses the rest.
 const MAX_UNREAD_REPORTS: usize = 4 * wire::MAX_ITEMS;
+/// The same for one message from a broker.
+const MAX_UNREAD_BROKER_REPORTS: usize = 8;
 
 /// A drain waits until this is dropped.
 pub type DrainGuard = TaskTrackerToken;
@@ -191,15 +195,23 @@ impl Inbox {
     /// Admits and stores one message from a broker, and waits for its outcome. Also returns its row.
     ///
     /// `token` identifies the subscription in `renew`, and `origin` is the store that sent the message.
-    pub async fn receive_from_broker(
+    pub async fn receive_from_broker<F: Future<Output = ()>>(
         self: &Arc<Self>,
         config: &Config,
         item: BatchItem,
         token: u64,
         origin: Option<InstanceId>,
+        report_retried: impl Fn(Box<AttemptReport>) -> F,
     ) -> Result<(Outcome, i64)> {
         let (store, (events, mut stream)) = (&self.services.store, mpsc::unbounded_channel());
-        let sink = EventSink { events, token, index: 0, max_event: usize::MAX, report_permits: None };
+        let permits = Arc::new(Semaphore::new(MAX_UNREAD_BROKER_REPORTS));
+        let sink = EventSink {
+            events,
+            token,
+            index: 0,
+            max_event: usize::MAX,
+            report_permits: Some(permits.clone()),
+        };
         let message = self.admission.admit(config, None, item).await?;
         // A copy of a sealed message is valid until it expires, so it must be recognized for as long.
         let lifetime = Duration::from_millis(message.item.terms.life_ms);
@@ -219,6 +231,10 @@ impl Inbox {
                 (Some(error), _) => return Err(error),
                 (None, Some(outcome)) => break (Outcome::read(outcome), event.row),
                 (None, None) => {}
+            }
+            if let Some(attempt) = event.retried {
+                report_retried(attempt).await;
+                permits.add_permits(1);
             }
         };
         if let Some((key, until)) = retention {
@@ -270,6 +286,16 @@ impl Inbox {
         };
         if let Err(error) = &result {
             debug!(message_id = key.id, error = error.code.as_str(), "the inbox refused a message");
+            // Not logged, as its sender logs it, and a full store would refuse the same messages again and again.
+            let (label, mut envelope) = (message.call.label(), message.call.envelope.clone());
+            CallRecord::received(
+                &self.services.telemetry,
+                AccessLog::Off,
+                Side::Inbound,
+                &mut envelope,
+                label,
+            )
+            .ended(Some(error));
         }
         tx.after_commit(move || sink.send_result(row, result.as_ref()));
         Ok(())

@@ -22,24 +22,20 @@ use crate::transport::Call;
 pub struct AttemptCounter(pub Arc<Telemetry>);
 
 impl AttemptCounter {
-    /// Counts the attempt that has ended a message. A cancellation is none.
+    /// Counts the attempt that has given `outcome`. A cancellation is none.
     pub fn count_last(&self, tx: &mut Tx, seq: i64, outcome: &Outcome) -> SqlResult<()> {
-        let (report, tries) = match (&outcome.last_attempt, outcome.error()) {
+        let report = match (outcome.last_attempt.as_deref(), outcome.error()) {
             // Its last attempt was counted when it failed.
-            (_, Some(error)) if error.code == Code::Expired => (AttemptReport::from_error(&error), 1),
-            (Some(report), _) if report.wait_micros.is_some() => (AttemptReport::clone(report), 1),
-            // A broker carries only the outcome, which then stands for all attempts.
-            _ => match outcome.summarize() {
-                Some(report) => (report, outcome.attempts.max(1)),
-                None => return Ok(()),
-            },
+            (_, Some(error)) if error.code == Code::Expired => Some(AttemptReport::from_error(&error)),
+            (Some(report), _) if report.wait_micros.is_some() => Some(report.clone()),
+            _ => outcome.infer_attempt(),
         };
-        self.count(tx, seq, report, tries, outcome.body.clone())
+        report.map_or(Ok(()), |report| self.count(tx, seq, report, outcome.body.clone()))
     }
 
     /// Counts an attempt after which the message is tried again.
     pub fn count_retried(&self, tx: &mut Tx, seq: i64, report: &AttemptReport) -> SqlResult<()> {
-        self.count(tx, seq, report.clone(), 1, Bytes::new())
+        self.count(tx, seq, report.clone(), Bytes::new())
     }
 
     /// Counts a message for which there was no instance or broker to send to. Those behind it were not tried.
@@ -48,7 +44,7 @@ impl AttemptCounter {
         let _ = store.run(move |tx| counter.count_retried(tx, seq, &report)).await;
     }
 
-    fn count(&self, tx: &mut Tx, seq: i64, report: AttemptReport, tries: u32, reply: Bytes) -> SqlResult<()> {
+    fn count(&self, tx: &mut Tx, seq: i64, report: AttemptReport, reply: Bytes) -> SqlResult<()> {
         let select = "SELECT lane, recipient, created, message FROM outbox WHERE seq = ?";
         let row: Option<(String, String, i64, Option<i64>)> =
             tx.query_row(select, [seq], |row| row.try_into())?;
@@ -59,6 +55,7 @@ impl AttemptCounter {
         }
         let peer = if queue.starts_with(BROKER_QUEUE_PREFIX) { recipient } else { queue };
         let code = (!report.code.is_empty()).then(|| telemetry::failure_code(&report.code));
+        // Through a broker, only the time since the message was sent is known.
         let is_from_agent = !reply.is_empty() || report.reply.is_some() || code.is_none();
         let age = is_from_agent.then(|| Duration::from_millis((tx.now - created).max(0) as u64));
         let wait = report.wait_micros.map(Duration::from_micros).or(age);
@@ -72,14 +69,7 @@ impl AttemptCounter {
                 Some(call) if report.action.is_empty() => call.label(),
                 _ => HeaderText::from_encoded(&String::from_utf8_lossy(&report.action)),
             };
-            telemetry.metrics.count_call(
-                Side::Outbound,
-                peer.as_bytes(),
-                action.encoded(),
-                wait,
-                code,
-                tries,
-            );
+            telemetry.metrics.count_call(Side::Outbound, peer.as_bytes(), action.encoded(), wait, code, 1);
             let Some(mut call) = call.filter(|_| code.is_some() || tapped.is_some()) else { return };
             if let Some([request, response]) = tapped.as_ref().and_then(|tapped| tapped.payloads.as_ref()) {
                 request.add(&unpacked_body(&mut call));
@@ -97,7 +87,7 @@ impl AttemptCounter {
                 error: code,
                 cause: code.map(|_| telemetry::shorten(&report.cause)),
                 duration_ms: wait.unwrap_or_default().as_micros() as f64 / 1000.0,
-                tries,
+                tries: 1,
                 durable: true,
             };
             telemetry.tap.end(summary, tapped.as_deref());

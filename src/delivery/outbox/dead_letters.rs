@@ -44,6 +44,7 @@ pub struct DeadLetter {
     /// What the agent answered to the last attempt.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reply_status: Option<u32>,
+    /// Like `message`, it is left out of a list, as it may quote the payload.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reply: Option<Box<RawValue>>,
     /// The message as a document. The caller's other headers are left out, as they may contain credentials.
@@ -187,7 +188,7 @@ fn read(tx: &Tx, seq: i64, with_message: bool) -> SqlResult<Option<(DeadLetter, 
             replays: row.get(5)?,
             error: error.as_deref().map(redact_json),
             reply_status: outcome.error_reply().map(|reply| reply.status),
-            reply: outcome.error_reply().and_then(ErrorReply::redacted),
+            reply: outcome.error_reply().filter(|_| with_message).and_then(ErrorReply::redacted),
             message: None,
         };
         Ok((letter, if with_message { Some(tx.blob(row.get(7)?)?) } else { None }))

@@ -14,7 +14,7 @@ use super::queue::{BROKER_QUEUE_PREFIX, QueuePermit, RecipientQueue};
 use super::state::{MessageState, sql};
 use super::table::OutboxTable;
 use crate::config::Config;
-use crate::delivery::attempt_report::AttemptReport;
+use crate::delivery::attempt_report::{AttemptReport, RETRIED_TAG};
 use crate::delivery::memory::MemoryBudget;
 use crate::delivery::message::{Outcome, action_of};
 use crate::delivery::services::Services;
@@ -265,13 +265,18 @@ pub fn record_reply(
         "SELECT seq, round, lane, action FROM outbox WHERE id = ?1 AND (lane = ?2 OR lane GLOB ?2 || '/*')
          AND (state = {Published} OR {UNFINISHED} AND resent) AND (?3 IS NULL OR seq || '.' || round = ?3) ORDER BY seq"
     );
+    let retried = reply.tag.as_deref().and_then(|tag| tag.strip_prefix(RETRIED_TAG));
+    let tag = retried.or(reply.tag.as_deref());
     let request: Option<(i64, u32, String, String)> =
-        tx.query_row(select, params![reply.request_id, reply.sender, reply.tag], |row| row.try_into())?;
+        tx.query_row(select, params![reply.request_id, reply.sender, tag], |row| row.try_into())?;
     let Some((seq, round, queue, action)) = request else {
         debug!(message_id = reply.request_id, "ignored a reply from a broker that answers no open message");
         return Ok(Ok(()));
     };
     match check(&queue, &action) {
+        Ok(()) if retried.is_some() => {
+            table.attempts.count_last(tx, seq, &Outcome::read(reply.outcome.clone())).map(Ok)
+        }
         Ok(()) => table.finish(tx, seq, round, &reply.outcome).map(Ok),
         refused => Ok(refused),
     }
