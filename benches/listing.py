@@ -13,7 +13,9 @@ from sidecars import Sidecar, request
 
 CALLEE = "listed"
 PAGE = 1000
-ROUNDS, WINDOW_SECONDS = 12, 3.0
+# The most that a sidecar makes a page wait for the one before it, in seconds.
+LONGEST_PAUSE = 2
+ROUNDS, WINDOW_SECONDS = 9, 3.0
 
 
 def page(admin: int, after: str | None) -> tuple[int, str | None]:
@@ -45,13 +47,12 @@ def page_times(admin: int, messages: int) -> dict[str, list[float]]:
         raise Failed(f"{listed} of {messages} messages were listed")
 
     def milliseconds(after: str | None) -> float:
-        # So that the limit on the rate of pages adds no wait.
-        time.sleep(0.2)
+        time.sleep(LONGEST_PAUSE)
         start = time.monotonic()
         page(admin, after)
         return 1000 * (time.monotonic() - start)
 
-    return take_turns(9, {"the first page": None, "the last page": cursors[-2]}, milliseconds)
+    return take_turns(5, {"the first page": None, "the last page": cursors[-2]}, milliseconds)
 
 
 def measure(rig: Rig, messages: int = LARGE) -> None:
@@ -62,14 +63,14 @@ def measure(rig: Rig, messages: int = LARGE) -> None:
 
     Sidecar(rig, CALLEE, app={"url": start_agent(rig)})
     wait_for(lambda: completed(sender), "the first reply", seconds=120, pause=0.05)
-    listing, seconds = pages(admin), WINDOW_SECONDS * messages / LARGE
+    listing = pages(admin)
 
     def window(is_listing: bool) -> tuple[float, float]:
         """The messages that are delivered and listed in a second."""
         before, listed, start = completed(sender), 0, time.monotonic()
         if not is_listing:
-            time.sleep(seconds)
-        while time.monotonic() - start < seconds:
+            time.sleep(WINDOW_SECONDS)
+        while time.monotonic() - start < WINDOW_SECONDS:
             listed += next(listing)[0]
         delivered, elapsed = completed(sender) - before, time.monotonic() - start
         if sender.metric("outbox_backlog") == 0:

@@ -19,8 +19,9 @@ use crate::telemetry::{Side, redact_text};
 use crate::transport::{Body, Head, json_response};
 
 const DEFAULT_PAGE: usize = 100;
-/// Pages after the first come at 10,000 messages a second, so that a long listing leaves the store to delivery.
-const TIME_PER_MESSAGE: Duration = Duration::from_micros(100);
+/// A long listing pauses for this many times what each page has cost, so that it leaves the machine to delivery.
+const PAUSE_FACTOR: u32 = 30;
+const MAX_PAUSE: Duration = Duration::from_secs(2);
 /// How long cancelling one message waits for the answer of an inbox that may have it.
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -67,14 +68,11 @@ pub async fn handle_list(node: &Node, throttle: &PageThrottle, head: &Head) -> R
     if let Some(time) = turn.as_ref().and_then(|turn| **turn) {
         tokio::time::sleep_until(time).await;
     }
-    let start = Instant::now();
-    let page = node.delivery()?.list_backlog(filter, after, limit).await?;
-    if let Some(mut turn) = turn.take() {
-        *turn = Some(start + TIME_PER_MESSAGE * page.messages.len() as u32);
-    }
+    let (page, read_time) = node.delivery()?.list_backlog(filter, after, limit).await?;
 
     let unsent = page.messages.iter().filter(|message| is_unsent(message.state));
     let errors = queue_errors(node, unsent.map(|message| &*message.peer)).await;
+    let start = Instant::now();
     let (failures, agent_down) = (last_failures(node, &page.messages), agent_down(node));
     let messages = page.messages.iter().map(|message| {
         let last_failure = || failures.get(&(message.side == Side::Outbound, message.message_id.clone()));
@@ -87,7 +85,11 @@ pub async fn handle_list(node: &Node, throttle: &PageThrottle, head: &Head) -> R
         Row { message, error }
     });
     let next = page.next.as_ref().map(Cursor::to_string);
-    Ok(json_response(StatusCode::OK, &Page { messages: messages.collect(), next }))
+    let response = json_response(StatusCode::OK, &Page { messages: messages.collect(), next });
+    if let Some(turn) = &mut turn {
+        **turn = Some(Instant::now() + ((read_time + start.elapsed()) * PAUSE_FACTOR).min(MAX_PAUSE));
+    }
+    Ok(response)
 }
 
 /// `id` is percent-encoded.

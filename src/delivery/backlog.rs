@@ -4,6 +4,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -80,16 +81,21 @@ impl Delivery {
         self.store().run(count).await
     }
 
-    /// A message that changes its state between two pages may be on both, or on neither.
+    /// A message that changes its state between two pages may be on both, or on neither. Also returns for how long
+    /// the page took the store's thread.
     pub async fn list_backlog(
         &self,
         filter: BacklogFilter,
         after: Option<Cursor>,
         limit: usize,
-    ) -> Result<BacklogPage> {
+    ) -> Result<(BacklogPage, Duration)> {
         let (queues, limit) = (self.queues_matching(&filter), limit.clamp(1, MAX_PAGE));
         let after = after.unwrap_or(Cursor { queue: Some(String::new()), ..Cursor::default() });
-        self.store().run(move |tx| read_page(tx, &queues, &filter, &after, limit)).await
+        let read = move |tx: &mut Tx| {
+            let start = Instant::now();
+            Ok((read_page(tx, &queues, &filter, &after, limit)?, start.elapsed()))
+        };
+        self.store().run(read).await
     }
 
     /// Cancels the one waiting row that `message` names. Also returns its `seq`.
