@@ -79,6 +79,10 @@ def serve(request):
             result = {"protocolVersion": params["protocolVersion"], "capabilities": CAPABILITIES, "serverInfo": info}
         case "server/discover" if is_stateless:
             result = {"supportedVersions": ["2026-07-28"], "capabilities": CAPABILITIES}
+        case "server/discover" if os.environ.get("UNKNOWN") == "ignore":
+            return
+        case "server/discover" if os.environ.get("UNKNOWN") == "exit":
+            os._exit(1)
         case "subscriptions/listen" if is_stateless:
             subscriptions.append({META + "subscriptionId": id})
             return send(method="notifications/subscriptions/acknowledged", params=params | {"_meta": subscriptions[-1]})

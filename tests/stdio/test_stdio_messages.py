@@ -123,6 +123,13 @@ def test_an_older_server_looks_current_but_sends_discovery_to_the_handshake(serv
         assert (stream.response.status, next(stream)["error"]["code"]) == expected
 
 
+@pytest.mark.parametrize("reaction", ["ignore", "exit"])
+def test_a_server_that_cannot_take_discovery_is_served_as_an_older_one(serve, caller, reaction):
+    server = serve(env={"UNKNOWN": reaction})
+    assert next(Client(caller()).start("echo"))["result"]["resultType"] == "complete"
+    assert server.logs("the agent is down") == []
+
+
 def test_a_log_message_without_a_session_goes_to_a_call_that_wants_it(serve, caller):
     serve("both")
     client, log = Client(caller()), {"method": "notifications/message", "params": {"data": "hello"}}

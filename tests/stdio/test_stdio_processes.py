@@ -102,11 +102,12 @@ def test_a_drain_lets_an_open_call_finish(serve, caller, mesh):
     assert (server.process.wait(20), is_running(pid)) == (0, False)
 
 
-def test_a_missing_program_is_reported_and_the_agent_is_not_up(serve, caller):
+def test_a_missing_program_is_reported_and_the_agent_is_not_up(serve, mesh):
     server = serve(["no-such-server"], up=False)
     [first, *_] = wait_for(lambda: server.logs("the MCP server cannot start"))
     assert "no-such-server: No such file or directory" in first["cause"]
     assert not is_ready(server)
+    assert "down; its log says why the MCP server cannot start" in mesh.cli("status").stdout
 
 
 def test_the_agent_is_up_only_while_its_server_can_start(serve, caller, mesh):

@@ -192,7 +192,9 @@ impl EndOnDrop<'_> {
 
 impl Drop for EndOnDrop<'_> {
     fn drop(&mut self) {
-        self.0.inspect(|connection| connection.end(self.1));
+        if let Some(connection) = self.0 {
+ connection.end(self.1);
+}
     }
 }
 

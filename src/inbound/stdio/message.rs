@@ -49,6 +49,7 @@ pub struct Params<'a> {
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
 pub struct Meta<'a> {
     #[serde(borrow, rename = "progressToken")]
     pub progress_token: Option<&'a RawValue>,

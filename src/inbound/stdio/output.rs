@@ -37,9 +37,10 @@ impl Default for OutputLog {
 impl OutputLog {
     fn has_room(&self) -> bool {
         let has_room = self.limiter.check().is_ok();
-        match has_room {
-            true => self.report_dropped(),
-            false => drop(self.dropped.fetch_add(1, Relaxed)),
+        if has_room {
+            self.report_dropped();
+        } else {
+            self.dropped.fetch_add(1, Relaxed);
         }
         has_room
     }

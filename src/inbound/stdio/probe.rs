@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::connection::{Connection, failure};
 use super::message::{DISCOVER, INITIALIZE, UNSUPPORTED_VERSION};
@@ -19,8 +19,7 @@ use crate::timeout::{no_answer, within_or};
 
 /// Long enough for `npx` or `uvx` to download the server first.
 const START_TIMEOUT: Duration = Duration::from_secs(120);
-/// A server that has started and is silent for this long passes over methods that it does not know.
-const DISCOVER_TIMEOUT: Duration = Duration::from_secs(5);
+const DISCOVER_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const MAX_RETRY: Duration = Duration::from_secs(30);
 
@@ -38,7 +37,6 @@ where
 #[derive(Clone, Copy)]
 pub struct Started {
     pub has_handshake: bool,
-    took: Duration,
 }
 
 #[derive(Default)]
@@ -62,14 +60,13 @@ impl Probes {
     /// Whether the server takes requests without a handshake. It is asked only once a client needs that, since
     /// servers that do not know the question log an error, or even exit.
     pub async fn is_stateless(&self, pool: &Arc<Pool>) -> Result<bool> {
-        let started = self.started(pool).await?;
-        if !started.has_handshake {
+        if !self.started(pool).await?.has_handshake {
             return Ok(true);
         }
         let probe = {
             let known = &mut self.0.lock().is_stateless;
             known.take_if(|probe| matches!(probe.peek(), Some(Err(_))));
-            known.get_or_insert_with(|| in_background(probe_stateless(pool.clone(), started.took))).clone()
+            known.get_or_insert_with(|| in_background(probe_stateless(pool.clone()))).clone()
         };
         probe.await
     }
@@ -98,28 +95,32 @@ impl Findings {
 
 async fn probe_start(pool: Arc<Pool>) -> Result<Started> {
     let connection = &pool.start(&None, Purpose::Probe).await?.connection;
-    let (_end, began) = (connection.end_on_drop("has been checked"), Instant::now());
-    let probe = async {
-        let response = initialize(connection).await?;
-        let has_handshake = response["result"].is_object();
-        if has_handshake || discover(connection, DISCOVER_TIMEOUT).await {
-            return Ok(Started { has_handshake, took: began.elapsed() });
-        }
-        Err(refusal(&response))
-    };
+    let _end = connection.end_on_drop("has been checked");
     // No caller's request has reached the server.
-    probe.await.map_err(|error| error.delivered(Delivered::No))
+    let response = initialize(connection).await.map_err(|error| error.delivered(Delivered::No))?;
+    let has_handshake = response["result"].is_object();
+    if has_handshake || discover(connection).await { Ok(Started { has_handshake }) } else { Err(refusal(&response)) }
 }
 
-async fn probe_stateless(pool: Arc<Pool>, start_time: Duration) -> Result<bool> {
+async fn probe_stateless(pool: Arc<Pool>) -> Result<bool> {
     let connection = &pool.start(&None, Purpose::Probe).await?.connection;
     let _end = connection.end_on_drop("has been checked");
-    Ok(discover(connection, 2 * start_time + DISCOVER_TIMEOUT).await)
+    Ok(discover(connection).await)
 }
 
-async fn discover(connection: &Arc<Connection>, limit: Duration) -> bool {
+async fn discover(connection: &Arc<Connection>) -> bool {
+    // An answer to a later request tells a server that passes over unknown methods from one that is slow to start.
+    let is_passed_over = async {
+        sleep(DISCOVER_TIMEOUT).await;
+        let _ = first_answer(connection.ask("ping", json!({}))).await;
+        sleep(DISCOVER_TIMEOUT).await;
+    };
     let params = json!({"_meta": request_meta(&json!({}), &client_info())});
-    let Ok(Ok(response)) = timeout(limit, connection.ask(DISCOVER, params)).await else { return false };
+    let response = tokio::select! {
+        biased;
+        response = connection.ask(DISCOVER, params) => response.unwrap_or_default(),
+        () = is_passed_over => return false,
+    };
     // Versions are dates. A server may know the method, and yet have only versions with a handshake.
     let versions = response["result"]["supportedVersions"].as_array().into_iter().flatten();
     versions.filter_map(Value::as_str).any(|version| version >= STATELESS)

@@ -54,7 +54,9 @@ impl SessionAdapter {
         let mut capabilities =
             found["capabilities"].as_object().ok_or_else(|| probe::refusal(&response))?.clone();
         // The one subscription of a session is made when it starts to listen, and is for lists.
-        capabilities.get_mut("resources").and_then(Value::as_object_mut).map(|kind| kind.remove("subscribe"));
+        if let Some(Value::Object(resources)) = capabilities.get_mut("resources") {
+ resources.remove("subscribe");
+}
         let unnamed = json!({"name": "unknown", "version": "unknown"});
         let mut result = json!({
             "protocolVersion": VERSIONS.into_iter().find(|known| params["protocolVersion"] == *known).unwrap_or(WITH_HANDSHAKE),
