@@ -203,3 +203,27 @@ def test_a_request_that_cannot_be_served_is_told_why(serve, caller):
     ]:
         response = client.sidecar.call(method, path, body, headers=client.headers | headers)
         assert (response.status, cause in response.json["error"]["message"]) == (status, True), response.body
+
+
+def test_a_client_that_reads_nothing_does_not_hold_up_its_senders_other_calls_for_good(serve, caller, mesh):
+    serve("both")
+    client = Client(caller())
+    pid, stalled = client.pid, client.start("steps", meta={"progressToken": 1}, count=1000, padding="x" * 50_000)
+    wait_for(lambda: received(mesh, pid)[-1]["method"] == "notifications/cancelled", seconds=60)
+    assert client.pid == pid
+    *_, last = stalled
+    assert "error" in last or last["result"]["isError"]
+
+
+@pairings
+def test_a_skill_call_runs_in_its_senders_own_process_and_outlives_its_death(serve, caller, manner):
+    serve(manner)
+    a, b = caller("a"), caller("b")
+
+    def pid(sidecar):
+        return sidecar.call("POST", "/call/tools/v1/echo", json={}).json["pid"]
+
+    first, other = pid(a), pid(b)
+    assert (first == other, pid(a)) == (False, first)
+    assert a.call("POST", "/call/tools/v1/exit", json={}).headers["sidecar-delivered"] == "maybe"
+    assert (pid(a) in [first, other], pid(b)) == (False, other)
