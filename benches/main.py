@@ -26,6 +26,7 @@ import overheads
 import overload
 import payloads
 import scale
+import stdio
 import streams
 import workflows
 from rig import CPUS, LOAD_CPU, ROOT, Failed, Rig
@@ -66,6 +67,7 @@ GROUPS = {
     "instructions": Group("Instructions", instructions.measure, ["nginx", "h2load", "valgrind"]),
     "bodies": Group("Large bodies", bodies.measure, PEERS),
     "streams": Group("Streams", streams.measure, [*PEERS, "wrk"]),
+    "stdio": Group("An MCP server on stdio", stdio.measure, ["nginx", "wrk"]),
     "overload": Group("Overload", overload.measure, []),
     "durable": Group("Durable messages", durable.measure, ["nginx", "wrk", "redis-server"]),
     "brokers": Group("Over NATS", brokers.measure, ["nginx", "wrk", "nats-server", "go"]),

@@ -12,14 +12,24 @@ OURS = "a2a-sidecar"
 
 
 class Sidecar:
-    """The keywords are sections of its config, and `wrapper` is a command to run it under."""
+    """The keywords are sections of its config, `wrapper` is a command to run it under, and `command` its agent's."""
 
-    def __init__(self, rig: Rig, name: str, wrapper: Sequence[str] = (), admin: int = 0, **sections: object) -> None:
+    def __init__(
+        self,
+        rig: Rig,
+        name: str,
+        wrapper: Sequence[str] = (),
+        admin: int = 0,
+        command: Sequence[str] = (),
+        **sections: object,
+    ) -> None:
         self.name, self.outbound, self.metrics = name, free_port(), free_port()
         listen = {"outbound": f"127.0.0.1:{self.outbound}", "metrics": f"127.0.0.1:{self.metrics}"}
         listen["admin"] = f"127.0.0.1:{admin}"
         config = rig.write(f"{name}-{self.outbound}.yaml", json.dumps({"agent": name, "listen": listen, **sections}))
-        self.process = rig.serve(PROXY_CPU, self.metrics, *wrapper, rig.binary, "run", "--config", config)
+        self.process = rig.serve(
+            PROXY_CPU, self.metrics, *wrapper, rig.binary, "run", "--config", config, "--", *command
+        )
         wait_for(lambda: request(self.metrics, "GET", "/readyz")[0] == 200, f"{name} to be ready")
 
     def metric(self, name: str, label: str = "") -> float:

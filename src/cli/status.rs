@@ -118,6 +118,9 @@ fn summary(status: &Value) -> String {
     let state = match status["state"].as_str().unwrap_or_default() {
         "up" => paint(GOOD, "up"),
         "calls_only" => "only makes calls".into(),
+        "down" if status["config"]["app"]["stdio"] == true => {
+            paint(BAD, "down; its log says why the MCP server cannot start")
+        }
         "down" => paint(BAD, format!("down; start it at {}", cell(&status["config"]["app"]["url"]))),
         _ => paint(NOTABLE, cell(&status["state"])),
     };

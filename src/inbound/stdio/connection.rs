@@ -193,8 +193,8 @@ impl EndOnDrop<'_> {
 impl Drop for EndOnDrop<'_> {
     fn drop(&mut self) {
         if let Some(connection) = self.0 {
- connection.end(self.1);
-}
+            connection.end(self.1);
+        }
     }
 }
 

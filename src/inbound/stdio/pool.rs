@@ -111,8 +111,8 @@ impl Pool {
         let (pool, running) = (self.clone(), server.clone());
         self.tasks.spawn(async move {
             let on_failed_start = || {
- pool.has_failed_start.fetch_or(running.purpose != Purpose::Probe, Relaxed);
-};
+                pool.has_failed_start.fetch_or(running.purpose != Purpose::Probe, Relaxed);
+            };
             pool.launcher.run(&running.connection, input, on_failed_start).await;
             pool.servers.lock().retain(|server| !Arc::ptr_eq(server, &running));
             pool.vacancy.notify_one();

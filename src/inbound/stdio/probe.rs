@@ -99,7 +99,11 @@ async fn probe_start(pool: Arc<Pool>) -> Result<Started> {
     // No caller's request has reached the server.
     let response = initialize(connection).await.map_err(|error| error.delivered(Delivered::No))?;
     let has_handshake = response["result"].is_object();
-    if has_handshake || discover(connection).await { Ok(Started { has_handshake }) } else { Err(refusal(&response)) }
+    if has_handshake || discover(connection).await {
+        Ok(Started { has_handshake })
+    } else {
+        Err(refusal(&response))
+    }
 }
 
 async fn probe_stateless(pool: Arc<Pool>) -> Result<bool> {

@@ -55,8 +55,8 @@ impl SessionAdapter {
             found["capabilities"].as_object().ok_or_else(|| probe::refusal(&response))?.clone();
         // The one subscription of a session is made when it starts to listen, and is for lists.
         if let Some(Value::Object(resources)) = capabilities.get_mut("resources") {
- resources.remove("subscribe");
-}
+            resources.remove("subscribe");
+        }
         let unnamed = json!({"name": "unknown", "version": "unknown"});
         let mut result = json!({
             "protocolVersion": VERSIONS.into_iter().find(|known| params["protocolVersion"] == *known).unwrap_or(WITH_HANDSHAKE),
