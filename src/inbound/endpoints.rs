@@ -7,7 +7,7 @@ use http::Method;
 
 use super::app::AppClient;
 use super::endpoint_cache::{EndpointInfo, EndpointQuery, IsPositive};
-use super::mcp::client::{self as mcp_client, McpSession};
+use super::mcp::client::{Connector, SSE_PATH};
 use crate::config::{Config, Speaks};
 use crate::error::{Code, Result};
 use crate::protocol::a2a::{self, CardInterfaces};
@@ -19,7 +19,12 @@ const MAX_MOUNT_DEPTH: usize = 4;
 const UNUSED_PATH: &str = "/a2a-sidecar-any-path";
 
 /// Whether the request, as it is written, goes to where the agent serves A2A or MCP.
-pub async fn is_endpoint(app: &AppClient, config: &Config, buffer: &BodyBuffer, head: &Head) -> Result<bool> {
+pub async fn is_endpoint(
+    app: &Arc<AppClient>,
+    config: &Config,
+    buffer: &BodyBuffer,
+    head: &Head,
+) -> Result<bool> {
     if paths::methods(head).len() > 1 {
         return Ok(false);
     }
@@ -28,7 +33,7 @@ pub async fn is_endpoint(app: &AppClient, config: &Config, buffer: &BodyBuffer, 
 }
 
 struct EndpointLookup<'a> {
-    app: &'a AppClient,
+    app: &'a Arc<AppClient>,
     config: &'a Config,
     buffer: &'a BodyBuffer,
     head: &'a Head,
@@ -41,7 +46,7 @@ impl EndpointLookup<'_> {
 
     async fn is_mcp(&self) -> Result<bool> {
         let Head { method, target, .. } = self.head;
-        let is_sse = *method == Method::GET && self.is_for(mcp_client::SSE_PATH);
+        let is_sse = *method == Method::GET && self.is_for(SSE_PATH);
         let has_session = target.query().is_some_and(|query| query.to_ascii_lowercase().contains("session"));
         let (query, is_positive): (_, IsPositive) = match &self.app.config.rpc_path {
             _ if ![Method::POST, Method::GET, Method::DELETE].contains(method) => return Ok(false),
@@ -107,33 +112,19 @@ impl EndpointLookup<'_> {
     }
 
     async fn ask(&self, query: &EndpointQuery) -> Result<EndpointInfo> {
-        let host = Some(&self.head.host);
+        let head = self.app.own_request(Method::POST, Some(&self.head.host), "/")?;
+        let connector = Connector { app: self.app, buffer: self.buffer, head };
         let path = match query {
             EndpointQuery::Card(mount) => return self.card(mount).await,
             // `oauth_metadata` asks this itself.
             EndpointQuery::AuthServer => None,
-            EndpointQuery::Sse => mcp_client::message_path(self.app, host).await?,
-            EndpointQuery::Mcp => match McpSession::open(self.app, host, &["/mcp", "/mcp/"]).await? {
-                Ok(session) => {
-                    let path = session.close().await;
-                    (!self.takes_any_path().await?).then_some(path)
-                }
-                Err(declined) if declined.has_no_route() || declined.status.is_success() => None,
-                // For example, it wants a token.
-                Err(declined) => Some(declined.path),
-            },
+            EndpointQuery::Sse => {
+                let target = connector.open_sse_stream().await?.ok().map(|(_, target)| target);
+                target.and_then(|target| target.split('?').next().map(Into::into))
+            }
+            EndpointQuery::Mcp => own_mcp_path(&connector).await?,
         };
         Ok(path.map_or(EndpointInfo::None, EndpointInfo::Path))
-    }
-
-    /// True of a handler that is given to its server with no router.
-    async fn takes_any_path(&self) -> Result<bool> {
-        let Ok(session) = McpSession::open(self.app, Some(&self.head.host), &[UNUSED_PATH]).await? else {
-            return Ok(false);
-        };
-        let is_served = session.has_handshake();
-        session.close().await;
-        Ok(is_served)
     }
 
     async fn card(&self, mount: &str) -> Result<EndpointInfo> {
@@ -161,4 +152,19 @@ impl EndpointLookup<'_> {
         }
         Ok(EndpointInfo::None)
     }
+}
+
+/// `/mcp`, if MCP is served there and not on every path, as it is by a handler that has no router.
+async fn own_mcp_path(connector: &Connector<'_>) -> Result<Option<String>> {
+    for path in ["/mcp", "/mcp/"] {
+        return Ok(match connector.initialize(path).await? {
+            Err(declined) if declined.has_no_route() => continue,
+            // For example, it wants a token.
+            Err(declined) if declined.answer.code().is_none() => {
+                (!declined.answer.status().is_success()).then_some(declined.path)
+            }
+            _ => connector.initialize(UNUSED_PATH).await?.is_err().then(|| path.into()),
+        });
+    }
+    Ok(None)
 }

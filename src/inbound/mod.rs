@@ -12,6 +12,7 @@ mod health;
 mod loops;
 mod mcp;
 mod rate_limit;
+mod rpc;
 mod skills;
 mod stdio;
 mod upload;
@@ -23,6 +24,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use futures_util::FutureExt;
 use futures_util::future::Either;
 use http::{Method, Response};
 use tokio::sync::watch;
@@ -34,14 +36,14 @@ use self::health::AgentHealth;
 use self::loops::{Loops, Queueing};
 use self::mcp::RuleAudit;
 use self::rate_limit::RateLimits;
-use self::skills::AgentSkills;
 pub use self::skills::survey;
+use self::skills::{AgentSkills, CallerState};
 pub use self::stdio::AgentCommand;
 use self::stdio::StdioBridge;
 use self::upload::Upload;
 use crate::config::{Config, SharedConfig, Speaks};
 use crate::context::{Chain, Chains, InstanceId, IssuedIds};
-use crate::envelope::{Envelope, HeaderText, Recipient};
+use crate::envelope::{Envelope, HeaderText, Recipient, names};
 use crate::error::{Code, Delivered, Result};
 use crate::payload;
 use crate::protocol::affinity::{AffinityLearner, OnAffinityKey};
@@ -56,7 +58,8 @@ pub struct Inbound {
     pub issued: Arc<IssuedIds>,
     pub loops: Loops,
     pub rule_audit: RuleAudit,
-    pub skills: AgentSkills,
+    pub skills: Arc<AgentSkills>,
+    callers: Arc<CallerState>,
     app: ArcSwapOption<AppClient>,
     /// Outside `app`, since its sessions outlive a reload.
     stdio: Option<Arc<StdioBridge>>,
@@ -95,7 +98,8 @@ impl Inbound {
             issued: Arc::default(),
             loops: Loops::default(),
             rule_audit: RuleAudit::default(),
-            skills: AgentSkills::default(),
+            skills: Arc::default(),
+            callers: Arc::default(),
             app: ArcSwapOption::empty(),
             stdio: config
                 .is_stdio()
@@ -125,7 +129,7 @@ impl Inbound {
         }
         self.health.configure(config);
         self.mcp_rules.store(mcp::McpRules::of(config));
-        self.rule_audit.configure(config, self.app.load_full(), self.greetings());
+        self.rule_audit.configure(config, self.app.load_full(), &self.buffer, self.greetings());
     }
 
     /// The checks that need only the call's authenticated sender.
@@ -148,7 +152,7 @@ impl Inbound {
         &self,
         config: &Config,
         call: &mut Call,
-        record: Option<&mut CallRecord>,
+        mut record: Option<&mut CallRecord>,
     ) -> Result<Admitted> {
         self.admit_sender(config, call)?;
         let reads_payload = payload::is_inspected(config);
@@ -156,6 +160,15 @@ impl Inbound {
             Box::pin(payload::prepare(config, &self.buffer, call)).await?;
         }
         let held = HeldOffer::new();
+        if skills::is_converted(config.speaks()) {
+            call.head.headers.remove(names::SKILL);
+            if call.head.is_for_message()
+                && let Some(admitted) =
+                    Box::pin(self.admit_skill_call(config, call, record.as_deref_mut())).await?
+            {
+                return Ok(admitted);
+            }
+        }
         let action = self.resolve_action(config, &held, call).await?;
         let api = held.get().and_then(|offer| offer.api());
         if let (Some(name), Some(record)) = (&action.name, record) {
@@ -235,7 +248,7 @@ impl Inbound {
     }
 
     async fn check_endpoint(&self, config: &Config, call: &Call) -> Result<()> {
-        match endpoints::is_endpoint(&*self.app(config)?, config, &self.buffer, &call.head).await? {
+        match endpoints::is_endpoint(&self.app(config)?, config, &self.buffer, &call.head).await? {
             true => Ok(()),
             false => Err(access::refuse_off_endpoint(config, call)),
         }
@@ -304,8 +317,11 @@ impl Inbound {
         call: &'a mut Call,
     ) -> impl Future<Output = Result<Response<Body>>> {
         let Self { buffer, serves_card, mcp_rules, .. } = self;
+        if skills::is_converted(config.speaks()) && call.head.headers.contains_key(names::SKILL) {
+            return Either::Left(self.deliver_skill_call(app, config, call));
+        }
         if config.speaks() == Speaks::Mcp {
-            return Either::Left(Box::pin(mcp::exchange(
+            return Either::Left(FutureExt::boxed(mcp::exchange(
                 app,
                 config,
                 buffer,
@@ -414,6 +430,7 @@ impl Inbound {
     /// Refuses new calls from now on, and tells all peers.
     pub fn drain(&self) {
         self.health.drain();
+        self.callers.end_sessions();
     }
 
     /// Ends the processes of an MCP server on stdio, and waits until they are gone.

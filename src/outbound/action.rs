@@ -1,6 +1,6 @@
 //! Finds a call's entry under its route's `actions`, for direct and durable calls alike.
 
-use crate::config::{Mode, Route, Speaks};
+use crate::config::{Mode, Route, Speaks, mcp};
 use crate::envelope::HeaderText;
 use crate::protocol::{self, a2a};
 use crate::transport::{BodyBuffer, Call};
@@ -12,7 +12,9 @@ pub fn find_entry<'a>(route: &'a Route, call: &Call, methods: &[String]) -> Opti
         return None;
     }
     if let Some(named) = &call.envelope.action {
-        return route.actions.get_key_value(&*named.decode());
+        let name = named.decode();
+        let for_skill = || entry_for_skill(route, &name).filter(|_| call.head.is_for_message());
+        return route.actions.get_key_value(&*name).or_else(for_skill);
     }
     let of_path = route.actions.get_key_value(call.head.path_action());
     let strictness = |entry: &Option<(_, &Route)>| {
@@ -26,6 +28,15 @@ pub fn find_entry<'a>(route: &'a Route, call: &Call, methods: &[String]) -> Opti
 /// The policy for a call, which is the route's own if none of its `actions` matches.
 pub fn policy<'a>(route: &'a Route, call: &Call, methods: &[String]) -> &'a Route {
     find_entry(route, call, methods).map_or(route, |(_, policy)| policy)
+}
+
+/// A tool's entry covers its skill. The recipient may speak anything, so the entry of a whole method counts only where it
+/// asks for a stronger seal.
+fn entry_for_skill<'a>(route: &'a Route, skill: &str) -> Option<(&'a String, &'a Route)> {
+    let methods =
+        [mcp::CALL, a2a::methods::SEND].into_iter().filter_map(|method| entry_for_method(route, method));
+    let sealed = methods.filter(|(_, entry)| entry.seal > route.seal).max_by_key(|(_, entry)| entry.seal);
+    route.actions.get_key_value(&format!("{}:{skill}", mcp::CALL)).or(sealed)
 }
 
 /// An A2A method may be listed under any of its spellings, and `tools/call` stands for each `tools/call:NAME`.

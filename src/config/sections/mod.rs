@@ -93,7 +93,7 @@ pub struct Config {
     /// What the agent can do, by name.
     #[serde(default)]
     pub actions: Actions,
-    /// The topics whose events the agent gets, each with its request; by default `POST /a_b` for `topic://a/b`.
+    /// The topics whose events the agent gets, each with its request or skill; by default `POST /a_b` for `topic://a/b`.
     #[serde(default)]
     pub subscribe: Subscriptions,
     #[serde(default)]

@@ -23,7 +23,7 @@ use crate::delivery::services::Services;
 use crate::envelope::{Envelope, HeaderText, Recipient, names};
 use crate::error::{Class, Code, Delivered, Error, Result};
 use crate::protocol::conventions;
-use crate::protocol::outcome::{self, ReplyFailure};
+use crate::protocol::outcome::{self, KnownOutcome, ReplyFailure};
 use crate::store::Tx;
 use crate::telemetry::{CallRecord, Side};
 use crate::timeout;
@@ -247,7 +247,12 @@ impl AgentCaller {
             let speaks = if post_to.is_empty() { config.speaks() } else { Default::default() };
             let method = call.envelope.action.as_ref().map(HeaderText::encoded);
             let request = outcome::StoredRequest { speaks, method, body: &body };
-            let failure = outcome::classify_stored(&request, status, response.headers(), response.body());
+            let failure = match response.extensions().get() {
+                Some(KnownOutcome(failure)) => *failure,
+                None => {
+                    outcome::classify_stored(&request, response.status(), response.headers(), response.body())
+                }
+            };
             failure.into_iter().for_each(|failure| record.agent_failed(failure.into()));
             return Ok(match failure {
                 Some(ReplyFailure::Status(_)) if status.is_redirection() => {
@@ -309,10 +314,12 @@ fn final_reply(
     attempts: u32,
     was_unseen: bool,
 ) -> AttemptResult {
+    // A tool's or a task's result is final, whatever it says.
+    let is_result = response.extensions().get::<KnownOutcome>().is_some();
     let mut outcome = Outcome::from_response(request, response, attempts);
     // Any failure other than a refusal may have left the work half done.
     outcome.was_unseen = was_unseen && failure.is_none_or(ReplyFailure::is_refusal);
-    outcome.is_promise &= failure.is_none();
+    outcome.is_promise &= failure.is_none() && !is_result;
     outcome.failure = failure.map(|failure| failure.to_string()).unwrap_or_default();
     AttemptResult::Finished(outcome)
 }

@@ -10,6 +10,7 @@ use super::pending::SenderState;
 use crate::delivery::wire::{StreamEvent, StreamUpdate};
 use crate::envelope::names;
 use crate::error::{Code, Delivered, Error, Result};
+use crate::protocol::outcome::{KnownOutcome, ReplyFailure};
 use crate::protocol::progress::{self, ProgressEvent, ProgressReader};
 use crate::protocol::sse::{EventCollector, Parser};
 use crate::transport::headers::is_event_stream;
@@ -86,7 +87,12 @@ async fn relay_progress(
                 let is_sidecars = !status.is_success() && status != StatusCode::UNPROCESSABLE_ENTITY;
                 return match is_sidecars.then(|| serde_json::from_slice::<Error>(&payload).ok()).flatten() {
                     Some(error) => Err(error.delivered(Delivered::Maybe)),
-                    None => Ok(transport::response(status, "application/json", payload)),
+                    None => {
+                        let mut response = transport::response(status, "application/json", payload);
+                        let failure = (!status.is_success()).then_some(ReplyFailure::Status(status));
+                        response.extensions_mut().insert(KnownOutcome(failure));
+                        Ok(response)
+                    }
                 };
             }
         }

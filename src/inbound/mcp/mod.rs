@@ -15,8 +15,7 @@ use http::header::ACCEPT_ENCODING;
 use http::{HeaderValue, Response};
 
 use self::oauth::OAuth;
-use self::permissions::CallerPermissions;
-pub use self::permissions::McpRules;
+pub use self::permissions::{CallerPermissions, McpRules};
 pub use self::rule_audit::RuleAudit;
 use super::app::AppClient;
 use crate::config::Config;

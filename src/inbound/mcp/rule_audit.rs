@@ -9,11 +9,12 @@ use serde::Serialize;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::client::McpSession;
+use super::client::{Connector, McpSession};
 use crate::config::mcp::{self, CALL, PROMPT, READ};
 use crate::config::{Config, Speaks};
-use crate::error::{Result, nearest, quoted};
+use crate::error::{Code, Result, nearest, quoted};
 use crate::inbound::app::AppClient;
+use crate::transport::BodyBuffer;
 use crate::transport::greeting::Greeting;
 
 /// The waits until the agent is asked again. It is also asked whenever it comes back up.
@@ -45,13 +46,19 @@ impl RuleAudit {
     }
 
     /// Restarts the audit, for the rules of `config`.
-    pub fn configure(&self, config: &Config, app: Option<Arc<AppClient>>, health: watch::Receiver<Greeting>) {
+    pub fn configure(
+        &self,
+        config: &Config,
+        app: Option<Arc<AppClient>>,
+        buffer: &BodyBuffer,
+        health: watch::Receiver<Greeting>,
+    ) {
         let guarded = config.actions.iter().filter(|action| action.allow.is_some());
         let rules: Vec<_> =
             guarded.map(|action| action.name.clone()).filter(|name| mcp::split(name).is_some()).collect();
         *self.0.lock() = app.filter(|_| config.speaks() == Speaks::Mcp && !rules.is_empty()).map(|app| {
             let warnings = Arc::default();
-            let task = tokio::spawn(keep_auditing(app, rules, health, Arc::clone(&warnings)));
+            let task = tokio::spawn(keep_auditing(app, buffer.clone(), rules, health, Arc::clone(&warnings)));
             AuditTask { warnings, _task: AbortOnDropHandle::new(task) }
         });
     }
@@ -59,12 +66,13 @@ impl RuleAudit {
 
 async fn keep_auditing(
     app: Arc<AppClient>,
+    buffer: BodyBuffer,
     rules: Vec<String>,
     mut health: watch::Receiver<Greeting>,
     warnings: Arc<Mutex<Vec<RuleWarning>>>,
 ) {
     while health.wait_for(|greeting| greeting.up).await.is_ok() {
-        let found = app.with_timeout(audit(&app, &rules)).await;
+        let found = app.with_timeout(audit(&app, &buffer, &rules)).await;
         let pause = if found.is_ok() { AUDIT_INTERVAL } else { RETRY_INTERVAL };
         if let Ok(found) = found {
             let known = std::mem::replace(&mut *warnings.lock(), found.clone());
@@ -79,12 +87,8 @@ async fn keep_auditing(
     }
 }
 
-async fn audit(app: &AppClient, rules: &[String]) -> Result<Vec<RuleWarning>> {
-    let paths = app.config.rpc_path.as_deref().map_or(vec!["/mcp", "/mcp/", "/"], |path| vec![path]);
-    let (session, mut warnings) = (McpSession::open(app, None, &paths).await?, Vec::new());
-    if let Ok(session) = &session {
-        session.start().await?;
-    }
+async fn audit(app: &Arc<AppClient>, buffer: &BodyBuffer, rules: &[String]) -> Result<Vec<RuleWarning>> {
+    let (session, mut warnings) = (Connector::own(app, buffer)?.find().await?, Vec::new());
     for (method, noun, key) in KINDS {
         let named = rules.iter().filter_map(|rule| mcp::split(rule)).filter(|(kind, _)| *kind == method);
         let named: Vec<_> = named.map(|(_, name)| name).collect();
@@ -116,20 +120,33 @@ async fn audit(app: &AppClient, rules: &[String]) -> Result<Vec<RuleWarning>> {
             }
         }
     }
-    if let Ok(session) = session {
-        session.close().await;
-    }
     Ok(warnings)
 }
 
 /// Resources come with the templates of further ones.
-async fn list(session: &McpSession<'_>, noun: &str, key: &str) -> Result<Result<Vec<String>, String>> {
-    let mut listed = session.list(&format!("{noun}s/list"), &format!("{noun}s"), key).await?;
+async fn list(session: &Arc<McpSession>, noun: &str, key: &str) -> Result<Result<Vec<String>, String>> {
+    let mut listed = names(session, &format!("{noun}s/list"), &format!("{noun}s"), key).await?;
     if let (Ok(uris), "uri") = (&mut listed, key) {
-        let templates = session.list("resources/templates/list", "resourceTemplates", "uriTemplate").await?;
+        let templates =
+            names(session, "resources/templates/list", "resourceTemplates", "uriTemplate").await?;
         uris.extend(templates.unwrap_or_default());
     }
     Ok(listed)
+}
+
+/// The `key` of each item in a list, or why the list cannot be had.
+async fn names(
+    session: &Arc<McpSession>,
+    method: &str,
+    kind: &str,
+    key: &str,
+) -> Result<Result<Vec<String>, String>> {
+    match session.list(method, kind).await {
+        Ok(Ok(items)) => Ok(Ok(items.iter().filter_map(|item| item[key].as_str()).map(Into::into).collect())),
+        Ok(Err(_)) => Ok(Err(format!("`{method}` gave no list"))),
+        Err(error) if error.code == Code::AgentFailed => Ok(Err(error.detail.clone())),
+        Err(error) => Err(error),
+    }
 }
 
 /// Whether the rule for `name` can apply to what is `listed`.

@@ -1,20 +1,46 @@
 //! Which skills a caller may call. The access rules decide each call; this only keeps the others out of its sight.
 
-use super::Offer;
+use super::{Offer, Source, a2a};
+use crate::config::a2a::SEND;
 use crate::config::{Action, Config, Rule, Unmatched};
 use crate::envelope::Agent;
 use crate::inbound::conditions::ConditionInput;
+use crate::inbound::mcp::{CallerPermissions, McpRules};
+use crate::protocol::mcp::filter;
 use crate::skills::SkillSet;
 
 impl Offer {
     /// The skills for which some payload of `sender`'s would be allowed.
     pub fn skills_for(&self, config: &Config, sender: &Agent) -> SkillSet {
-        self.skills.filter(|skill| match self.api() {
-            Some(api) => api.actions_for(config, sender, &skill.name).is_some_and(|actions| {
-                actions.into_iter().all(|action| may_call(config, sender, &skill.name, Some(action)))
+        let as_action = |name: &str| may_call(config, sender, name, config.actions.get(name));
+        let is_route = |name: &str| config.actions.get(name).is_some();
+        match &self.source {
+            Source::Mcp(_) => {
+                let access =
+                    McpRules::of(config).map(|rules| CallerPermissions { rules, sender: sender.clone() });
+                let as_tool = access.as_ref().map(filter::tool_filter);
+                self.skills.filter(|skill| match is_route(&skill.name) {
+                    true => as_action(&skill.name),
+                    false => as_tool.as_ref().is_none_or(|allows| allows(&skill.name)),
+                })
+            }
+            Source::A2a(_) => {
+                let declared =
+                    Vec::from_iter(config.actions.iter().filter(|action| a2a::is_send(&action.name)));
+                let may_send = match declared.is_empty() {
+                    true => may_call(config, sender, SEND, None),
+                    false => declared.into_iter().all(|action| may_call(config, sender, SEND, Some(action))),
+                };
+                self.skills
+                    .filter(|skill| if is_route(&skill.name) { as_action(&skill.name) } else { may_send })
+            }
+            Source::OpenApi(api) => self.skills.filter(|skill| {
+                api.actions_for(config, sender, &skill.name).is_some_and(|actions| {
+                    actions.into_iter().all(|action| may_call(config, sender, &skill.name, Some(action)))
+                })
             }),
-            None => may_call(config, sender, &skill.name, config.actions.get(&skill.name)),
-        })
+            Source::Actions | Source::NotFound(_) => self.skills.filter(|skill| as_action(&skill.name)),
+        }
     }
 }
 

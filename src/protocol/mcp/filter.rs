@@ -32,6 +32,14 @@ pub trait CallerAccess: Send + Sync + 'static {
     fn allows(&self, method: &str, subject: &str, matches: &ActionMatches) -> bool;
 }
 
+/// Says of a tool whether the caller's list would have it.
+pub fn tool_filter(access: &impl CallerAccess) -> impl Fn(&str) -> bool {
+    let index = ActionIndex::new(access.actions());
+    move |tool| {
+        index.for_subject(&format!("{CALL}:{tool}")).is_ok_and(|matches| access.allows(CALL, tool, &matches))
+    }
+}
+
 /// Whether the reply to an admitted call can contain a list. That includes the `GET` stream, which carries all replies
 /// of the HTTP+SSE transport, and those that a client resumes.
 pub fn may_return_list(call: &Call) -> bool {

@@ -1,6 +1,8 @@
 //! Detects failures in a JSON body or an event stream: a JSON-RPC error, an MCP tool's error, or a task that did
 //! not complete.
 
+use http::StatusCode;
+
 use super::failure::{ReplyFailure, TaskEnd};
 use crate::protocol::wire::json_scan::{self, BodyScanner};
 
@@ -17,6 +19,8 @@ struct Findings {
     /// Whether the agent speaks A2A. Its REST responses have no `jsonrpc` member to recognize them by.
     is_a2a: bool,
     reads_tasks: bool,
+    /// Whether the stream is a skill's progress, whose result has an HTTP status.
+    is_progress: bool,
     /// The number of JSON-RPC messages. `calls` counts those that are not responses.
     messages: usize,
     calls: usize,
@@ -41,6 +45,13 @@ impl JsonFailureScanner {
         Self { scanner, findings: Findings { is_a2a, reads_tasks, ..Findings::default() } }
     }
 
+    pub fn for_progress() -> Self {
+        Self {
+            findings: Findings { is_progress: true, ..Findings::default() },
+            ..Self::new(true, false, false)
+        }
+    }
+
     /// Reads the next chunk, and returns the failure found so far.
     pub fn read(&mut self, data: &[u8]) -> Option<ReplyFailure> {
         let findings = &mut self.findings;
@@ -48,6 +59,7 @@ impl JsonFailureScanner {
         let of_mcp_task = findings.mcp_end.filter(|_| findings.is_mcp_task).map(ReplyFailure::Task);
         match findings.failure.or(of_mcp_task)? {
             failure @ ReplyFailure::Task(_) if findings.is_a2a => Some(failure),
+            failure @ ReplyFailure::Status(_) => Some(failure),
             _ if findings.messages == 0 => None,
             // With several responses, one error's code does not describe them all.
             ReplyFailure::JsonRpc(_) if findings.responses() > 1 => Some(ReplyFailure::JsonRpc(None)),
@@ -87,6 +99,10 @@ impl Findings {
         // The members of a batch are in an array, which counts as an empty key.
         let path = path.strip_prefix(&[""]).unwrap_or(path);
         match path {
+            ["status"] if self.is_progress => {
+                self.failure =
+                    text.parse().ok().filter(|status| *status != StatusCode::OK).map(ReplyFailure::Status)
+            }
             ["jsonrpc"] => self.messages += 1,
             ["method"] => self.calls += 1,
             ["error", "code"] => self.failure = Some(ReplyFailure::JsonRpc(text.parse().ok())),

@@ -28,6 +28,10 @@ const TASK_QUERIES: [&str; 6] =
 /// In a JSON-RPC error, only the version and the id come before the member `error`.
 const ERROR_WITHIN: usize = 96;
 
+/// The extension of a response that the sidecar has made from its agent's result, and so need not read again.
+#[derive(Clone, Copy)]
+pub struct KnownOutcome(pub Option<ReplyFailure>);
+
 /// The parts of a durable message that are needed to classify its reply.
 #[derive(Default)]
 pub struct StoredRequest<'a> {
@@ -72,6 +76,12 @@ pub fn watch(speaks: Speaks, response: &mut Response<Body>, record: &mut CallRec
     super::conventions::watch_response(response, record);
     let (status, headers) = (response.status(), response.headers());
     let is_error = status.is_client_error() || status.is_server_error();
+    if let Some(KnownOutcome(failure)) = response.extensions().get() {
+        return failure
+            .filter(|_| is_error)
+            .into_iter()
+            .for_each(|failure| record.agent_failed(failure.into()));
+    }
     if is_error && speaks == Speaks::Mcp && declines_option(record.action().encoded(), status) {
         return;
     }
@@ -153,6 +163,9 @@ impl FailureScanner {
         let is_a2a = speaks == Speaks::A2a;
         if is_grpc(headers) {
             return Some(Self::Grpc((is_a2a && reads_tasks).then(grpc::GrpcTaskScanner::default)));
+        }
+        if super::progress::is_stream(headers) {
+            return Some(Self::Json(json::JsonFailureScanner::for_progress()));
         }
         let is_plain = headers.get(CONTENT_ENCODING).is_none_or(|encoding| encoding == "identity");
         is_plain

@@ -47,6 +47,11 @@ impl CardInterfaces {
         (!all.is_empty()).then_some(interfaces)
     }
 
+    /// The part of an interface's URL after the host. `None` if a sidecar cannot carry its scheme.
+    pub fn path_of(url: &str) -> Option<&str> {
+        path_of(url)
+    }
+
     /// Whether every A2A agent serves this request, whatever its card says.
     pub fn is_always_served(head: &Head) -> bool {
         methods::is_exact_grpc(head)

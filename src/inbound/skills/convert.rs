@@ -1,0 +1,297 @@
+//! Runs a skill call at an agent that speaks MCP or A2A.
+//!
+//! The access rules see the request that the agent will get, but the call keeps its form, marked with `sidecar-skill`.
+//! So a stored message holds nothing, such as a session or an endpoint, that is out of date when it is delivered.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response};
+use serde_json::Value;
+
+use super::reply::{self, Reporter};
+use super::{AgentSkills, Offer, Source, a2a, mcp};
+use crate::config::{Action, Config, Speaks};
+use crate::envelope::{Envelope, HeaderText, Recipient, names};
+use crate::error::{Code, Delivered, Error, Result};
+use crate::inbound::app::AppClient;
+use crate::inbound::{Admitted, Inbound, access, events};
+use crate::payload;
+use crate::protocol::{self, progress};
+use crate::telemetry::{CallRecord, debug_call};
+use crate::transport::headers::remove_where;
+use crate::transport::{Body, BodyBuffer, Call, Head};
+
+/// What the sidecar keeps at its agent for each caller.
+#[derive(Default)]
+pub struct CallerState {
+    pub(super) sessions: mcp::Sessions,
+    pub(super) conversations: a2a::Conversations,
+}
+
+impl CallerState {
+    /// A session in use ends with its last call.
+    pub fn end_sessions(&self) {
+        self.sessions.clear();
+    }
+}
+
+/// One run of a skill. It borrows nothing, as its progress outlives the call's handler.
+pub(super) struct SkillCall {
+    pub skill: String,
+    pub payload: Bytes,
+    pub envelope: Envelope,
+    /// The caller's host, and those of its headers that the agent gets.
+    pub head: Head,
+    pub reporter: Reporter,
+    /// `limits.held_body`.
+    pub max_reply: usize,
+    pub app: Arc<AppClient>,
+    pub buffer: BodyBuffer,
+    pub skills: Arc<AgentSkills>,
+    pub state: Arc<CallerState>,
+}
+
+impl SkillCall {
+    /// For a request that is part of this call.
+    pub fn headers(&self) -> HeaderMap {
+        let mut headers = self.head.headers.clone();
+        self.envelope.write_for_agent(&mut headers);
+        headers
+    }
+
+    pub fn field(&self, name: HeaderName) -> Option<&HeaderValue> {
+        self.envelope.passthrough.iter().find(|(own, _)| *own == name).map(|(_, value)| value)
+    }
+}
+
+pub fn is_converted(speaks: Speaks) -> bool {
+    matches!(speaks, Speaks::Mcp | Speaks::A2a)
+}
+
+impl Inbound {
+    /// Admits a call for one of the agent's tools or A2A skills. Any other call is left to go on as a request.
+    pub(in crate::inbound) async fn admit_skill_call(
+        &self,
+        config: &Config,
+        call: &mut Call,
+        record: Option<&mut CallRecord>,
+    ) -> Result<Option<Admitted>> {
+        let names = match (&call.envelope.recipient, &call.envelope.action) {
+            (Recipient::Agent(_), action) => {
+                Vec::from_iter(action.iter().map(|name| (name.decode().into(), false)))
+            }
+            (Recipient::Topic(topic), _) => events::skill_names(config, topic, call)?,
+        };
+        let Some(first) = names.first() else { return Ok(None) };
+        let is_declared = names.iter().any(|(name, _)| config.actions.get(name).is_some());
+        if is_declared || is_json_rpc(&self.buffer.read_request(&mut call.body).await?) {
+            return Ok(None);
+        }
+        let offer = self.offer_with(config, &first.0, call).await?;
+        let (name, is_subscribed) = names.iter().find(|(name, _)| offer.runs(name)).unwrap_or(first).clone();
+        if !offer.runs(&name) {
+            let is_event = matches!(call.envelope.recipient, Recipient::Topic(_));
+            if !config.actions.is_empty() && !is_event {
+                return Err(offer.unknown(config, call, &name));
+            }
+            // It may be a route, as with any agent that declares no actions.
+            call.head.headers.insert(names::SKILL, HeaderText::new(&name).into());
+            return Ok(None);
+        }
+        let label = HeaderText::new(&name);
+        record.into_iter().for_each(|record| record.set_action(label.clone()));
+        let (json, value) = read_payload(config, &self.buffer, call).await?;
+        let (target, body) = match &offer.source {
+            Source::Mcp(server) => server.request_for_rules(config, &name, &json)?,
+            Source::A2a(agent) => agent.request_for_rules(&name, &json, &call.envelope)?,
+            _ => return Ok(None),
+        };
+        let idempotent = self.check_request(config, call, &target, body, is_subscribed).await?;
+        // An A2A agent also takes a payload that is no object.
+        if let Some(skill) =
+            offer.skills.get(&name).filter(|_| value.is_object() || config.speaks() == Speaks::Mcp)
+        {
+            skill.check_payload(&value)?;
+        }
+        call.body = json.into();
+        call.head.headers.insert(CONTENT_TYPE, JSON);
+        call.head.headers.insert(names::SKILL, label.header());
+        debug_call!(call.envelope.message_id, peer = %call.envelope.sender, skill = name, idempotent, "admitted");
+        Ok(Some(Admitted { name: Some(label), idempotent }))
+    }
+
+    async fn offer_with(&self, config: &Config, name: &str, call: &Call) -> Result<Arc<Offer>> {
+        let offer = self.skills.get().await.map_err(|error| error.delivered(Delivered::No))?;
+        // The events of a subscription that names no skill may all be for a route, and must not each cause a load.
+        let may_be_route = matches!(
+            &call.envelope.recipient,
+            Recipient::Topic(topic) if matches!(config.subscribe.get(topic), Some(None))
+        );
+        if offer.runs(name) || may_be_route {
+            return Ok(offer);
+        }
+        let offer = self.skills.get_with(name).await;
+        // An agent that cannot be asked may come back with the skill.
+        let error = self.skills.error().filter(|_| offer.as_ref().is_ok_and(|offer| !offer.runs(name)));
+        error.map_or(offer, Err).map_err(|error| error.delivered(Delivered::No))
+    }
+
+    /// Applies the rules to the request that the agent will get. Returns whether the config lets it be repeated.
+    async fn check_request(
+        &self,
+        config: &Config,
+        call: &Call,
+        target: &str,
+        body: Bytes,
+        is_subscribed: bool,
+    ) -> Result<bool> {
+        let head = Head {
+            method: Method::POST,
+            host: call.head.host.clone(),
+            target: Head::target(target).map_err(|error| Code::InvalidRequest.because(error))?,
+            headers: HeaderMap::from_iter([(CONTENT_TYPE, JSON)]),
+        };
+        let envelope = Envelope { action: None, ..call.envelope.clone() };
+        let mut request = Call { envelope, head, body: body.into() };
+        let mut action =
+            protocol::resolve_action(config, &config.actions, &self.buffer, &mut request, None).await?;
+        if is_subscribed {
+            events::count_subscription(&mut action.matches);
+        }
+        access::check_call(config, &self.buffer, &mut request, &action, None).await?;
+        if let Some(limit) = config.inbound.rate_limit {
+            self.rate_limits.check(limit, &call.envelope)?;
+        }
+        Ok(action.idempotent)
+    }
+
+    /// For an admitted call that has `sidecar-skill`.
+    pub(in crate::inbound) fn deliver_skill_call<'a>(
+        &'a self,
+        app: &'a AppClient,
+        config: &'a Config,
+        call: &'a mut Call,
+    ) -> BoxFuture<'a, Result<Response<Body>>> {
+        // A stream that breaks is the agent's failure, and not that of the way to its sidecar.
+        let blame = |error: Error| match error.code {
+            Code::Unreachable => error.with_code(Code::AppUnreachable),
+            _ => error,
+        };
+        self.run_skill(app, config, call).map_err(blame).boxed()
+    }
+
+    async fn run_skill(&self, app: &AppClient, config: &Config, call: &mut Call) -> Result<Response<Body>> {
+        let skill = call.head.headers.remove(names::SKILL).map(HeaderText::from);
+        let skill = skill.map(|skill| skill.decode().into_owned()).unwrap_or_default();
+        if !call.head.is_for_message() {
+            return self.try_route(app, config, call, &skill).await;
+        }
+        let offer = self.offer_with(config, &skill, call).await?;
+        if !offer.runs(&skill) {
+            return Err(offer.unknown(config, call, &skill));
+        }
+        let payload = self.buffer.read_request(&mut call.body).await?;
+        let mut headers = std::mem::take(&mut call.head.headers);
+        remove_where(&mut headers, is_own_header);
+        let (head, envelope) = (Head::for_message(call.head.host.clone(), headers), call.envelope.clone());
+        let (app, buffer, skills, state) =
+            (self.app(config)?, self.buffer.clone(), self.skills.clone(), self.callers.clone());
+        reply::respond(progress::is_wanted(&envelope), |reporter| {
+            let max_reply = config.limits.held_body.0;
+            let call =
+                SkillCall { skill, payload, envelope, head, reporter, max_reply, app, buffer, skills, state };
+            match &offer.source {
+                Source::Mcp(server) => mcp::run(server.clone(), call).boxed(),
+                Source::A2a(agent) => a2a::run(agent.clone(), call).boxed(),
+                _ => std::future::ready(Err(offer.skills.unknown(&call.skill))).boxed(),
+            }
+        })
+        .await
+    }
+
+    /// Posts an action that is no skill to its default path. If the agent has no such route, it was a misspelling.
+    async fn try_route(
+        &self,
+        app: &AppClient,
+        config: &Config,
+        call: &mut Call,
+        name: &str,
+    ) -> Result<Response<Body>> {
+        let response = self.forward(app, config, call).await?;
+        match self.skills.get().await {
+            // An MCP server that serves every path answers 406.
+            Ok(offer) if matches!(response.status().as_u16(), 404..=406) => {
+                Err(offer.unknown(config, call, name))
+            }
+            _ => Ok(response),
+        }
+    }
+}
+
+impl Offer {
+    fn runs(&self, name: &str) -> bool {
+        match &self.source {
+            Source::Mcp(server) => server.needs_login() || self.skills.get(name).is_some(),
+            Source::A2a(_) => self.skills.get(name).is_some(),
+            _ => false,
+        }
+    }
+
+    fn unknown(&self, config: &Config, call: &Call, name: &str) -> Error {
+        let error = self.skills_for(config, &call.envelope.sender).unknown(name);
+        match &self.source {
+            Source::NotFound(cause) => error.with_hint(&format!("; {cause}")).key("app.rpc_path"),
+            _ => error,
+        }
+    }
+}
+
+const JSON: HeaderValue = HeaderValue::from_static("application/json");
+
+/// The payload as JSON text and as its value. For A2A, a body of text is a string. `null` is an empty object.
+async fn read_payload(config: &Config, buffer: &BodyBuffer, call: &mut Call) -> Result<(Bytes, Value)> {
+    let headers = &call.head.headers;
+    let is_text = headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/"));
+    if is_text && config.speaks() == Speaks::A2a && !headers.contains_key(CONTENT_ENCODING) {
+        let body = buffer.read_request(&mut call.body).await?;
+        let text =
+            str::from_utf8(&body).map_err(|_| Code::InvalidPayload.because("the payload is not UTF-8"))?;
+        return Ok((Value::from(text).to_string().into(), text.into()));
+    }
+    Ok(match payload::read_json(config, buffer, call, &Action::default()).await? {
+        (_, Value::Null) => (Bytes::from_static(b"{}"), Value::Object(Default::default())),
+        (json, value) => (json.slice_ref(json.trim_ascii()), value),
+    })
+}
+
+/// A caller that speaks the agent's own protocol inside an envelope is passed through.
+fn is_json_rpc(payload: &[u8]) -> bool {
+    let is_message = |message: &Value| message.get("jsonrpc").is_some() && message.get("method").is_some();
+    str::from_utf8(payload).is_ok_and(|text| text.contains(r#""jsonrpc""#))
+        && serde_json::from_slice(payload).is_ok_and(|json: Value| is_message(json.get(0).unwrap_or(&json)))
+}
+
+/// The headers that describe the caller's request, or that would change the meaning of the sidecar's.
+fn is_own_header(name: &HeaderName) -> bool {
+    const STARTS: [&str; 8] = [
+        "accept",
+        "content-",
+        "mcp-",
+        "a2a-version",
+        "sidecar-",
+        "x-http-method",
+        "x-method",
+        "last-event-id",
+    ];
+    // CGI and WSGI read `_` as `-`.
+    let starts = |start: &str| {
+        let own = name.as_str().bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
+        own.take(start.len()).eq(start.bytes())
+    };
+    STARTS.into_iter().any(starts) && name != "accept-language"
+        || matches!(name.as_str(), "origin" | "expect" | "te" | "digest" | "repr-digest")
+}

@@ -1,0 +1,116 @@
+//! State that the sidecar keeps at its agent for one caller, which no other caller may reach.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use http::HeaderValue;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::envelope::Agent;
+
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Owner {
+    pub sender: Agent,
+    pub session: Option<HeaderValue>,
+    /// A sender may act for several users, each with a token of their own.
+    pub credential: Option<HeaderValue>,
+}
+
+type Entries<V> = HashMap<Owner, (Instant, V)>;
+
+/// Forgets an entry that has been idle for too long, or to make room.
+pub struct OwnerTable<V> {
+    entries: Arc<Mutex<Entries<V>>>,
+    capacity: usize,
+    max_idle: Duration,
+    sweeper: Once,
+}
+
+impl<V: Clone + Send + 'static> OwnerTable<V> {
+    pub fn new(capacity: usize, max_idle: Duration) -> Self {
+        Self { entries: Arc::default(), capacity, max_idle, sweeper: Once::new() }
+    }
+
+    pub fn get(&self, owner: &Owner) -> Option<V> {
+        self.entries.lock().get_mut(owner).map(touch)
+    }
+
+    /// Replaces an entry for which `is_usable` fails.
+    pub fn get_or_insert(&self, owner: &Owner, is_usable: impl Fn(&V) -> bool, new: impl FnOnce() -> V) -> V {
+        let mut entries = self.entries.lock();
+        if let Some(entry) = entries.get_mut(owner).filter(|(_, value)| is_usable(value)) {
+            return touch(entry);
+        }
+        if entries.len() >= self.capacity && !entries.contains_key(owner) {
+            self.evict(&mut entries, &owner.sender);
+        }
+        self.sweeper.call_once(|| self.start_sweeper());
+        let value = new();
+        entries.insert(owner.clone(), (Instant::now(), value.clone()));
+        value
+    }
+
+    pub fn insert(&self, owner: &Owner, value: V) {
+        self.get_or_insert(owner, |_| false, || value);
+    }
+
+    pub fn remove(&self, owner: &Owner) {
+        self.entries.lock().remove(owner);
+    }
+
+    pub fn clear(&self) {
+        self.entries.lock().clear();
+    }
+
+    /// A sender with many entries loses one of its own, so that it cannot push out those of the others.
+    fn evict(&self, entries: &mut Entries<V>, sender: &Agent) {
+        let has_many = entries.keys().filter(|owner| owner.sender == *sender).count() > self.capacity / 8;
+        let candidates = entries.iter().filter(|(owner, _)| !has_many || owner.sender == *sender);
+        if let Some(oldest) = candidates.min_by_key(|(_, (used, _))| *used).map(|(owner, _)| owner.clone()) {
+            entries.remove(&oldest);
+        }
+    }
+
+    fn start_sweeper(&self) {
+        let (entries, max_idle) = (Arc::downgrade(&self.entries), self.max_idle);
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(SWEEP_INTERVAL).await;
+                let Some(entries) = entries.upgrade() else { return };
+                entries.lock().retain(|_, (used, _)| used.elapsed() < max_idle);
+            }
+        });
+    }
+}
+
+fn touch<V: Clone>((used, value): &mut (Instant, V)) -> V {
+    *used = Instant::now();
+    value.clone()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn owner(name: &str, session: usize) -> Owner {
+        Owner { sender: Agent::new(name, None).unwrap(), session: Some(session.into()), credential: None }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_busy_sender_pushes_out_only_its_own_and_idle_entries_expire() {
+        let table = OwnerTable::new(16, SWEEP_INTERVAL * 2);
+        table.insert(&owner("quiet", 0), 0);
+        for session in 0..100 {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            table.insert(&owner("busy", session), session);
+        }
+        let found = [("quiet", 0), ("busy", 0), ("busy", 99)].map(|(name, at)| table.get(&owner(name, at)));
+        assert_eq!((found, table.entries.lock().len()), ([Some(0), None, Some(99)], 16));
+        tokio::time::sleep(SWEEP_INTERVAL * 4).await;
+        assert!(table.entries.lock().is_empty());
+    }
+}
