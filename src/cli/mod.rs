@@ -7,6 +7,7 @@ mod client;
 mod dead_letters;
 mod graph;
 mod inject;
+mod mcp;
 mod message;
 mod messages;
 mod probe;
@@ -53,6 +54,8 @@ enum Command {
     Split(registry::Split),
     /// List or search the agents that a local sidecar may call, and their skills
     Agents(agents::Agents),
+    /// Serve the mesh's skills as an MCP server on standard input and output, for a desktop assistant
+    Mcp(mcp::Mcp),
     /// Send a message through a local sidecar, and print the reply
     Send(send::Send),
     /// Publish an event through a local sidecar
@@ -92,6 +95,7 @@ pub fn main() -> ExitCode {
         Command::Registry(command) => command.run(),
         Command::Split(command) => command.run(),
         Command::Agents(command) => command.run(),
+        Command::Mcp(command) => command.run(),
         Command::Send(command) => command.run(),
         Command::Publish(command) => command.run(),
         Command::Messages(command) => command.run(),

@@ -126,6 +126,11 @@ impl ObjectWriter {
         self.quote(text);
     }
 
+    pub fn serialize(&mut self, key: &str, value: &(impl serde::Serialize + ?Sized)) {
+        self.key(key);
+        let _ = serde_json::to_writer(&mut self.0, value);
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.len() == 1
     }

@@ -12,6 +12,8 @@ use crate::error::{Class, Code, Delivered, Error};
 use crate::protocol::{self, ClientProtocol, JsonRpcCall};
 use crate::transport::{self, Body, BodyBuffer, Head};
 
+/// In the `_meta` of a tool's result: the members of the sidecar's error.
+pub const TOOL_META_KEY: &str = "a2a-sidecar/error";
 const RATE_LIMIT_RETRY_AFTER: HeaderName = HeaderName::from_static("x-ratelimit-retryafter");
 /// How much of a JSON body that is still arriving is read for its id, and for how long.
 const MAX_PEEK_SIZE: usize = 1 << 20;
@@ -114,20 +116,23 @@ fn error_info(error: &Error, members: &Value) -> Value {
     }])
 }
 
+/// What a model is told of an error in its tool call.
+pub fn tool_text(error: &Error) -> String {
+    match error.retry_after() {
+        _ if error.delivered == Delivered::Maybe => format!("{error}. The tool may have run."),
+        Some(wait) => format!("{error}. Try again in {} s.", wait.as_millis().div_ceil(1000).max(1)),
+        None => error.to_string(),
+    }
+}
+
 /// One response for each request. A tool call fails with a result, since
 /// a model is shown a tool's result, whereas a JSON-RPC error is raised in the client's code.
 fn rpc_responses(error: &Error, members: Value, rpc: &JsonRpcCall) -> Vec<String> {
-    let mut text = error.to_string();
-    if error.delivered == Delivered::Maybe {
-        text += ". The tool may have run.";
-    } else if let Some(wait) = error.retry_after() {
-        text += &format!(". Try again in {} s.", wait.as_millis().div_ceil(1000).max(1));
-    }
     let result = json!({
-        "content": [{"type": "text", "text": text}],
+        "content": [{"type": "text", "text": tool_text(error)}],
         "isError": true,
         "resultType": "complete",
-        "_meta": {"a2a-sidecar/error": members},
+        "_meta": {TOOL_META_KEY: members},
     });
     let content = rpc_error(error, members, rpc);
     let responses = rpc.requests.iter().map(|request| match rpc.is_mcp_client && request.is_tool_call {

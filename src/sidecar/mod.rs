@@ -20,6 +20,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use arc_swap::ArcSwap;
+use futures_util::future::OptionFuture;
 use http::uri::Authority;
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
@@ -36,9 +37,11 @@ use crate::config::{Config, ConfigSource, HeaderCase};
 use crate::context::{InstanceId, SharedContext};
 use crate::delivery::{Delivery, Services};
 use crate::discovery::{Discovery, SidecarAddresses};
+use crate::envelope::Agent;
 use crate::identity::Identity;
 use crate::inbound::{AgentCommand, Inbound};
 use crate::listen::catalog::Catalog;
+use crate::listen::faces::mcp;
 use crate::listen::local::LocalListener;
 use crate::listen::{Node, errors, peer};
 use crate::outbound::{Dialer, Outbound};
@@ -54,7 +57,21 @@ use crate::workflow::{Plans, WorkflowEngine};
 /// Runs a sidecar and, if `command` is not empty, its agent. `is_app_exposed` sets `app.exposed`, for
 /// whichever `app` a config or the agent itself comes to give.
 pub fn run(source: ConfigSource, is_app_exposed: bool, command: &[OsString]) -> Result<ExitCode> {
-    let reloader = Reloader::new(source, is_app_exposed);
+    run_with(Reloader::new(source, is_app_exposed), command, None)
+}
+
+/// Runs a sidecar that serves MCP on standard input and output, until its input ends.
+pub fn run_for_assistant(source: ConfigSource, only: Option<Agent>) -> Result<ExitCode> {
+    run_with(Reloader::new(source, false), &[], Some(Assistant { only }))
+}
+
+/// An MCP client that has started this process.
+struct Assistant {
+    /// The agent that it wants, if not the whole mesh.
+    only: Option<Agent>,
+}
+
+fn run_with(reloader: Reloader, command: &[OsString], assistant: Option<Assistant>) -> Result<ExitCode> {
     let (config, plans) = reloader.load()?;
     ensure!(
         !config.is_stdio() || !command.is_empty(),
@@ -69,7 +86,8 @@ pub fn run(source: ConfigSource, is_app_exposed: bool, command: &[OsString]) -> 
         }
     };
     let mut agent = None;
-    let status = runtime.block_on(panics::supervise(serve(config, plans, reloader, command, &mut agent)));
+    let status =
+        runtime.block_on(panics::supervise(serve(config, plans, reloader, command, assistant, &mut agent)));
     runtime.shutdown_background();
     // It is still here only after a panic.
     agent.into_iter().for_each(|agent| agent.stop(None));
@@ -81,6 +99,7 @@ async fn serve(
     plans: Plans,
     reloader: Reloader,
     command: &[OsString],
+    assistant: Option<Assistant>,
     agent: &mut Option<AgentProcess>,
 ) -> Result<ExitCode> {
     // Before anything says that the sidecar is ready, as these signals would otherwise kill it.
@@ -91,7 +110,7 @@ async fn serve(
 
     let mut exposure = ExposureCheck::new(&config);
     exposure.check(&config).await?;
-    let listeners = Listeners::bind(&config, !command.is_empty())?;
+    let listeners = Listeners::bind(&config, !command.is_empty() || assistant.is_some())?;
     let addresses = listeners.addresses(&config)?;
     proxy_env::upstream::init(addresses.outbound.port());
     let (identity, authority) = registration::load_identity(&config).await?;
@@ -125,7 +144,15 @@ async fn serve(
     let SidecarAddresses { agent: name, inbound, outbound, admin, metrics } = &addresses;
     tracing::info!(agent = %name, %outbound, %inbound, %admin, %metrics, "ready");
 
-    let status = shutdown::serve_until_drained(&node, agent, signals, exposure.watch(node.clone())).await;
+    let end = async {
+        let session =
+            OptionFuture::from(assistant.map(|client| mcp::stdio::serve(node.clone(), client.only)));
+        tokio::select! {
+            cause = exposure.watch(node.clone()) => Err(cause),
+            Some(outcome) = session => outcome,
+        }
+    };
+    let status = shutdown::serve_until_drained(&node, agent, signals, end).await;
     admin_port::remember(&node.config.load(), addresses.admin.port());
     durable::report_remaining(&node);
     if let Some(spans) = &node.telemetry.spans {

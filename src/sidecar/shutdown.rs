@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 use rustix::process::Signal;
 use tokio::time::Instant;
 
@@ -13,14 +13,14 @@ use crate::discovery::LocalMesh;
 use crate::listen::{Node, drain};
 use crate::telemetry::Side;
 
-/// Waits for a signal, the agent's exit or a `failure`, then drains. Gives the status to exit with.
+/// Waits for a signal, the agent's exit or another `end`, then drains. Gives the status to exit with.
 pub async fn serve_until_drained(
     node: &Node,
     agent: &mut Option<AgentProcess>,
     mut signals: Signals,
-    failure: impl Future<Output = Error>,
+    end: impl Future<Output = Result<()>>,
 ) -> Result<ExitCode> {
-    let mut failure = Box::pin(failure);
+    let mut end = Box::pin(end);
     // The end of the drain, and the signal that the agent gets once its calls have finished.
     let (mut deadline, mut held) = (None, None);
     // With an agent of its own the sidecar outlives it, however many signals that takes.
@@ -43,13 +43,14 @@ pub async fn serve_until_drained(
                     agent.signal(signal);
                 }
             }
-            cause = &mut failure => {
-                tracing::error!(%cause, "refusing to serve");
-                break Err(cause);
+            outcome = &mut end => {
+                break outcome.map(|()| ExitCode::SUCCESS).inspect_err(|cause| tracing::error!(%cause, "refusing to serve"));
             }
         }
     };
 
+    // Whatever it still has open would hold up the drain.
+    drop(end);
     let kill_at = deadline.filter(|_| status.is_ok()).map(Instant::into_std);
     let deadline = deadline.unwrap_or_else(|| start_drain(node));
     let finish = async {

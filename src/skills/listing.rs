@@ -35,4 +35,27 @@ pub struct Listing {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     pub skills: SkillSet,
+    /// Of an MCP agent, once its sidecar has found that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mcp: Option<McpEndpoint>,
+}
+
+/// Where and how an agent serves MCP.
+#[derive(Clone, Hash, Deserialize, Serialize)]
+pub struct McpEndpoint {
+    pub path: String,
+    pub transport: McpTransport,
+    /// The names of the server's capabilities.
+    pub capabilities: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Hash, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum McpTransport {
+    /// Streamable HTTP since version 2026-07-28, in which each request stands alone.
+    Stateless,
+    /// Streamable HTTP after `initialize`.
+    Handshake,
+    /// HTTP+SSE, of version 2024-11-05.
+    Sse,
 }

@@ -5,7 +5,9 @@ mod schema;
 mod search;
 mod skill;
 
-pub use self::listing::{CONTROL, Listing, ListingRequest, ListingResponse, MAX_LISTING};
+pub use self::listing::{
+    CONTROL, Listing, ListingRequest, ListingResponse, MAX_LISTING, McpEndpoint, McpTransport,
+};
 pub use self::schema::Schema;
 pub use self::search::{Hit, SearchIndex, Searchable};
 pub use self::skill::{Skill, SkillSet};

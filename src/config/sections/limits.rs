@@ -39,6 +39,8 @@ pub struct Limits {
     pub stdio_processes: usize,
     /// Such a process is ended after this long with no open call or stream.
     pub stdio_idle: ConfigDuration,
+    /// The tools that `/mcp` lists. With more, it lists a search tool and a call tool in their place.
+    pub mcp_tools: usize,
 }
 
 impl Default for Limits {
@@ -60,6 +62,7 @@ impl Default for Limits {
             label_sets: 2000,
             stdio_processes: 32,
             stdio_idle: ConfigDuration::secs(1800),
+            mcp_tools: 100,
         }
     }
 }

@@ -66,6 +66,7 @@ impl Inbound {
             up: self.is_up() || config.app.is_none(),
             error: self.skills.error().map(|error| error.detail.clone()),
             skills: offer.map(|offer| offer.skills_for(config, sender)).unwrap_or_default(),
+            mcp: None,
         })
     }
 }
@@ -93,7 +94,7 @@ fn respond(offer: Option<Arc<Offer>>, listing: Listing, known: Option<String>) -
 
 fn version(offer: Option<&Offer>, listing: &Listing) -> String {
     let mut hasher = DefaultHasher::new();
-    (&listing.description, &listing.speaks, listing.up, &listing.error).hash(&mut hasher);
+    (&listing.description, &listing.speaks, listing.up, &listing.error, &listing.mcp).hash(&mut hasher);
     listing.skills.iter().for_each(|skill| skill.name.hash(&mut hasher));
     offer.map(Offer::digest).hash(&mut hasher);
     format!("{:016x}", hasher.finish())

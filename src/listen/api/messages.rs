@@ -89,7 +89,7 @@ pub async fn handle_array(
 }
 
 /// The members of a JSON array. Past `limit` it stops reading.
-fn split_array(array: &Bytes, limit: usize) -> Result<Vec<Bytes>> {
+pub fn split_array(array: &Bytes, limit: usize) -> Result<Vec<Bytes>> {
     struct Members<'a>(&'a mut Vec<Bytes>, &'a Bytes, usize);
     impl<'de> serde::de::Visitor<'de> for Members<'_> {
         type Value = ();

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use http::{Method, Response};
 
+pub(super) use self::messages::split_array;
 pub use self::workflows::run_status;
 use super::dispatch::{MESSAGES_PATH, send_posted_document};
 use super::errors::{self, ErrorFormat};

@@ -2,13 +2,32 @@
 
 use std::sync::{Arc, OnceLock};
 
+use crate::config::Speaks;
 use crate::envelope::Agent;
+use crate::error::{Code, Result};
 use crate::skills::{Hit, Listing, SearchIndex, Searchable, Skill};
 
 /// One version of an agent, with the skills that this sidecar's agent may call.
 pub struct Entry {
     pub agent: Agent,
     pub listing: Listing,
+}
+
+impl Entry {
+    pub fn is_mcp(&self) -> bool {
+        self.speaks == Speaks::Mcp.as_str()
+    }
+
+    /// Fails if it has no skills only because they could not be read.
+    pub fn check_known(&self) -> Result<()> {
+        match self.error.as_ref().filter(|_| self.skills.is_empty()) {
+            Some(cause) => {
+                Err(Code::AppUnreachable
+                    .because(format!("the skills of {} are not known: {cause}", self.agent)))
+            }
+            None => Ok(()),
+        }
+    }
 }
 
 impl std::ops::Deref for Entry {

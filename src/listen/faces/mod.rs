@@ -4,10 +4,13 @@
 
 pub mod a2a;
 pub mod call;
+mod caller;
+pub mod mcp;
 
 use http::HeaderMap;
 use http::uri::Authority;
 
+pub use self::caller::Caller;
 use crate::config::Config;
 use crate::envelope::{Agent, Envelope, HeaderText, Recipient};
 use crate::error::{Code, Result};

@@ -4,7 +4,7 @@ pub mod addressing;
 mod base_url;
 mod egress;
 mod sse_sessions;
-mod tool_stream;
+pub(super) mod tool_stream;
 mod versionless;
 
 use std::convert::Infallible;
@@ -24,6 +24,8 @@ pub(super) use self::versionless::add_only_version;
 use super::dispatch::{FoundBy, dispatch, send_posted_document};
 use super::errors::{self, ErrorFormat};
 use super::exchange::{refuse_local, refuse_plain};
+use super::faces::Caller;
+use super::faces::mcp::{self, McpFace};
 use super::{Node, api, split_request};
 use crate::config::mcp::LISTEN;
 use crate::config::{Config, Egress};
@@ -37,6 +39,7 @@ use crate::transport::{Audience, Body, Call, Head, ResponseFuture};
 pub struct LocalListener {
     node: Arc<Node>,
     sse_sessions: SseSessions,
+    mcp: McpFace,
 }
 
 /// The start of the outbound request path: serves the requests of one port, or of one `CONNECT` tunnel.
@@ -62,7 +65,7 @@ impl Service<Request<Body>> for LocalService {
 
 impl LocalListener {
     pub fn new(node: Arc<Node>) -> Arc<Self> {
-        Arc::new(Self { node, sse_sessions: SseSessions::default() })
+        Arc::new(Self { mcp: McpFace::new(node.clone()), node, sse_sessions: SseSessions::default() })
     }
 
     /// Serves `listen.outbound` or, with `port`, one of `listen.ports`.
@@ -117,6 +120,9 @@ impl LocalListener {
                 return Box::pin(self.send_plain(&config, to, FoundBy::TopicPath, None, head, body)).await;
             }
             Ok(Destination::Card(to)) => return Box::pin(self.handle_card(&config, to, head, body)).await,
+            Ok(Destination::Api) if mcp::has_route(&head) => {
+                return Box::pin(self.mcp.handle(config, Caller::default(), head, body)).await;
+            }
             Ok(Destination::Api) => return Box::pin(api::handle(&self.node, &config, head, body)).await,
             Ok(Destination::Egress) => {
                 let response = Box::pin(self.handle_egress(&config, head, body, upgrade)).await;

@@ -87,14 +87,18 @@ impl ParamHeaders {
         self.0.is_empty()
     }
 
+    /// Each header that `arguments` call for, with the text that it repeats.
+    pub fn values(&self, arguments: &Value) -> impl Iterator<Item = (&HeaderName, String)> {
+        self.0.iter().filter_map(|(pointer, name)| match arguments.pointer(pointer)? {
+            Value::String(text) => Some((name, text.clone())),
+            value @ (Value::Number(_) | Value::Bool(_)) => Some((name, value.to_string())),
+            _ => None,
+        })
+    }
+
     pub fn write(&self, arguments: &Value, headers: &mut HeaderMap) {
-        for (pointer, name) in &self.0 {
-            let value = match arguments.pointer(pointer) {
-                Some(Value::String(text)) => header_value(text),
-                Some(value @ (Value::Number(_) | Value::Bool(_))) => header_value(&value.to_string()),
-                _ => continue,
-            };
-            headers.insert(name, value);
+        for (name, text) in self.values(arguments) {
+            headers.insert(name, header_value(&text));
         }
     }
 }

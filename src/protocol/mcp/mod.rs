@@ -17,7 +17,7 @@ pub(super) use self::dialect::McpDialect;
 pub(super) use self::endpoint_event::EndpointEventRewriter;
 pub(super) use self::headers::session_key;
 pub use self::headers::{
-    ParamHeaders, SESSION, VERSION, accepts_events, accepts_json_and_events, header_value,
+    ParamHeaders, SESSION, VERSION, accepts_events, accepts_json_and_events, check_header, header_value,
 };
 pub(super) use self::probe::probe_request;
 pub use self::rules::ActionMatches;
