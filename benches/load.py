@@ -44,7 +44,10 @@ class Slice:
 
 
 class Load:
-    """wrk on 64 connections. It is paused between slices, so that its connections stay open and warm."""
+    """wrk on 64 connections. It is paused between slices, so that its connections stay open and warm.
+
+    `header` may have several lines. `expected` is text that every response must have, where a status says nothing.
+    """
 
     def __init__(
         self,
@@ -54,12 +57,17 @@ class Load:
         path: str = PATH,
         header: str | None = None,
         content_type: str = "application/json",
+        expected: str | None = None,
     ) -> None:
         self.pair = pair
         escaped = "".join(f"\\{byte}" for byte in (body.encode() if isinstance(body, str) else body))
-        script = rig.write(f"wrk-{free_port()}.lua", f"wrk.method = 'POST'\nwrk.body = '{escaped}'\n")
+        lua = f"wrk.method = 'POST'\nwrk.body = '{escaped}'\n"
+        if expected:
+            lua += f"function response(_, _, body) assert(body:find('{expected}', 1, true), body) end\n"
+        script = rig.write(f"wrk-{free_port()}.lua", lua)
         flags = ["--threads", 1, "--connections", CONNECTIONS, "--duration", "1h", "--timeout", "1s"]
-        flags += ["--header", f"content-type: {content_type}", *(["--header", header] if header else [])]
+        for line in [f"content-type: {content_type}", *(header or "").splitlines()]:
+            flags += ["--header", line]
         self.wrk = rig.spawn(LOAD_CPU, "wrk", *flags, "--script", script, pair.url(path))
         wait_for(lambda: self._calls() > 10 * CONNECTIONS, "wrk to start")
         self.wrk.popen.send_signal(signal.SIGSTOP)

@@ -175,7 +175,9 @@ def test_an_agents_events_are_progress_as_they_come(mesh):
         request.handler.wfile.write(b"data: two\n\n")
 
     mesh.sidecar("writer", mesh.agent(answer), actions=actions("write"))
-    stream = messages(Client(mesh.sidecar("caller")).open("tools/call", name="writer__write", _meta={"progressToken": 7}))
+    stream = messages(
+        Client(mesh.sidecar("caller")).open("tools/call", name="writer__write", _meta={"progressToken": 7})
+    )
     assert next(stream)["params"] == {"progressToken": 7, "progress": 1, "message": "one"}
     may_end.set()
     assert (next(stream)["params"]["progress"], text(next(stream)["result"]), list(stream)) == (2, "one\ntwo", [])
