@@ -55,8 +55,8 @@ fn list_skills(config: Arc<Config>) -> Result<String> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let survey = match (runtime.block_on(inbound::survey(&config)), config.openapi()) {
         (Ok(survey), _) => survey,
-        // As when the agent is not running.
-        (Err(error), Some(OpenApi::OnAgent(path))) if error.key.as_deref() != Some("app.openapi") => {
+        // The agent may not be running, or something else may have its port here.
+        (Err(error), Some(OpenApi::OnAgent(path))) => {
             eprintln!(
                 "note: {path} was not checked, and its skills are not listed: {}",
                 sanitize(&error.detail)

@@ -2,16 +2,16 @@
 
 use std::sync::{Arc, OnceLock};
 
-use http::Method;
+use http::{HeaderMap, Method};
 use serde_json::Value;
 
 use super::document::{Document, Resolver, items, members, text_of};
 use super::inputs::Source;
 use super::names::{self, Labels};
-use super::request::{Fault, Layout, Request};
-use super::reserved::Reserved;
+use super::request::{Fault, Layout, Location, Request};
+use super::reserved::{Reserved, field_name};
 use super::servers::Servers;
-use super::{Result, path, payload_schema, read_back};
+use super::{Result, Text, path, payload_schema, read_back};
 use crate::config::{Operations, Table, Template};
 use crate::envelope::json::RawObject;
 use crate::error::{Error, quoted};
@@ -74,8 +74,8 @@ struct Found {
 
 impl Description {
     /// `location` is its path on the agent, or `/` for a file.
-    pub fn parse(bytes: &[u8], location: &str, choice: &Operations) -> Result<Loaded> {
-        let document = Document::parse(bytes)?;
+    pub fn parse(text: Text, location: &str, choice: &Operations) -> Result<Loaded> {
+        let document = Document::parse(text)?;
         let servers = Servers::new(&document, location, choice.base_path.as_deref())?;
         let info = document.get("/info").unwrap_or_default();
         let shared = Arc::new(Shared { reserved: Reserved::new(&document), document });
@@ -144,6 +144,15 @@ impl Operation {
         self.layout.is_some()
     }
 
+    /// Whether the agent could take one of `headers` for a parameter.
+    pub fn has_parameter_among(&self, headers: &HeaderMap) -> bool {
+        let mut parameters = self.layout.iter().flat_map(|layout| &layout.parameters);
+        parameters.any(|parameter| {
+            matches!(parameter.location, Location::Header(_))
+                && headers.keys().any(|name| field_name(name.as_str()) == field_name(&parameter.name))
+        })
+    }
+
     /// The payload that would make this request, whose `body` is JSON or empty. `None` if that is not certain.
     pub fn payload_of(&self, head: &Head, body: &[u8]) -> Option<Vec<u8>> {
         read_back::payload(self.layout.as_ref()?, &self.route, head, body)
@@ -164,7 +173,11 @@ impl Operation {
 fn find_operations(shared: &Arc<Shared>, servers: &Servers) -> (Vec<Found>, Vec<LeftOut>) {
     let (resolver, mut found, mut left_out) = (Resolver::new(&shared.document), Vec::new(), Vec::new());
     for (path, pointer) in shared.document.paths().filter(|(path, _)| !path.starts_with("x-")) {
-        let item = match resolver.resolve(shared.document.get(pointer).unwrap_or_default()) {
+        let item = shared
+            .document
+            .get(pointer)
+            .ok_or_else(|| "it nests too deeply, or has a number out of range".to_owned());
+        let item = match item.and_then(|item| resolver.resolve(item)) {
             Ok(item) => item,
             Err(cause) => {
                 left_out.push(LeftOut { operation: format!("* {path}"), cause });

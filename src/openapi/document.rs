@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-use super::{Result, text};
+use super::{Result, Text};
 use crate::config::Table;
 use crate::envelope::json::RawObject;
 use crate::error::quoted;
@@ -26,16 +26,16 @@ pub enum Version {
 
 pub struct Document {
     pub version: Version,
-    text: Box<[u8]>,
+    text: Vec<u8>,
     /// Where each section, path and component is in `text`, by its JSON Pointer.
     index: Table<Box<str>, Range<usize>>,
 }
 
 impl Document {
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
+    pub fn parse(text: Text) -> Result<Self> {
         let unknown = "it has no `openapi` or `swagger` key, so it is no OpenAPI description";
-        let text = text::compact_json(bytes)?;
-        if !text.starts_with(b"{") {
+        let text = text.into_json()?;
+        if !text.trim_ascii_start().starts_with(b"{") {
             return Err(unknown.into());
         }
         let mut document = Self { version: Version::Swagger2, text, index: Table::default() };
@@ -67,9 +67,7 @@ impl Document {
             (child(pointer, key), start..start + value.get().len())
         }));
         for (member, range) in members {
-            let is_collection = pointer == "/components"
-                || ["/components", "/paths", "/definitions", "/parameters", "/responses"].contains(&&*member);
-            if is_collection && self.text[range.start] == b'{' {
+            if is_collection(&member) && self.text[range.start] == b'{' {
                 self.index_members(&member, range.clone())?;
             }
             self.index.insert(member.into(), range);
@@ -90,11 +88,21 @@ impl Document {
     fn get_with_size(&self, pointer: &str) -> Option<(Value, usize)> {
         let mut ends = std::iter::once(pointer.len()).chain(pointer.rmatch_indices('/').map(|(at, _)| at));
         let (end, range) = ends.find_map(|end| Some((end, self.index.get(&pointer[..end])?)))?;
+        // The index has all of its members, and it may be most of the document.
+        if end < pointer.len() && is_collection(&pointer[..end]) {
+            return None;
+        }
         let mut value: Value = serde_json::from_slice(&self.text[range.clone()]).ok()?;
         let value = value.pointer_mut(&pointer[end..])?.take();
         let size = if end == pointer.len() { range.len() } else { value.to_string().len() };
         Some((value, size))
     }
+}
+
+/// Whether the index has each member of the object there.
+fn is_collection(pointer: &str) -> bool {
+    ["/components", "/paths", "/definitions", "/parameters", "/responses"].contains(&pointer)
+        || pointer.strip_prefix("/components/").is_some_and(|kind| !kind.contains('/'))
 }
 
 fn child(pointer: &str, key: &str) -> String {

@@ -26,7 +26,7 @@ mod request;
 mod style;
 
 pub use self::description::{Description, LeftOut, Loaded, Operation};
-pub use self::text::MAX_SIZE;
+pub use self::text::Text;
 
 /// The error says what is wrong with a description, or with one operation in it.
 type Result<T, E = String> = std::result::Result<T, E>;

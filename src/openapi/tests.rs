@@ -5,7 +5,7 @@ use proptest::sample::select;
 use serde_json::{Value, json};
 
 use super::request::Request;
-use super::{Description, Loaded};
+use super::{Description, Loaded, Text};
 use crate::config::Operations;
 use crate::protocol::paths;
 use crate::transport::Head;
@@ -20,7 +20,13 @@ fn load(paths: Value) -> Loaded {
     });
     let servers = json!([{"url": "https://elsewhere.example/v1/"}]);
     let document = json!({"openapi": "3.1.0", "servers": servers, "paths": paths, "components": {"securitySchemes": schemes}});
-    Description::parse(document.to_string().as_bytes(), "/", &Operations::default()).unwrap()
+    parse(&document)
+}
+
+fn parse(document: &Value) -> Loaded {
+    let mut text = Text::with_capacity(0);
+    serde_json::to_vec_pretty(document).unwrap().chunks(7).for_each(|chunk| text.push(chunk).unwrap());
+    Description::parse(text, "/", &Operations::default()).unwrap()
 }
 
 /// Without the check of the payload's schema, which a config can replace.
@@ -162,7 +168,7 @@ proptest! {
         let name = if is_upper { name.to_uppercase() } else { name.into() }.replace('-', dash);
         let parameters = json!([{"name": name, "in": location}, {"name": "X-Note", "in": "header"}]);
         let loaded = load(json!({"/items": {"get": {"operationId": "run", "parameters": parameters}}}));
-        prop_assert!(request(&loaded, &json!({&name: "a"})).is_none());
+        assert!(request(&loaded, &json!({&name: "a"})).is_none());
         prop_assert_eq!(request(&loaded, &json!({"X-Note": "a"})).unwrap().headers.len(), 1);
         if let Some(request) = request(&loaded, &json!({"X-Note": value})) {
             prop_assert_eq!(request.headers.len(), 1);
@@ -207,7 +213,7 @@ proptest! {
         let content = json!({"application/json": {"schema": {"$ref": "#/components/schemas/A"}}});
         let operation = json!({"requestBody": {"content": content}, "responses": {"200": {"content": content}}});
         let document = json!({"openapi": version, "paths": {"/": {"post": operation}}, "components": {"schemas": {"A": schema}}});
-        let loaded = Description::parse(document.to_string().as_bytes(), "/", &Operations::default()).unwrap();
+        let loaded = parse(&document);
         let skill = &loaded.skills[0];
         for schema in skill.output_schema.iter().chain([&skill.input_schema]) {
             let validator = schema.validator("");

@@ -1,9 +1,11 @@
-//! Rewrites JSON or YAML as compact JSON, without building a tree of its values.
+//! Makes compact JSON of a description in JSON or YAML, without building a tree of its values.
 
 use std::fmt;
+use std::hash::BuildHasher;
 
 use serde::de::{DeserializeSeed, Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
 use serde_saphyr::NonFiniteFloatPolicy;
 
 use super::Result;
@@ -11,20 +13,61 @@ use crate::config::Size;
 use crate::envelope::json::without_bom;
 
 /// Of a description as it is given, and again with its YAML aliases expanded.
-pub const MAX_SIZE: Size = Size(32 << 20);
+const MAX_SIZE: Size = Size(32 << 20);
 /// The same as serde_json's.
 const MAX_DEPTH: usize = 128;
+/// JSON that starts later than this is read as YAML, which it also is.
+const MAX_LEADING_SPACE: usize = 64;
 
-pub fn compact_json(bytes: &[u8]) -> Result<Box<[u8]>> {
-    if bytes.len() > MAX_SIZE.0 {
-        return Err(too_large());
+/// A description as it arrives. JSON loses its indentation at once, which is half of a typical one.
+pub struct Text {
+    bytes: Vec<u8>,
+    received: usize,
+}
+
+impl Text {
+    pub fn with_capacity(size: u64) -> Self {
+        Self { bytes: Vec::with_capacity(size.min(MAX_SIZE.0 as u64) as usize), received: 0 }
     }
-    let json = without_bom(bytes);
-    let Compact(text) = match json.trim_ascii_start().starts_with(b"{") {
-        true => serde_json::from_slice(json).map_err(|error| format!("not valid JSON: {error}"))?,
-        false => from_yaml(bytes).map_err(|error| format!("not valid YAML: {error}"))?,
-    };
-    Ok(text.into())
+
+    pub fn push(&mut self, chunk: &[u8]) -> Result<()> {
+        self.received += chunk.len();
+        if self.received > MAX_SIZE.0 {
+            return Err(too_large());
+        }
+        // No string has a line break in it, and keeping them keeps the line numbers in errors.
+        for line in chunk.split_inclusive(|&byte| byte == b'\n') {
+            let starts_line = self.bytes.ends_with(b"\n") && self.is_json();
+            let indentation =
+                line.iter().take_while(|byte| starts_line && matches!(byte, b' ' | b'\t')).count();
+            self.bytes.extend_from_slice(&line[indentation..]);
+        }
+        Ok(())
+    }
+
+    pub fn digest(&self) -> u64 {
+        foldhash::quality::FixedState::default().hash_one(&self.bytes)
+    }
+
+    fn is_json(&self) -> bool {
+        without_bom(&self.bytes).iter().take(MAX_LEADING_SPACE).find(|byte| !byte.is_ascii_whitespace())
+            == Some(&b'{')
+    }
+
+    pub(super) fn into_json(mut self) -> Result<Vec<u8>> {
+        if !self.is_json() {
+            return from_yaml(&self.bytes)
+                .map(|Compact(json)| json)
+                .map_err(|error| format!("not valid YAML: {error}"));
+        }
+        self.bytes.drain(..self.bytes.len() - without_bom(&self.bytes).len());
+        match serde_json::from_slice::<&RawValue>(&self.bytes) {
+            Ok(_) => Ok(self.bytes),
+            Err(error) => {
+                Err(format!("not valid JSON: {}", error.to_string().split(" column ").next().unwrap_or("")))
+            }
+        }
+    }
 }
 
 fn too_large() -> String {

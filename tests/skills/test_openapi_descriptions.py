@@ -47,7 +47,6 @@ def test_a_description_is_read_however_it_was_saved(mesh, content):
         (b'{"swagger": "1.2"}', 'its version is "1.2"'),
         (b'{"openapi": "3.0.0", "paths": {"/a": {}, "/a": {}}}', 'the key "/a" is given twice'),
         pytest.param(b" " * (32 << 20) + b"{}", "over the limit of 32MiB", id="large"),
-        pytest.param(b'{"a":' * 1000, "recursion limit", id="deep"),
     ],
 )
 def test_check_names_what_is_wrong_with_a_description(mesh, content, cause):
@@ -95,6 +94,7 @@ def test_an_operation_that_cannot_be_used_is_left_out_with_its_reason_and_the_re
         "/circle": {"$ref": "#/paths/~1circle"},
         "/style": {"get": operation("c", parameter("p", style="matrix"))},
         "/a/../b": {"get": {}},
+        "/deep": {"get": {"x-deep": json.loads("[" * 200 + "]" * 200)}},
         "/upload": {"post": operation("d", servers=[{"url": "https://uploads.example"}])},
     }
     api = Described(mesh, description(paths, servers=[{"url": "https://api.example"}]))
@@ -107,6 +107,7 @@ def test_an_operation_that_cannot_be_used_is_left_out_with_its_reason_and_the_re
         "* /circle": "in a circle",
         "GET /style": '"matrix"',
         "GET /a/../b": "`..`",
+        "* /deep": "too deeply",
         "POST /upload": "another host",
     }
     assert causes.keys() == wanted.keys() and all(words in causes[key] for key, words in wanted.items()), causes
@@ -136,22 +137,19 @@ def test_every_operation_of_readmes_examples_loads_or_is_left_out_with_its_reaso
 
 @pytest.mark.servers
 def test_the_schemas_of_readmes_examples_are_valid_and_stand_alone(mesh):
-    api = Described(mesh, description({}))
     files = sorted((PACKAGES / "@readme/oas-examples").glob("[23].*/json/**/*.json"))
-    # One description with each example under a path of its own would be quicker, but their components clash.
+    agent, caller, schemas = mesh.agent(), mesh.sidecar("caller"), {}
     for number, file in enumerate(files):
-        api.sidecar.reload(app={"url": api.agent.port, "openapi": str(file)}, description=str(number))
-        wait_for(lambda: f'"description":"{number}"'.encode() in api.caller.call("GET", "/api/v1/agents").body)  # noqa: B023
-        for skill in api.skills().values():
-            check_schemas(skill)
-
-
-def check_schemas(skill):
-    for schema in [skill["input_schema"], skill.get("output_schema", {})]:
+        sidecar = mesh.sidecar(f"api{number}", agent, app={"openapi": str(file)})
+        entry = wait_for(lambda: caller.call("GET", f"/api/v1/agents/api{number}/v1").json)  # noqa: B023
+        sidecar.kill()
+        for skill in entry["skills"]:
+            for schema in [skill["input_schema"], skill.get("output_schema", {})]:
+                schemas[json.dumps(schema)] = schema
+    assert len(schemas) > 300
+    for text, schema in schemas.items():
         jsonschema.Draft202012Validator.check_schema(schema)
-        assert set(re.findall(r'"\$ref": "([^"]*)"', json.dumps(schema))) == {
-            f"#/$defs/{name}" for name in schema.get("$defs", {})
-        }
+        assert set(re.findall(r'"\$ref": "([^"]*)"', text)) == {f"#/$defs/{name}" for name in schema.get("$defs", {})}
 
 
 @pytest.mark.servers

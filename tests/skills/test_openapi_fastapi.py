@@ -130,7 +130,8 @@ def test_a_workflow_chains_operations(stock):
         "hold": {"call": STOCK, "action": "reserve", "needs": ["sum"], "input": "{'sku': 'P1', 'quantity': steps.sum}"},
     }
     runner = stock.mesh.sidecar("runner", workflows={"order": {"steps": steps, "output": "steps.hold"}})
-    run = runner.call("POST", "/api/v1/workflows/order?wait=30s", json={}).json
+    location = runner.call("POST", "/api/v1/workflows/order", json={}).headers["location"]
+    run = runner.call("GET", f"{location}?wait=30s").json
     assert (run["state"], run["output"]) == ("completed", RESERVED)
 
 

@@ -74,6 +74,17 @@ def test_a_condition_reads_the_flat_payload_of_a_skill_call_and_of_a_plain_one(m
     assert len(api.requests) == 2
 
 
+def test_a_skill_calls_own_headers_get_past_no_rule(mesh):
+    paths = {"/items": {"post": operation("add", parameter("X-Force", "header", "string"))}}
+    api = Described(mesh, description(paths), actions={"add": {"allow": [{"from": "*", "when": "size(payload) == 0"}]}})
+
+    def status(**headers):
+        return api.caller.call("POST", "/call/api/v1/add", json={}, headers=headers).status
+
+    names = ["X-Other", "X-Force", "x_force", "X-HTTP-Method-Override"]
+    assert [status(**{name: "DELETE"}) for name in names] == [200, 403, 403, 400]
+
+
 def test_an_action_replaces_what_it_declares_of_its_operation(mesh):
     schema = {"required": ["sku"], "properties": {"sku": {"pattern": "^P"}, "quantity": {"maximum": 5}}}
     (mesh.folder / "hold.json").write_text(json.dumps(schema))
@@ -103,7 +114,6 @@ def test_an_operation_that_does_not_count_is_no_skill_and_no_payload_reaches_it(
 
 def restart(api, document):
     api.agent.stop()
-    api.caller.call("GET", "/agent/api/v1/")
     wait_for(lambda: api.sidecar.metric("agent_up") == 0, "the health check")
     api.document = document
     api.agent.start()
@@ -113,12 +123,13 @@ def restart(api, document):
 @pytest.mark.parametrize("unmatched", ["deny", "allow"])
 def test_a_rule_fails_closed_without_its_operation_or_its_description(mesh, unmatched):
     api = Described(mesh, None, actions={"reserve": ORDERS}, inbound={"unmatched": unmatched})
-    stranger = mesh.sidecar("stranger", outbound={"default": {"retry": {"attempts": 1}}})
+    stranger = mesh.sidecar("stranger", outbound={"default": {"retry": {"attempts": 1}, "breaker": {"failures": 1000}}})
 
     def hold():
-        return plain(stranger, "POST", "/stock/P1/hold", json={})
+        return plain(stranger, "POST", "/stock/P1/hold", json={}, headers={"envelope-timeout-ms": "900"})
 
-    assert (hold().error, hold().json["key"]) == ("app_unreachable", "app.openapi")
+    refused = hold()
+    assert (refused.error, refused.json["key"]) == ("app_unreachable", "app.openapi")
     restart(api, warehouse(reserve="reserve_v2"))
     wait_for(lambda: hold().error == "forbidden")
     assert "names no operation" in hold().json["detail"]

@@ -16,8 +16,9 @@ use crate::inbound::skills::Offer;
 use crate::inbound::{Inbound, access};
 use crate::openapi::Operation;
 use crate::payload;
-use crate::protocol::{self, ResolvedAction};
+use crate::protocol::{self, ResolvedAction, paths};
 use crate::skills::Skill;
+use crate::transport::headers::check_limits;
 use crate::transport::{BodyBuffer, Call, Head};
 
 impl Inbound {
@@ -102,6 +103,11 @@ impl Api {
         if config.speaks() == Speaks::Envelope {
             return self.resolve_request(config, buffer, call).await;
         }
+        if paths::methods(&call.head).len() > 1 {
+            return Err(Code::InvalidRequest.because("a skill call cannot override its operation's method"));
+        }
+        // Rules then read the request itself, since the payload is not all that the agent gets.
+        let is_whole = !operation.has_parameter_among(&call.head.headers);
         let request = self.description.request(operation, &json, config.limits.held_body.0)?;
         let name = call.envelope.action.take();
         let headers = &mut call.head.headers;
@@ -113,6 +119,7 @@ impl Api {
         if request.body.is_some() || !payload::is_bodiless(&operation.route.method) {
             headers.insert(CONTENT_LENGTH, request.body.as_ref().map_or(0, Vec::len).into());
         }
+        check_limits(headers, &config.limits, 0)?;
         (call.head.method, call.head.target) = (operation.route.method.clone(), request.target);
         call.body = Bytes::from(request.body.unwrap_or_default()).into();
 
@@ -121,13 +128,14 @@ impl Api {
             true => Box::pin(self.resolve_request(config, buffer, call)).await?,
             false => ResolvedAction::default(),
         };
+        // A value with several segments matches no route, though the skill is declared.
         if resolved.matches.iter().any(Option::is_none) {
             resolved.matches.retain(Option::is_some);
             resolved.all_names.retain(|name| self.routes.actions.get(name).is_some());
         }
         resolved.matches.insert(0, Some(own));
         call.envelope.action.clone_from(&name);
-        Ok(ResolvedAction { name, payload: Some(json), ..resolved })
+        Ok(ResolvedAction { name, payload: is_whole.then_some(json), ..resolved })
     }
 
     async fn resolve_request<'a>(

@@ -3,8 +3,8 @@
 mod admission;
 mod routes;
 
-use std::hash::BuildHasher;
-use std::io::Read;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -18,8 +18,9 @@ use crate::config::{Config, OpenApi, Operations};
 use crate::error::{Code, Error, Result, quoted};
 use crate::inbound::Inbound;
 use crate::inbound::app::AppClient;
-use crate::openapi::{Description, LeftOut, Loaded, MAX_SIZE};
+use crate::openapi::{Description, LeftOut, Loaded, Text};
 use crate::transport::Body;
+use crate::transport::headers::content_length;
 
 /// A greeting is sent again at each change of health. Callers learn of other idempotent actions from their responses.
 const MAX_GREETED_NAMES: usize = 128 << 10;
@@ -27,7 +28,7 @@ const MAX_GREETED_NAMES: usize = 128 << 10;
 pub struct Api {
     description: Description,
     routes: Routes,
-    /// Of the description's bytes.
+    /// Of the description's text.
     digest: u64,
     /// What the operator should know: operations that are left out, and config that names no operation.
     pub problems: Vec<Problem>,
@@ -76,19 +77,19 @@ pub async fn read(
 ) -> Result<Arc<Offer>> {
     let fetched = match source {
         OpenApi::OnAgent(path) => fetch(app, path).await?,
-        OpenApi::File(_) => Vec::new(),
+        OpenApi::File(_) => Text::with_capacity(0),
     };
     let (config, source, choice) = (config.clone(), source.clone(), app.config.operations.clone());
     let work = move || {
-        let (bytes, location) = match &source {
+        let (text, location) = match &source {
             OpenApi::OnAgent(path) => (fetched, path.path()),
             OpenApi::File(file) => (read_file(file).map_err(|error| unreadable(&source, error))?, "/"),
         };
-        let digest = foldhash::quality::FixedState::default().hash_one(&bytes);
+        let digest = text.digest();
         match previous.filter(|offer| offer.api().is_some_and(|api| api.digest == digest)) {
             Some(unchanged) => Ok(unchanged),
             None => {
-                offer(&config, &bytes, location, &choice, digest).map_err(|cause| unreadable(&source, cause))
+                offer(&config, text, location, &choice, digest).map_err(|cause| unreadable(&source, cause))
             }
         }
     };
@@ -98,13 +99,13 @@ pub async fn read(
 
 fn offer(
     config: &Config,
-    bytes: &[u8],
+    text: Text,
     location: &str,
     choice: &Operations,
     digest: u64,
 ) -> Result<Arc<Offer>, String> {
     let Loaded { description, summary, skills, left_out, unused_patterns } =
-        Description::parse(bytes, location, choice)?;
+        Description::parse(text, location, choice)?;
     let routes = Routes::new(config, &description);
     let unused = unused_patterns.iter().map(|pattern| {
         Problem::Config("app.operations".into(), format!("{} stands for no operation", quoted(pattern)))
@@ -131,8 +132,7 @@ fn offer(
     Ok(Offer::new(summary, all, Source::OpenApi(Box::new(Api { description, routes, digest, problems }))))
 }
 
-/// Stops soon after `MAX_SIZE`.
-async fn fetch(app: &AppClient, path: &PathAndQuery) -> Result<Vec<u8>> {
+async fn fetch(app: &AppClient, path: &PathAndQuery) -> Result<Text> {
     let mut head = app.own_request(Method::GET, None, path.as_str())?;
     head.headers.insert(ACCEPT, HeaderValue::from_static("application/json, */*;q=0.9"));
     let mut response = app.send(head, Body::default()).await?;
@@ -142,20 +142,21 @@ async fn fetch(app: &AppClient, path: &PathAndQuery) -> Result<Vec<u8>> {
             format!("there is no such file, and the agent answered {}", response.status()),
         ));
     }
-    let length = crate::transport::headers::content_length(response.headers()).unwrap_or_default();
-    let mut bytes = Vec::with_capacity(length.min(MAX_SIZE.0 as u64) as usize);
-    while bytes.len() <= MAX_SIZE.0
-        && let Some(data) = response.body_mut().data().await
-    {
-        bytes.extend_from_slice(&data.map_err(|error| unreadable(path, &error.detail))?);
+    let mut text = Text::with_capacity(content_length(response.headers()).unwrap_or_default());
+    while let Some(data) = response.body_mut().data().await {
+        let data = data.map_err(|error| unreadable(path, &error.detail))?;
+        text.push(&data).map_err(|cause| unreadable(path, cause))?;
     }
-    Ok(bytes)
+    Ok(text)
 }
 
-fn read_file(file: &Path) -> std::io::Result<Vec<u8>> {
-    let (file, limit) = (std::fs::File::open(file)?, MAX_SIZE.0 as u64 + 1);
-    let mut bytes = Vec::with_capacity(file.metadata()?.len().min(limit) as usize);
-    file.take(limit).read_to_end(&mut bytes).map(|_| bytes)
+fn read_file(file: &Path) -> io::Result<Text> {
+    let (mut file, mut chunk) = (File::open(file)?, vec![0; 64 << 10]);
+    let mut text = Text::with_capacity(file.metadata()?.len());
+    while let length @ 1.. = file.read(&mut chunk)? {
+        text.push(&chunk[..length]).map_err(io::Error::other)?;
+    }
+    Ok(text)
 }
 
 fn unreadable(source: impl std::fmt::Display, cause: impl std::fmt::Display) -> Error {
