@@ -81,7 +81,10 @@ def test_an_operation_without_an_id_of_its_own_is_named_by_its_method_and_path_i
     names = ["delete_items_by_id", "get_a_b_", "get_a_b_", "get_items_by_id", "ping", "put_c", "put_items_by_id"]
     assert [re.sub("[0-9a-f]{8}$", "", name) for name in listed_by(outcome)[0]] == [*names, "repos/get"]
     assert "\x1b" not in outcome.stdout
-    assert check(mesh, description(dict(reversed(paths.items()))), actions={"ping": {"description": "Declared"}}).stdout == outcome.stdout
+    assert (
+        check(mesh, description(dict(reversed(paths.items()))), actions={"ping": {"description": "Declared"}}).stdout
+        == outcome.stdout
+    )
 
 
 def test_an_operation_that_cannot_be_used_is_left_out_with_its_reason_and_the_rest_work(mesh):
@@ -129,7 +132,9 @@ def test_every_operation_of_readmes_examples_loads_or_is_left_out_with_its_reaso
     causes = set()
     for file in files:
         names, left_out = listed_by(check(mesh, file.read_bytes()))
-        document = json.loads(file.read_bytes()) if file.suffix == ".json" else yaml.load(file.read_bytes(), yaml.CBaseLoader)
+        document = (
+            json.loads(file.read_bytes()) if file.suffix == ".json" else yaml.load(file.read_bytes(), yaml.CBaseLoader)
+        )
         assert len(names) + len(left_out) == count_operations(document), file
         causes |= {cause.split(",")[0] for cause in left_out.values()}
     assert causes == {"another host serves it"}

@@ -94,7 +94,9 @@ def test_a_flat_payload_reaches_the_handler(stock, skill, payload, reply):
         ("upload", {"caption": "", "front": "not base64"}, "/front"),
     ],
 )
-def test_a_payload_that_does_not_fit_is_refused_with_its_field_and_the_agent_is_not_called(stock, skill, payload, field):
+def test_a_payload_that_does_not_fit_is_refused_with_its_field_and_the_agent_is_not_called(
+    stock, skill, payload, field
+):
     response = stock.run(skill, payload)
     assert (response.status, response.error, response.json["path"]) == (400, "invalid_payload", field)
     assert stock.seen() == []

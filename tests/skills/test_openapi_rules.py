@@ -38,13 +38,17 @@ def test_a_rule_guards_the_skill_and_its_real_route(mesh):
     assert list(api.skills(stranger)) == ["count", "dump", "wipe"]
 
     assert plain(stranger, "GET", "/stock/P1").status == api.run("count", {"sku": "P1"}, stranger).status == 200
-    assert plain(api.caller, "POST", "/stock/P1/hold", json={}).status == api.run("reserve", {"sku": "P1"}).status == 200
+    assert (
+        plain(api.caller, "POST", "/stock/P1/hold", json={}).status == api.run("reserve", {"sku": "P1"}).status == 200
+    )
     assert [request.headers["envelope-action"] for request in api.requests] == ["count"] * 2 + ["reserve"] * 2
 
 
 def test_a_wildcard_rule_covers_the_operations_below_it(mesh):
     api = Described(mesh, warehouse(), actions={"admin": {"http": "* /admin/*", "allow": []}})
-    assert api.run("wipe", {}).json["key"] == plain(api.caller, "POST", "/admin/wipe").json["key"] == "actions.admin.allow"
+    assert (
+        api.run("wipe", {}).json["key"] == plain(api.caller, "POST", "/admin/wipe").json["key"] == "actions.admin.allow"
+    )
     assert list(api.skills()) == ["count", "dump", "reserve"]
 
 
@@ -108,7 +112,9 @@ def test_an_operation_that_does_not_count_is_no_skill_and_no_payload_reaches_it(
     api = Described(mesh, warehouse(), app=app, actions={"reserve": ORDERS})
     assert list(api.skills()) == ["count", "reserve"]
     assert [api.run("wipe", {}).error, api.run("count", {"sku": "all"}).error] == ["unknown_action", "invalid_payload"]
-    assert [plain(api.caller, *request).status for request in [("POST", "/admin/wipe"), ("GET", "/stock/all")]] == [403] * 2
+    assert [plain(api.caller, *request).status for request in [("POST", "/admin/wipe"), ("GET", "/stock/all")]] == [
+        403
+    ] * 2
     assert api.requests == []
 
 
@@ -168,7 +174,10 @@ def test_a_new_operation_is_found_when_it_is_called_and_a_changed_file_when_it_i
     assert api.sent("a", {}).target == "/two"
 
 
-@pytest.mark.parametrize("skill, actions, attempts", [("count", {}, 2), ("reserve", {}, 1), ("reserve", {"reserve": {"idempotent": True}}, 2)])
+@pytest.mark.parametrize(
+    "skill, actions, attempts",
+    [("count", {}, 2), ("reserve", {}, 1), ("reserve", {"reserve": {"idempotent": True}}, 2)],
+)
 def test_only_an_operation_that_is_safe_to_repeat_is_retried(mesh, skill, actions, attempts):
     api = Described(mesh, warehouse(), actions=actions)
     api.answer = lambda request: {"ok": True} if len(api.requests) > 1 else None
