@@ -14,7 +14,7 @@ RULES = {rule["alert"]: rule for rule in GROUP["rules"]}
 
 
 class Prometheus:
-    """It has the config that the docs show, with these sidecars or lists of them, by their agents' names, and these rules."""
+    """It has the config that the docs show, with these rules, and a sidecar or a list of them for each name."""
 
     def __init__(self, mesh, sidecars, rules):
         config = yaml.safe_load(blocks("docs/guides/monitoring.md", "yaml")[0])

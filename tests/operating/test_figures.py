@@ -70,10 +70,13 @@ def test_a_caller_that_hangs_up_has_failed_only_without_its_result(mesh, speaks,
     with connect(orders.outbound) as connection:
         accept = "text/event-stream" if header == EVENTS else "*/*"
         head = f"{method} /agent/stock/v1/ HTTP/1.1\r\nHost: localhost\r\nAccept: {accept}\r\n"
-        connection.sendall(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        connection.sendall(
+            f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
         received = b""
         while b"\r\n\r\n" not in received or sent.strip()[-14:].encode() not in received:
-            received += connection.recv(65536)
+            assert (data := connection.recv(65536)), received
+            received += data
     for sidecar in [orders, stock.sidecar]:
         assert figures(sidecar, 1) == ({"cancelled": 1} if has_failed else {})
         assert len(get(sidecar, "/status")["failures"]) == has_failed
