@@ -28,6 +28,7 @@ import payloads
 import scale
 import stdio
 import streams
+import tools
 import workflows
 from rig import CPUS, LOAD_CPU, ROOT, Failed, Rig
 
@@ -72,6 +73,7 @@ GROUPS = {
     "durable": Group("Durable messages", durable.measure, ["nginx", "wrk", "redis-server"]),
     "brokers": Group("Over NATS", brokers.measure, ["nginx", "wrk", "nats-server", "go"]),
     "workflows": Group("Workflows", workflows.measure, ["nginx", "wrk"]),
+    "tools": Group("An envelope as an MCP tool", tools.measure, ["nginx", "wrk"]),
     "catalog": Group("Catalog", catalog.measure, ["nginx"]),
     "registry": Group("Registry", measure_registry, []),
     "backlog": Group("Backlog", backlog.measure, ["nginx"]),

@@ -160,7 +160,7 @@ async fn own_mcp_path(connector: &Connector<'_>) -> Result<Option<String>> {
         return Ok(match connector.initialize(path).await? {
             Err(declined) if declined.has_no_route() => continue,
             // For example, it wants a token.
-            Err(declined) if declined.answer.code().is_none() => {
+            Err(declined) if !declined.answer.is_rpc() => {
                 (!declined.answer.status().is_success()).then_some(declined.path)
             }
             _ => connector.initialize(UNUSED_PATH).await?.is_err().then(|| path.into()),

@@ -100,6 +100,11 @@ impl Answer {
         }
     }
 
+    /// Whether it is a message of JSON-RPC, under whatever status.
+    pub fn is_rpc(&self) -> bool {
+        !matches!(self, Self::Http(response) if RpcMessage::parse(response.body()).is_none())
+    }
+
     /// Of a JSON-RPC error.
     pub fn code(&self) -> Option<i64> {
         match self {
@@ -114,6 +119,7 @@ impl fmt::Display for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self, self.code()) {
             (_, Some(code)) => write!(f, "the JSON-RPC error {code}"),
+            (Self::Http(response), _) if self.is_rpc() => write!(f, "{}", response.status()),
             (Self::Http(response), _) => write!(f, "{}, and not in JSON-RPC", response.status()),
             _ => f.write_str("a message that is not the expected result"),
         }

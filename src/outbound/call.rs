@@ -238,7 +238,16 @@ impl<'a> OutboundCall<'a> {
     ) -> Response<Body> {
         let PeerResponse { mut response, instance, agent } = answered;
         self.call.envelope.recipient = Recipient::Agent(agent);
-        protocol::outcome::watch(speaks, &mut response, self.record);
+        // The reply of a skill is not in its agent's protocol: its status tells the outcome.
+        let is_plain_reply = matches!(speaks, Speaks::Mcp | Speaks::A2a)
+            && self.call.head.is_for_message()
+            && info.actions.is_empty()
+            && !protocol::progress::is_stream(response.headers());
+        protocol::outcome::watch(
+            if is_plain_reply { Speaks::Http } else { speaks },
+            &mut response,
+            self.record,
+        );
         // Only a success pins a context. A call with a bad token also had its lookup refused, and so may be at a
         // replica that does not have the context.
         if let Some(context) = &info.session

@@ -16,7 +16,7 @@ use super::mcp;
 use super::wire::{json_scan, jsonrpc};
 use crate::config::{Config, Speaks};
 use crate::envelope::json::{self, RawObject};
-use crate::envelope::{Recipient, TraceContext};
+use crate::envelope::{HeaderText, Recipient, TraceContext, names};
 use crate::telemetry::{CallRecord, Side, SpanAttributes};
 use crate::transport::{Body, BodyObserver, Call, Head};
 
@@ -131,6 +131,13 @@ fn set_message_attributes(span: &SpanAttributes, speaks: Speaks, call: &Call) {
         Speaks::Http if call.envelope.requires_ack => speaks,
         _ => return,
     };
+    if let Some(skill) =
+        head.headers.get(names::SKILL).filter(|_| head.is_for_message() && speaks == Speaks::Mcp)
+    {
+        span.set("mcp.method.name", "tools/call");
+        span.set("gen_ai.operation.name", "execute_tool");
+        return span.set("gen_ai.tool.name", &HeaderText::from(skill.clone()).decode());
+    }
     // A batch is described by its first member, which also gives it its action.
     let request =
         jsonrpc::read(head, body).unwrap_or_default().into_iter().next().filter(|first| first.has_version);

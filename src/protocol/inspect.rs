@@ -8,8 +8,8 @@ use super::envelope::EnvelopeDialect;
 use super::grpc::GrpcDialect;
 use super::mcp::McpDialect;
 use super::plain_http::HttpDialect;
-use super::wire::compression;
 use super::wire::request::has_json_content_type;
+use super::wire::{compression, jsonrpc};
 use crate::config::Speaks;
 use crate::error::Result;
 use crate::transport::{BodyBuffer, Call, Head};
@@ -35,11 +35,22 @@ pub fn dialect_for(speaks: Speaks, may_be_rpc_endpoint: bool) -> &'static dyn Di
 pub async fn inspect(speaks: Speaks, buffer: &BodyBuffer, call: &mut Call) -> RequestInfo {
     match speaks {
         Speaks::Http | Speaks::Envelope => RequestInfo::default(),
+        // A skill's payload may have a `method` of its own, which says nothing about the call.
+        _ if call.head.is_for_message() && !call.body.whole().is_some_and(|body| is_json_rpc(body)) => {
+            RequestInfo::default()
+        }
         _ if has_json_content_type(&call.head) && compression::is_compressed(&call.head.headers) => {
             Box::pin(inspect_compressed(dialect_for(speaks, true), buffer, call)).await.unwrap_or_default()
         }
         _ => Box::pin(inspect_leniently(dialect_for(speaks, true), buffer, call)).await,
     }
+}
+
+/// Whether an envelope's payload is itself a request in the agent's protocol, and so is passed through.
+pub fn is_json_rpc(payload: &[u8]) -> bool {
+    let is_request = |message: &jsonrpc::RpcMessage| message.has_version && message.method.is_some();
+    str::from_utf8(payload).is_ok_and(|text| text.contains(r#""jsonrpc""#))
+        && jsonrpc::parse(payload).is_ok_and(|messages| messages.iter().any(is_request))
 }
 
 /// For when access rules apply: fails if the request cannot be buffered or parsed.

@@ -1,15 +1,19 @@
 """Skill calls to MCP and A2A agents that do as the test says: rules, retries, odd answers and declared routes."""
 
+import functools
 import itertools
 import json
 import queue
 
 import msgpack
 import pytest
+from brokers.conftest import nats_fleet, running, tls  # noqa: F401
 from core.conftest import PatientMesh
-from harness import Reply, wait_for
+from harness import Reply, fetch, wait_for
 from skills.calling import abandoned, call, durably, events, listed
 from workflows.support import Run, states
+
+from registry import support as registry
 
 
 def stream(*messages, start=""):
@@ -20,10 +24,10 @@ def stream(*messages, start=""):
 class Server:
     """An MCP server of 2025-11-25 with one tool on each page. `answers` replaces what it says to a method."""
 
-    def __init__(self, mesh, **config):
+    def __init__(self, mesh, serve=None, **config):
         self.tools = [{"name": "add", "annotations": {"idempotentHint": True}}, {"name": "wipe"}]
         self.answers, self.sessions, self.numbers, self.news = {}, set(), itertools.count(), queue.Queue()
-        self.agent = mesh.serve("tools", self.answer, app={"speaks": "mcp"}, **config)
+        self.agent = (serve or functools.partial(mesh.serve, "tools"))(self.answer, app={"speaks": "mcp"}, **config)
 
     def answer(self, request):
         if request.target != "/mcp":
@@ -127,7 +131,8 @@ def test_a_lost_session_is_opened_again_and_the_tool_runs_once(mesh, caller):
 def test_only_the_config_lets_a_tool_be_repeated(mesh, caller):
     server = Server(mesh, actions={"tools/call:wipe": {"idempotent": True}})
     server.answers["tools/call"] = lambda request: None
-    assert call(caller, "tools", "add").json["delivered"] == "maybe"
+    # An argument is not the call's method, whatever it is called.
+    assert call(caller, "tools", "add", {"method": "ping"}).json["delivered"] == "maybe"
     assert len(server.got("tools/call")) == 1
     assert call(caller, "tools", "wipe").status == 502
     assert len(server.got("tools/call")) > 2
@@ -293,3 +298,40 @@ def test_an_event_runs_the_action_that_its_subscription_names(mesh, caller):
     assert caller.call("POST", "/topic/sold", json={"id": "P1"}).status == 202
     [request] = wait_for(lambda: stock.requests, "the event")
     assert (request.method, request.target) == ("GET", "/stock/P1")
+
+
+def test_a_seal_for_all_tools_holds_for_their_skills(mesh):
+    Server(mesh, inbound={"seal": "encrypt"})
+    caller = mesh.sidecar("caller", outbound={"agent://tools": {"actions": {"tools/call": {"seal": "encrypt"}}}})
+    assert call(caller, "tools", "add", {"a": 1}).json == {"a": 1}
+    assert call(mesh.sidecar("other"), "tools", "add").status in [401, 403]
+
+
+def test_the_rate_limit_holds_for_skills(mesh, caller):
+    Server(mesh, inbound={"rate_limit": {"per_second": 0.01, "burst": 1}})
+    assert [call(caller, "tools", "add").error for _ in range(2)] == [None, "rate_limited"]
+
+
+@pytest.mark.servers
+def test_a_broker_carries_a_skill_call(mesh, nats_fleet):  # noqa: F811
+    Server(mesh, nats_fleet.receiver)
+    caller, name = nats_fleet.sender(), nats_fleet.stock.split("/")[2]
+    assert durably(caller, name, "add", {"a": 1})()["reply"]["payload"] == {"a": 1}
+
+
+def test_a_peers_stored_skill_call_runs_after_a_restart(mesh):
+    server, partner = Server(mesh, identity=mesh.identity("tools")), mesh.identity("partner")
+    sidecar, context = server.agent.sidecar, registry.tls(partner["ca"], partner)
+
+    def send(message_id):
+        header = {"recipient": "agent://tools/v1", "action": "add", "message_id": message_id, "requires_ack": True}
+        document = {"header": header, "payload": {"a": 1}}
+        return fetch(sidecar.inbound, "POST", "/api/v1/message", json=document, tls=context).json["payload"]
+
+    wait_for(lambda: send("first").get("reply"), "the first reply")
+    server.agent.stop()
+    assert send("second")["state"] == "sending"
+    sidecar.kill()
+    server.agent.start()
+    sidecar.start()
+    assert wait_for(lambda: send("second").get("reply"), "the second reply")["payload"] == {"a": 1}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from core.conftest import PatientMesh
-from harness import free_port, wait_for
+from harness import ROOT, free_port, program, wait_for
 from harness.sdks import SDKS, Sdk
 from skills.calling import abandoned, call, durably, events, listed
 
@@ -113,3 +113,16 @@ def test_the_skills_follow_a_change_and_a_restart(world):
     assert waiting()["reply"]["payload"] == {"sum": 8}
     assert world.call("add", {"a": 1, "b": 2}, session_id="s").json == {"sum": 3}
     wait_for(lambda: "grown" not in listed(world.caller, "tools")["skills"], "the tool to go")
+
+
+@pytest.mark.servers
+def test_the_tools_of_server_everything_run_over_stdio(mesh):
+    command = [program("node"), ROOT / "target/node-previous/node_modules/.bin/mcp-server-everything"]
+    mesh.sidecar("tools", arguments=["--", *command], app={"speaks": "mcp", "stdio": True})
+    caller = mesh.sidecar("caller")
+    assert durably(caller, "tools", "echo", {"message": "é"})()["reply"]["payload"] == {"text": "Echo: é"}
+    assert "temperature" in call(caller, "tools", "get-structured-content", {"location": "Chicago"}).json
+    work = call(caller, "tools", "trigger-long-running-operation", {"duration": 0.2, "steps": 2}, progress="true")
+    assert [name for name, _ in events(work)] == ["progress", "progress", "result"]
+    # This tool runs only as a task.
+    assert "tea" in call(caller, "tools", "simulate-research-query", {"topic": "tea"}).json["text"]

@@ -135,6 +135,14 @@ def test_mcp(pair, path):
             has(span, outcome)
 
 
+@both_paths
+def test_a_skill_call_is_described_as_its_tool(pair, path):
+    server = {"supportedVersions": ["2026-07-28"], "tools": [{"name": "pay"}], "isError": True}
+    pair = pair(lambda request: result(server), app={"speaks": "mcp"})
+    pair.caller.call("POST", "/call/stock/v1/pay", json={"card": SECRET}, headers=path)
+    has(pair.spans()[1], {"gen_ai.tool.name": "pay", "mcp.method.name": "tools/call", "a2a.error": "agent_error"})
+
+
 def test_an_mcp_error_that_is_the_callers_fault_fails_only_the_callers_span(pair):
     pair = pair(
         lambda request: {"jsonrpc": "2.0", "id": 7, "error": {"code": int(request.json["params"]["name"])}},

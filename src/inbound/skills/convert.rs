@@ -14,9 +14,9 @@ use serde_json::Value;
 
 use super::reply::{self, Reporter};
 use super::{AgentSkills, Offer, Source, a2a, mcp};
-use crate::config::{Action, Config, Speaks};
+use crate::config::{Action, Config, Speaks, allows_unconditionally};
 use crate::envelope::{Envelope, HeaderText, Recipient, names};
-use crate::error::{Code, Delivered, Error, Result};
+use crate::error::{Code, Delivered, Error, Result, quoted};
 use crate::inbound::app::AppClient;
 use crate::inbound::{Admitted, Inbound, access, events};
 use crate::payload;
@@ -88,7 +88,7 @@ impl Inbound {
         };
         let Some(first) = names.first() else { return Ok(None) };
         let is_declared = names.iter().any(|(name, _)| config.actions.get(name).is_some());
-        if is_declared || is_json_rpc(&self.buffer.read_request(&mut call.body).await?) {
+        if is_declared || protocol::is_json_rpc(&self.buffer.read_request(&mut call.body).await?) {
             return Ok(None);
         }
         let offer = self.offer_with(config, &first.0, call).await?;
@@ -105,17 +105,28 @@ impl Inbound {
         let label = HeaderText::new(&name);
         record.into_iter().for_each(|record| record.set_action(label.clone()));
         let (json, value) = read_payload(config, &self.buffer, call).await?;
-        let (target, body) = match &offer.source {
-            Source::Mcp(server) => server.request_for_rules(config, &name, &json)?,
-            Source::A2a(agent) => agent.request_for_rules(&name, &json, &call.envelope)?,
+        let has_rules = !config.actions.is_empty()
+            || !allows_unconditionally(&config.inbound.allow, &call.envelope.sender);
+        let request = match &offer.source {
+            Source::Mcp(server) => has_rules.then(|| server.request_for_rules(config, &name, &json)),
+            // Even without rules, as only writing it shows whether the agent's version can carry the payload.
+            Source::A2a(agent) => Some(agent.request_for_rules(&name, &json, &call.envelope)?),
             _ => return Ok(None),
         };
-        let idempotent = self.check_request(config, call, &target, body, is_subscribed).await?;
-        // An A2A agent also takes a payload that is no object.
-        if let Some(skill) =
-            offer.skills.get(&name).filter(|_| value.is_object() || config.speaks() == Speaks::Mcp)
-        {
-            skill.check_payload(&value)?;
+        let idempotent = match request {
+            Some((target, body)) => {
+                Box::pin(self.check_request(config, call, &target, body, is_subscribed)).await?
+            }
+            None => false,
+        };
+        if let Some(limit) = config.inbound.rate_limit {
+            self.rate_limits.check(limit, &call.envelope)?;
+        }
+        if value.is_object() {
+            offer.skills.get(&name).map(|skill| skill.check_payload(&value)).transpose()?;
+        } else if config.speaks() == Speaks::Mcp {
+            let cause = format!("the payload does not fit {}: it must be an object", quoted(&name));
+            return Err(Code::InvalidPayload.because(cause).path(String::new()));
         }
         call.body = json.into();
         call.head.headers.insert(CONTENT_TYPE, JSON);
@@ -163,9 +174,6 @@ impl Inbound {
             events::count_subscription(&mut action.matches);
         }
         access::check_call(config, &self.buffer, &mut request, &action, None).await?;
-        if let Some(limit) = config.inbound.rate_limit {
-            self.rate_limits.check(limit, &call.envelope)?;
-        }
         Ok(action.idempotent)
     }
 
@@ -266,13 +274,6 @@ async fn read_payload(config: &Config, buffer: &BodyBuffer, call: &mut Call) -> 
         (_, Value::Null) => (Bytes::from_static(b"{}"), Value::Object(Default::default())),
         (json, value) => (json.slice_ref(json.trim_ascii()), value),
     })
-}
-
-/// A caller that speaks the agent's own protocol inside an envelope is passed through.
-fn is_json_rpc(payload: &[u8]) -> bool {
-    let is_message = |message: &Value| message.get("jsonrpc").is_some() && message.get("method").is_some();
-    str::from_utf8(payload).is_ok_and(|text| text.contains(r#""jsonrpc""#))
-        && serde_json::from_slice(payload).is_ok_and(|json: Value| is_message(json.get(0).unwrap_or(&json)))
 }
 
 /// The headers that describe the caller's request, or that would change the meaning of the sidecar's.

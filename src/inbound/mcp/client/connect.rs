@@ -36,8 +36,7 @@ pub struct Declined {
 impl Declined {
     pub fn has_no_route(&self) -> bool {
         let status = self.answer.status();
-        self.answer.code().is_none()
-            && (status.is_redirection() || matches!(status.as_u16(), 404 | 405 | 501))
+        !self.answer.is_rpc() && (status.is_redirection() || matches!(status.as_u16(), 404 | 405 | 501))
     }
 }
 

@@ -57,22 +57,13 @@ impl McpServer {
     }
 
     /// The target and the body of the request, without what differs from one attempt to the next.
-    pub fn request_for_rules(
-        &self,
-        config: &Config,
-        tool: &str,
-        arguments: &[u8],
-    ) -> Result<(String, Bytes)> {
-        if !arguments.starts_with(b"{") {
-            let cause = format!("the payload does not fit {}: it must be an object", quoted(tool));
-            return Err(Code::InvalidPayload.because(cause).path(String::new()));
-        }
+    pub fn request_for_rules(&self, config: &Config, tool: &str, arguments: &[u8]) -> (String, Bytes) {
         let mut params = ObjectWriter::with_capacity(arguments.len() + tool.len() + 32);
         params.string("name", tool);
         params.raw("arguments", arguments);
         let configured = config.app.as_ref().and_then(|app| app.rpc_path.as_deref());
         let path = configured.or(self.session().map(|session| session.path())).unwrap_or("/mcp");
-        Ok((path.into(), rpc::request(1, CALL, &params.finish())))
+        (path.into(), rpc::request(1, CALL, &params.finish()))
     }
 }
 
