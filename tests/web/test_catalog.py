@@ -29,7 +29,7 @@ def stock(mesh):
     (mesh.folder / "order.json").write_text(json.dumps(ORDER))
     actions = {
         "reserve": {"description": f"Sets goods aside. {HOSTILE}", "schema": "order.json"},
-        "count": {"http": "GET /count", "description": "How many products are left"},
+        "count": {"http": "GET /count", "description": "How many products are left\n\nThe small print"},
         "audit": {"description": "Counts the products by hand", "allow": ["agent://auditor"]},
     }
     return mesh.serve("stock", lambda request: Reply(200, request.body), description=HOSTILE, actions=actions)
@@ -45,6 +45,7 @@ def run(page, payload=None):
 def test_a_skill_is_found_by_its_words_and_run_with_the_payload_that_its_schema_suggests(stock, orders, visit):
     page = visit(orders, "catalog")
     expect(rows(card(page, "stock/v1")).get_by_role("link")).to_have_text(["count", "reserve"])
+    expect(rows(page).first).to_have_text("countHow many products are left read only")
     page.get_by_label("Search skills").press_sequentially(" goods aside")
     expect(rows(page)).to_have_text([re.compile(f"reserve.*{re.escape(HOSTILE)}")])
     expect(page.get_by_label("Search skills")).to_be_focused()

@@ -104,17 +104,23 @@ function searchForm(parameters, label, onChange, signal) {
 function agentSection({ agent, description, speaks, up, error, skills: all }, skills, footer) {
   const columns = [
     ["Skill", ({ name }) => link("catalog", { agent, skill: name }, code(name)), "lead skill"],
-    ["Does", (skill) => [format.shortened(skill.description ?? "", MAX_DESCRIPTION), " ", traits(skill)], "wide"],
+    ["Does", (skill) => [opening(skill.description), " ", traits(skill)], "wide"],
   ];
   const state = up ? badge("up") : link("probe", { peer: agent }, badge("down"));
   return html(
     "section",
     { class: "agent", "data-key": agent, "aria-label": format.name(agent) },
     html("h3", {}, link("catalog", { agent }, format.name(agent)), " ", speaks && badge(speaks), " ", state),
-    description && html("p", { class: "about" }, format.shortened(description, MAX_DESCRIPTION)),
+    description && html("p", { class: "about" }, opening(description)),
     error && notice("warn", error),
     skills.length > 0 && table(columns, skills, { key: (skill) => skill.name }),
     all.length === 0 && !error && muted("It has no skill that this agent may run."),
     all.length > 0 && footer && html("div", { class: "tools" }, footer),
   );
+}
+
+/** The first paragraph of a description, which may be pages long. */
+function opening(description) {
+  const letters = [...description.trim().split(/\n\s*\n/, 1)[0]];
+  return letters.slice(0, MAX_DESCRIPTION).join("") + (letters.length > MAX_DESCRIPTION ? "…" : "");
 }

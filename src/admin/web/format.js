@@ -15,8 +15,6 @@ export const share = (part, all) => (all ? `${number((100 * part) / all)}%` : NO
 export const time = (when) => clock.format(new Date(when));
 export const date = (when) => calendar.format(new Date(when));
 export const json = (value) => JSON.stringify(value, null, 2);
-export const shortened = (text, length) =>
-  text.length > length ? `${[...text.slice(0, length)].slice(0, -1).join("")}…` : text;
 export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}${/[.?]$/.test(text) ? "" : "."}`;
 
 /** An agent without its scheme. A topic keeps its own. */
