@@ -85,6 +85,10 @@ def test_the_guides_command_and_config_work(mesh, caller):
     server = mesh.spawn(BINARY, "run", "--set", listen, *words[2:], env={"npm_config_offline": "true"})
     wait_for(lambda: "the agent is up" in server.log.read_text(), seconds=120)
     assert fetch(metrics, "GET", "/readyz").status == 200
-    url = caller().url + re.search(r"/agent/\S+/mcp", GUIDE)[0]
+    sidecar = caller()
+    (mesh.folder / "notes/today").write_text("soup")
+    reply = sidecar.call("POST", "/call/files/v1/read_text_file", json={"path": str(mesh.folder / "notes/today")})
+    assert reply.json == {"content": "soup"}
+    url = sidecar.url + re.search(r"/agent/\S+/mcp", GUIDE)[0]
     [[tools]] = PYTHON.run(mesh, "mcp_steps", json.dumps({url: ["tools"]}))
     assert "read_text_file" in tools
