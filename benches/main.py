@@ -22,6 +22,7 @@ import catalog
 import durable
 import instructions
 import listing
+import openapi
 import overheads
 import overload
 import payloads
@@ -74,6 +75,7 @@ GROUPS = {
     "brokers": Group("Over NATS", brokers.measure, ["nginx", "wrk", "nats-server", "go"]),
     "workflows": Group("Workflows", workflows.measure, ["nginx", "wrk"]),
     "tools": Group("An envelope as an MCP tool", tools.measure, ["nginx", "wrk"]),
+    "openapi": Group("OpenAPI", openapi.measure, ["nginx", "wrk"]),
     "catalog": Group("Catalog", catalog.measure, ["nginx"]),
     "registry": Group("Registry", measure_registry, []),
     "backlog": Group("Backlog", backlog.measure, ["nginx"]),

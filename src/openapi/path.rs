@@ -12,6 +12,9 @@ use crate::protocol::paths;
 const UNSAFE: &AsciiSet =
     &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'\\').add(b'^').add(b'`').add(b'|').add(b'*');
 
+/// As many as access rules allow for.
+const MAX_DECODINGS: usize = 3;
+
 pub fn template(method: &Method, base: &str, path: &str) -> Result<Template> {
     // A fragment lets a description have two operations on one path.
     let path = path.trim().split('#').next().unwrap_or_default();
@@ -39,10 +42,11 @@ pub fn split(mut path: &str) -> (Vec<(&str, String)>, &str) {
 /// Whether every server reads `path` with the segments that it is written with. Some decode it before they route it,
 /// so an encoded slash or dot counts.
 pub fn keeps_its_segments(path: &str) -> bool {
-    let (readings, count) = (paths::readings(path), path.matches('/').count());
-    paths::refuse_dot_segments(&readings).is_ok()
-        && readings.iter().all(|reading| reading.segments.len() <= count)
-        && !path.contains("%00")
+    let decode = |text: &String| Some(percent_decode_str(text).decode_utf8_lossy().into_owned());
+    let mut decoded = std::iter::successors(Some(path.to_owned()), decode).take(1 + MAX_DECODINGS);
+    let slashes = path.matches('/').count();
+    decoded.all(|text| text.matches('/').count() == slashes && !text.contains(['\\', '\0']))
+        && paths::refuse_dot_segments(&paths::readings(path)).is_ok()
 }
 
 /// Whether a router might prefer `other` for a request that was made from `own`, as it prefers `/users/me` to

@@ -87,7 +87,7 @@ def test_a_flat_payload_reaches_the_handler(stock, skill, payload, reply):
         ("count", {"sku": "P1", "session": "a cookie"}, "/session"),
         ("count", {"sku": "P1", "x-request-tag": "a\r\nHost: b"}, "/x-request-tag"),
         # The server decodes a path before it routes it, so the first would reach a route that is not described.
-        *[("count", {"sku": sku}, "/sku") for sku in ["P1/cost", "..", "%2e%2e", "", "total"]],
+        *[("count", {"sku": sku}, "/sku") for sku in ["P1/cost", "\\", "P1%2F", "..", "%2e%2e", "", "total"]],
         ("arrange", {"id": 7, "body": {"id": "a", "shelves": [{"id": 5}]}}, "/body/shelves/0/id"),
         ("pack", {"kind": "box"}, "/width"),
         ("audit", {"note": "x"}, "/quantity"),
