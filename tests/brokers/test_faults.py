@@ -16,6 +16,8 @@ MAX_OPEN = 8
 
 
 class BrokerWorld(World):
+    skills = {}
+
     def __init__(self, mesh, server):
         self.server = server
         super().__init__(mesh, SEED)
@@ -51,6 +53,11 @@ class BrokerWorld(World):
         self.server.leader("a2a.agent.stock.v1").kill()
         self.go_on()
         self.server.start()
+
+
+class NatsWorld(BrokerWorld):
+    # Over a broker alone there is no catalog, so no skill is known to be safe to repeat.
+    skills = {"pay": False}
 
 
 class RabbitWorld(BrokerWorld):
@@ -103,4 +110,4 @@ def test_any_process_is_killed_and_pulsar_too_with_order_unchecked(mesh, running
 def test_any_process_is_killed_and_the_leader_of_a_nats_cluster_too(mesh, tmp_path):
     with contextlib.closing(servers.NatsCluster(tmp_path)) as cluster:
         cluster.start()
-        assert endure(BrokerWorld(mesh, cluster), BrokerWorld.kill_leader) == []
+        assert endure(NatsWorld(mesh, cluster), BrokerWorld.kill_leader) == []

@@ -1,7 +1,7 @@
-"""Judges the history of a run against the guarantees of durable messages."""
+"""Judges the history of a run against the guarantees of durable messages and tasks."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -10,6 +10,19 @@ class Run:
 
     id: str
     is_marked: bool
+
+
+@dataclass
+class Task:
+    """A task at the end of a run."""
+
+    is_repeatable: bool
+    # Each task's id that its `messageId` was answered with.
+    ids: set
+    # `COMPLETED`, `FAILED` and so on, or None if it was not found.
+    state: str | None = None
+    result: object = None
+    is_fate_unknown: bool = False
 
 
 @dataclass
@@ -22,11 +35,13 @@ class History:
     replies: dict
     dead: set
     poison: set
+    # The acknowledged tasks, by `messageId`.
+    tasks: dict = field(default_factory=dict)
 
 
 def violations(history, has_failover=False):
     """Each as (guarantee, id). A replica that was given up may still run its copy, marked, after later messages."""
-    return [*endings(history), *repeats(history), *disorder(history, has_failover)]
+    return [*endings(history), *repeats(history), *disorder(history, has_failover), *task_endings(history)]
 
 
 def endings(history):
@@ -38,6 +53,22 @@ def endings(history):
             yield "given up", id
         elif id in history.replies and (history.replies[id] != id or id not in ran):
             yield "false reply", id
+
+
+def task_endings(history):
+    runs = Counter(run.id for run in history.runs)
+    for id, task in history.tasks.items():
+        if len(task.ids) > 1:
+            yield "second task", id
+        if runs[id] > 1 and not task.is_repeatable:
+            yield "ran twice", id
+        if task.state == "COMPLETED":
+            if task.result != id or not runs[id]:
+                yield "false reply", id
+        elif task.state != "FAILED":
+            yield "lost", id
+        elif task.is_repeatable or not task.is_fate_unknown:
+            yield "given up", id
 
 
 def repeats(history):

@@ -2,10 +2,11 @@
 
 import dataclasses
 import os
+from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
-from durable.checker import History, Run, violations
+from durable.checker import History, Run, Task, violations
 from durable.disk import small_disk
 from durable.support import post, status
 from durable.world import World, set_clock
@@ -20,7 +21,9 @@ def endure(world, faults, has_failover=False):
         world.go_on()
         fault(world)
     history = world.history()
-    print(f"{len(history.replies)} replies, {len(history.runs)} runs")
+    tasks = Counter((task.is_repeatable, task.state) for task in history.tasks.values())
+    print(f"{len(history.replies)} replies, {len(history.runs)} runs, tasks: {tasks}")
+    assert tasks[False, "COMPLETED"] and tasks[True, "COMPLETED"]
     assert violations(history, has_failover) == []
     assert history.dead == history.poison
     return history
@@ -110,3 +113,24 @@ def runs(text):
 def test_the_checker_finds_each_broken_guarantee(change, has_failover, found):
     history = History({"s": ["a", "b", "c"]}, runs("abBc"), {"a": "a", "c": "c"}, dead={"b"}, poison={"b"})
     assert broken(dataclasses.replace(history, **change), has_failover) == ({found} if found else set())
+
+
+@pytest.mark.parametrize(
+    "change, ran, found",
+    [
+        ({}, "a", None),
+        ({}, "aA", "ran twice"),
+        ({"is_repeatable": True}, "aA", None),
+        ({}, "", "false reply"),
+        ({"result": "b"}, "a", "false reply"),
+        ({"ids": {1, 2}}, "a", "second task"),
+        ({"state": None}, "a", "lost"),
+        ({"state": "WORKING"}, "a", "lost"),
+        ({"state": "FAILED"}, "a", "given up"),
+        ({"state": "FAILED", "is_fate_unknown": True}, "a", None),
+        ({"state": "FAILED", "is_fate_unknown": True, "is_repeatable": True}, "a", "given up"),
+    ],
+)
+def test_the_checker_finds_each_broken_guarantee_of_a_task(change, ran, found):
+    task = dataclasses.replace(Task(False, {1}, "COMPLETED", "a"), **change)
+    assert broken(History({}, runs(ran), {}, set(), set(), {"a": task})) == ({found} if found else set())

@@ -12,8 +12,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from durable.checker import History, Run
+from durable.checker import History, Run, Task
 from durable.support import STOCK, dead_letters, emptied
+from faces.a2a_caller import A2aCaller, state
 from harness import Link, free_port, wait_for
 
 SESSIONS = ["a", "b", "c", "d", None]
@@ -34,23 +35,28 @@ def set_clock(file, offset):
 
 
 class World:
+    # The skills that tasks run, and whether each is safe to repeat.
+    skills = {"pay": False, "count": True}
+
     def __init__(self, mesh, seed, failover="1h", disk=None, has_clocks=False):
         self.mesh, self.seed, self.random, self.disk = mesh, seed, random.Random(seed), disk
         self.journal = mesh.folder / "journal"
         self.journal.touch()
         self.acknowledged = {session: [] for session in SESSIONS}
+        self.tasks = {}
         self.names_sessions = True
         self.clocks = [mesh.folder / f"clock-{n}" for n in range(4)] if has_clocks else []
-        self._done, self._pool = threading.Event(), ThreadPoolExecutor(len(SESSIONS))
+        self._done, self._pool = threading.Event(), ThreadPoolExecutor(len(SESSIONS) + len(self.skills))
 
         identities = self._identities()
         self.agent_ports = [free_port() for _ in range(3)]
         inbounds = [f"127.0.0.1:{free_port()}" for _ in range(3)]
         self.agents = [self.start_agent(port) for port in self.agent_ports]
         self.links = [Link(inbound) for inbound in inbounds]
+        actions = {"work": {}} | {skill: {"idempotent": is_safe} for skill, is_safe in self.skills.items()}
         self.replicas = [
-            self._sidecar(n, "stock", identities, app={"url": self.agent_ports[n]}, listen={"inbound": inbound})
-            for n, inbound in enumerate(inbounds)
+            self._sidecar(n, "stock", identities, app={"url": port}, listen={"inbound": inbound}, actions=actions)
+            for n, (port, inbound) in enumerate(zip(self.agent_ports, inbounds, strict=True))
         ]
         discovery = {"static": {STOCK: [link.address for link in self.links]}}
         self.sender = self._sidecar(3, "orders", identities, discovery=discovery, delivery={"failover": failover})
@@ -79,6 +85,7 @@ class World:
 
     def __enter__(self):
         self._streams = [self._pool.submit(self._stream, session) for session in SESSIONS]
+        self._streams += [self._pool.submit(self._start_tasks, skill) for skill in self.skills]
         return self
 
     def __exit__(self, *_):
@@ -107,6 +114,33 @@ class World:
         # After a kill, the sender's old port may be anyone's.
         return response.status == 202 and message["id"].encode() in response.body
 
+    def _start_tasks(self, skill):
+        """Sends each message twice, as a client does that has missed an answer."""
+        chance = random.Random(f"{self.seed} {skill}")
+        for number in itertools.count():
+            payload = {"id": f"{skill}-{number}", "seconds": chance.uniform(0, 0.2), "is_poison": False}
+            for _ in range(2):
+                while not (task := self._start_task(skill, payload)):
+                    if self._done.wait(0.02):
+                        return
+                self.tasks.setdefault(payload["id"], Task(self.skills[skill], set())).ids.add(task["id"])
+                if self._done.wait(chance.uniform(0, 0.08)):
+                    return
+
+    def _start_task(self, skill, payload):
+        try:
+            return A2aCaller(self.sender).start(payload, skill, id=payload["id"])
+        except (OSError, http.client.HTTPException, AssertionError, ValueError):
+            return None
+
+    def _read_tasks(self):
+        for task in self.tasks.values():
+            if end := A2aCaller(self.sender).rpc("GetTask", id=min(task.ids)).get("result"):
+                end = A2aCaller(self.sender).end_of(end)
+                task.state, task.is_fate_unknown = state(end), end["metadata"].get("fate") == "unknown"
+                task.result = end["artifacts"][0]["parts"][0]["text"] if "artifacts" in end else None
+        return self.tasks
+
     def runs(self):
         return [Run(*json.loads(line)) for line in self.journal.read_text().split("\n")[:-1]]
 
@@ -127,7 +161,8 @@ class World:
         statuses = {id: self.sender.call("GET", f"/api/v1/messages/{id}").json for id in ids}
         replies = {id: status["reply"]["payload"] for id, status in statuses.items() if "reply" in status}
         dead = {letter["message_id"] for letter in dead_letters(self.sender).json}
-        return History(self.acknowledged, self.runs(), replies, dead, {f"{session}-{POISON}" for session in SESSIONS})
+        tasks, poison = self._read_tasks(), {f"{session}-{POISON}" for session in SESSIONS}
+        return History(self.acknowledged, self.runs(), replies, dead, poison, tasks)
 
     def kill_sender(self):
         self.sender.kill()
