@@ -58,12 +58,17 @@ class Load:
         header: str | None = None,
         content_type: str = "application/json",
         expected: str | None = None,
+        numbered: str | None = None,
     ) -> None:
+        """`numbered` is a text in the body that each request replaces with its own number."""
         self.pair = pair
         escaped = "".join(f"\\{byte}" for byte in (body.encode() if isinstance(body, str) else body))
         lua = f"wrk.method = 'POST'\nwrk.body = '{escaped}'\n"
         if expected:
             lua += f"function response(_, _, body) assert(body:find('{expected}', 1, true), body) end\n"
+        if numbered:
+            lua += f"local count, before, after = 0, wrk.body:match('(.*){numbered}(.*)')\n"
+            lua += "function request() count = count + 1 return wrk.format(nil, nil, nil, before .. count .. after) end"
         script = rig.write(f"wrk-{free_port()}.lua", lua)
         flags = ["--threads", 1, "--connections", CONNECTIONS, "--duration", "1h", "--timeout", "1s"]
         for line in [f"content-type: {content_type}", *(header or "").splitlines()]:

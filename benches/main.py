@@ -30,6 +30,7 @@ import scale
 import stdio
 import streams
 import tools
+import tasks
 import workflows
 from rig import CPUS, LOAD_CPU, ROOT, Failed, Rig
 
@@ -72,6 +73,7 @@ GROUPS = {
     "stdio": Group("An MCP server on stdio", stdio.measure, ["nginx", "wrk"]),
     "overload": Group("Overload", overload.measure, []),
     "durable": Group("Durable messages", durable.measure, ["nginx", "wrk", "redis-server"]),
+    "tasks": Group("Tasks", tasks.measure, ["nginx", "wrk"]),
     "brokers": Group("Over NATS", brokers.measure, ["nginx", "wrk", "nats-server", "go"]),
     "workflows": Group("Workflows", workflows.measure, ["nginx", "wrk"]),
     "tools": Group("An envelope as an MCP tool", tools.measure, ["nginx", "wrk"]),
