@@ -73,7 +73,7 @@ pub async fn handle_list(node: &Node, own: &SidecarAddresses, head: &Head) -> Re
     if agent.covers(&own.agent) && !replicas.iter().any(|replica| replica.is_self) {
         let (agent, address) = (own.agent.clone(), own.admin.into());
         replicas.push(ListedReplica { agent, address, is_self: true, page: Some("./".into()) });
-        if node.discovery.registry.is_some() && node.config.load().app.is_none() {
+        if node.discovery.registry.is_some() && !node.config.load().takes_calls() {
             incomplete.get_or_insert("the registry does not list sidecars that have no `app`".into());
         }
     }

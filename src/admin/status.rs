@@ -74,7 +74,7 @@ pub async fn handle_message(node: &Node, agent: &Agent, id: &str) -> Result<Valu
 fn state(node: &Node, config: &Config) -> &'static str {
     match &node.inbound {
         inbound if inbound.is_draining() => "draining",
-        _ if config.app.is_none() => "calls_only",
+        _ if !config.takes_calls() => "calls_only",
         inbound if inbound.is_up() => "up",
         _ => "down",
     }

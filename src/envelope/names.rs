@@ -65,6 +65,8 @@ names! {
     BASE_URL = "sidecar-base-url";
     /// Only inside the receiver: the skill of its MCP or A2A agent that an admitted call runs.
     SKILL = "sidecar-skill";
+    /// Only inside the receiver: an admitted call runs the workflow that its action names.
+    WORKFLOW = "sidecar-workflow";
     /// Between sidecars: stands for `Upgrade`, and on a response for status 101, which HTTP/2 lacks.
     UPGRADE = "sidecar-upgrade";
 }

@@ -97,6 +97,27 @@ pub async fn check_call(
     Ok(())
 }
 
+/// `inbound.allow` must allow the call, and so must the `allow` of the workflow that it runs.
+pub async fn check_workflow(
+    config: &Config,
+    buffer: &BodyBuffer,
+    call: &mut Call,
+    name: &str,
+    allow: &[Rule],
+) -> Result<()> {
+    let payload =
+        PayloadReader { config, buffer, resolved: &ResolvedAction::default(), api: None, subject: None };
+    for (rules, key) in
+        [(&config.inbound.allow[..], "inbound.allow".to_owned()), (allow, format!("workflows.{name}.allow"))]
+    {
+        log_rules(call, &key, rules);
+        if !allows_unconditionally(rules, &call.envelope.sender) {
+            check_conditions(rules, &key, &format!("`{name}`"), &payload, &[], call).await?;
+        }
+    }
+    Ok(())
+}
+
 /// Whether the call's admission depended on its A2A or MCP method, which a body can claim on any path.
 pub fn is_allowed_by_method(config: &Config, sender: &Agent) -> bool {
     config.actions.have_access_rules() && config.inbound.unmatched == Unmatched::Deny

@@ -68,7 +68,7 @@ pub fn count_subscription(matches: &mut Vec<Option<&Action>>) {
 }
 
 /// Fails unless the agent subscribes to `topic`, and the sender may publish there.
-fn subscription<'a>(config: &'a Config, topic: &Topic, call: &Call) -> Result<Option<&'a Subscription>> {
+pub fn subscription<'a>(config: &'a Config, topic: &Topic, call: &Call) -> Result<Option<&'a Subscription>> {
     let unknown = || {
         Code::UnknownAction
             .because(format!("{} does not subscribe to {topic}", config.agent))

@@ -41,6 +41,8 @@ pub struct AgentHealth {
     /// Whether the agent has answered a call during the check in progress.
     has_answered: AtomicBool,
     is_draining: AtomicBool,
+    /// A sidecar without an agent is up if it has workflows that are skills.
+    takes_calls: AtomicBool,
     /// Asks for a check ahead of its time.
     recheck: Notify,
 }
@@ -51,7 +53,7 @@ impl AgentHealth {
             instance,
             // Up until the first check, so that callers never skip a healthy agent that has just started.
             // A server on stdio is never running yet.
-            up: config.app.as_ref().is_some_and(|app| !app.stdio),
+            up: config.app.as_ref().map_or(config.takes_calls(), |app| !app.stdio),
             unresponsive: false,
             speaks: String::new(),
             idempotent: Vec::new(),
@@ -63,11 +65,15 @@ impl AgentHealth {
             since: Instant::now().into(),
             has_answered: false.into(),
             is_draining: false.into(),
+            takes_calls: config.takes_calls().into(),
             recheck: Notify::new(),
         }
     }
 
     pub fn configure(&self, config: &Config) {
+        if self.takes_calls.swap(config.takes_calls(), Relaxed) != config.takes_calls() {
+            self.check_soon();
+        }
         self.greeting.send_modify(|greeting| {
             greeting.speaks = config.speaks().to_string();
             greeting.idempotent = config
@@ -141,7 +147,7 @@ impl AgentHealth {
         let mut closes_connections = false;
         loop {
             let Some(app) = app.load_full() else {
-                self.set_health(false);
+                self.set_health(self.takes_calls.load(Relaxed));
                 self.recheck.notified().await;
                 continue;
             };

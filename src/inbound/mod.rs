@@ -16,6 +16,7 @@ mod rpc;
 mod skills;
 mod stdio;
 mod upload;
+mod workflows;
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -41,6 +42,8 @@ use self::skills::{AgentSkills, CallerState};
 pub use self::stdio::AgentCommand;
 use self::stdio::StdioBridge;
 use self::upload::Upload;
+use self::workflows::WorkflowSkills;
+pub use self::workflows::{WorkflowRunner, runs_workflow};
 use crate::config::{Config, SharedConfig, Speaks};
 use crate::context::{Chain, Chains, InstanceId, IssuedIds};
 use crate::envelope::{Envelope, HeaderText, Recipient, names};
@@ -57,6 +60,7 @@ pub struct Inbound {
     pub chains: Chains,
     pub issued: Arc<IssuedIds>,
     pub loops: Loops,
+    pub workflows: WorkflowSkills,
     pub rule_audit: RuleAudit,
     pub skills: Arc<AgentSkills>,
     callers: Arc<CallerState>,
@@ -97,6 +101,7 @@ impl Inbound {
             chains: Chains::default(),
             issued: Arc::default(),
             loops: Loops::default(),
+            workflows: WorkflowSkills::default(),
             rule_audit: RuleAudit::default(),
             skills: Arc::default(),
             callers: Arc::default(),
@@ -159,6 +164,10 @@ impl Inbound {
         if reads_payload || payload::hop::is_packed(&call.head.headers) {
             Box::pin(payload::prepare(config, &self.buffer, call)).await?;
         }
+        workflows::remove_mark(call);
+        if let Some(workflow) = workflows::requested(config, call)? {
+            return Box::pin(self.admit_workflow(config, workflow, call, record)).await;
+        }
         let held = HeldOffer::new();
         if skills::is_converted(config.speaks()) {
             call.head.headers.remove(names::SKILL);
@@ -193,6 +202,8 @@ impl Inbound {
                     .await;
             screened.map_err(|error| access::log_refusal(call, error))?;
         }
+        // Again, as the request may have become another.
+        workflows::remove_mark(call);
         debug_call!(call.envelope.message_id, "admitted");
         Ok(Admitted { name: action.name, idempotent: action.idempotent })
     }
@@ -261,6 +272,9 @@ impl Inbound {
         call: &mut Call,
         record: &mut CallRecord,
     ) -> Result<Response<Body>> {
+        if runs_workflow(call) {
+            return Box::pin(self.run_workflow(config, call, record)).await;
+        }
         let app = self.app(config)?;
         let chain = Chain::take(&call.envelope, &mut call.head.headers);
         let queueing = self.loops.check(config, &call.envelope, &chain, || match self.limiter.is_full() {

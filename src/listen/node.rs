@@ -57,7 +57,7 @@ impl Node {
     /// How long the registry may still need to tell callers of the agent's health. The sidecar is not ready
     /// until then, or a rollout could stop the only instance that callers know of.
     pub fn time_until_known(&self) -> Duration {
-        let is_registered = self.discovery.registry.is_some() && self.config.load().app.is_some();
+        let is_registered = self.discovery.registry.is_some() && self.config.load().takes_calls();
         let needed = if is_registered { MIN_UPDATE_INTERVAL * 2 } else { Duration::ZERO };
         needed.saturating_sub(self.inbound.health_age())
     }

@@ -38,7 +38,7 @@ pub fn start_tasks(delivery: &Arc<Delivery>, local_listener: SocketAddr) -> Arc<
 pub fn apply(node: &Node, config: &Config) -> Result<()> {
     node.delivery.iter().for_each(|delivery| delivery.configure(config));
     match &node.discovery.local {
-        Some(mesh) if config.app.is_some() => {
+        Some(mesh) if config.takes_calls() => {
             mesh.subscriptions.set_topics(&config.agent, config.subscribe.keys())
         }
         _ => Ok(()),

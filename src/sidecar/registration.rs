@@ -106,10 +106,10 @@ impl LeaseKeeper {
         let _ = tokio::time::timeout(REGISTRY_TIMEOUT, self.deregister()).await;
     }
 
-    /// Returns the lease's duration. A sidecar without an agent has no lease.
+    /// Returns the lease's duration. A sidecar that takes no calls has no lease.
     async fn register(&mut self, is_registered: bool) -> Result<Option<Duration>> {
         let config = self.node.config.load_full();
-        if config.app.is_none() {
+        if !config.takes_calls() {
             self.deregister().await;
             return Ok(None);
         }

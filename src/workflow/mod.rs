@@ -20,6 +20,7 @@ mod plan;
 mod queue;
 mod run;
 mod send;
+mod skill;
 mod sweep;
 mod timer;
 mod turn;
@@ -64,6 +65,7 @@ impl WorkflowEngine {
         let core = Arc::new(EngineCore::new(delivery.clone()));
         let engine = Arc::new(Self { core: core.clone(), plans: ArcSwap::from_pointee(plans) });
         delivery.outbox.set_owner(engine.clone());
+        delivery.services.inbound.workflows.set_runner(engine.clone());
         tokio::spawn(sweep::sweep_when_due(core.clone()));
         for queue in [EvaluationQueue::Short, EvaluationQueue::Long] {
             tokio::spawn(worker::serve_queue(core.clone(), queue));
@@ -76,8 +78,20 @@ impl WorkflowEngine {
         self.plans.store(Arc::new(plans));
     }
 
-    /// Commits a new run with its first messages. Its id, priority and trace are those of `request`.
+    /// For a caller that does not wait, and so must know that the run will last.
     pub async fn start_run(
+        self: &Arc<Self>,
+        config: &Config,
+        workflow: &str,
+        request: Envelope,
+        body: &Bytes,
+    ) -> Result<RunSummary> {
+        delivery::check_store_is_persistent(config)?;
+        self.commit_run(config, workflow, request, body).await
+    }
+
+    /// Commits a new run with its first messages. Its id, priority and trace are those of `request`.
+    async fn commit_run(
         self: &Arc<Self>,
         config: &Config,
         workflow: &str,
@@ -89,7 +103,6 @@ impl WorkflowEngine {
                 .because(format!("this sidecar has no workflow {}", quoted(workflow)))
                 .key("workflows")
         })?;
-        delivery::check_store_is_persistent(config)?;
         let input = read_input(config, body)?;
         let mut subscribers = BTreeMap::new();
         for topic in plan.calls().map(|call| &call.to).filter(|to| matches!(to, Recipient::Topic(_))) {

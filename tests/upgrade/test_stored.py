@@ -5,6 +5,7 @@ import json
 
 import pytest
 from durable.support import dead_letters, emptied, marks, payloads, post, reaches, status
+from faces.a2a_caller import A2aCaller, result
 from harness import Reply, wait_for
 from registry.support import Registry, named, who
 from registry.test_replicas import Redis
@@ -53,6 +54,12 @@ def test_a_stored_run_goes_on_to_its_end_and_repeats_no_step(mesh, orders):
     run = orders.sidecar.call("GET", "/api/v1/workflows/order/waiting?wait=50s").json
     outputs = {name: step["output"] for name, step in run["steps"].items()}
     assert (run["state"], outputs, billing.requests) == ("completed", {"pay": "paid", "ship": [7, "paid!"]}, [])
+
+
+def test_a_stored_store_takes_tasks_beside_its_messages(mesh, orders):
+    mesh.serve("notes", lambda request: request.json, actions={"keep": {}})
+    assert result(A2aCaller(orders.sidecar, "notes/v1").send({"n": 1})) == [{"data": {"n": 1}}]
+    assert status(orders.sidecar, "/api/v1/messages/done")["reply"]["payload"] == "an old reply"
 
 
 def test_a_stored_promise_takes_its_later_reply(mesh, orders):

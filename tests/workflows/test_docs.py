@@ -42,3 +42,9 @@ def test_the_examples_do_what_the_page_says(mesh):
     arrived(billing, 2)
     assert billing.requests[0].json == {"customer": "ada", "amount": 9.5}
     assert "order-7" in run(2)
+
+
+def test_the_workflow_with_an_allow_is_a_skill(mesh):
+    mesh.serve("stock", in_turn({"reserved": 1}))
+    mesh.sidecar("shop", workflows=yaml.safe_load(blocks(PAGE, "yaml")[1])["workflows"])
+    assert mesh.sidecar("orders").call("POST", "/call/shop/v1/order").json == {"reserved": 1}

@@ -157,9 +157,18 @@ impl Config {
         self.inbound.complete(source_maps.folder_of(&["inbound", "jwt"]))?;
         self.actions.complete(self.app.as_ref(), self.inbound.unmatched)?;
         self.actions.load_schemas(self.app.as_ref(), source_maps)?;
+        for (name, workflow) in &mut self.workflows {
+            workflow.complete(name, &self.actions, source_maps)?;
+        }
         self.delivery.check()?;
         brokers::complete(&mut self.brokers, &self.outbound, &self.topics, source_maps)?;
-        subscribe::check(&self.subscribe, self.app.is_some())?;
+        let is_workflow =
+            |name: &str| self.workflows.get(name).is_some_and(|workflow| workflow.allow.is_some());
+        let are_for_workflows = self
+            .subscribe
+            .values()
+            .all(|to| matches!(to, Some(Subscription::Skill(name)) if is_workflow(name)));
+        subscribe::check(&self.subscribe, self.app.is_some() || are_for_workflows)?;
         self.limits.check()?;
         self.telemetry.check()?;
         Ok(())
@@ -167,6 +176,11 @@ impl Config {
 
     pub fn is_stdio(&self) -> bool {
         self.app.as_ref().is_some_and(|app| app.stdio)
+    }
+
+    /// Whether others can call this sidecar: it has an agent, or a workflow that is a skill.
+    pub fn takes_calls(&self) -> bool {
+        self.app.is_some() || self.workflows.values().any(|workflow| workflow.allow.is_some())
     }
 
     pub fn speaks(&self) -> Speaks {
@@ -228,6 +242,7 @@ impl Config {
             .flat_map(Identity::files)
             .chain(self.inbound.files())
             .chain(self.actions.files())
+            .chain(self.workflows.values().flat_map(|workflow| workflow.files.iter().cloned()))
             .chain(self.openapi().and_then(OpenApi::file).map(PathBuf::from))
             .collect()
     }

@@ -3,12 +3,16 @@
 //! The store keeps a run's steps as the JSON of these types, and finds them by its hash. So the names and the order
 //! of their fields are part of the store's format.
 
+use std::path::PathBuf;
+
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::config::values::ConfigDuration;
+use super::actions::{Actions, PayloadSchemas, json_schema};
+use crate::config::values::{ConfigDuration, Rule};
+use crate::config::yaml::{ConfigError, SourceMaps};
 use crate::envelope::{Agent, Topic};
 
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
@@ -22,6 +26,48 @@ pub struct Workflow {
     /// How long the expressions of one step, or the output, may take to evaluate. By default 30s.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expression_timeout: Option<ConfigDuration>,
+    /// Makes it a skill of this agent, for these senders among those that `inbound.allow` allows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow: Option<Vec<Rule>>,
+    /// What the skill does, for the people and models that choose one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
+    /// A file with the JSON Schema of the skill's payload, which is the run's input.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schema: Option<PathBuf>,
+    #[serde(skip)]
+    pub input: PayloadSchemas,
+    /// Those that `schema` was read from.
+    #[serde(skip)]
+    pub files: Vec<PathBuf>,
+}
+
+impl Workflow {
+    /// Checks what makes it a skill, and loads its schema.
+    pub(super) fn complete(
+        &mut self,
+        name: &str,
+        actions: &Actions,
+        source_maps: &SourceMaps,
+    ) -> Result<(), ConfigError> {
+        if self.allow.is_some() && actions.get(name).is_some() {
+            return Err(ConfigError::at(
+                &["workflows", name, "allow"],
+                "`actions` has this name too; rename one",
+            ));
+        }
+        let Some(file) = &mut self.schema else { return Ok(()) };
+        let key = ["workflows", name, "schema"];
+        if self.allow.is_none() {
+            return Err(ConfigError::at(&key, "it checks the payloads of a skill, so it needs `allow`"));
+        }
+        *file = source_maps.folder_of(&key).join(&*file);
+        self.files.push(file.clone());
+        let invalid = |cause| ConfigError::at(&key, format!("{}: {cause:#}", file.display()));
+        (self.input.schema, self.input.schema_text) =
+            Some(json_schema(file, &mut self.files).map_err(invalid)?).unzip();
+        Ok(())
+    }
 }
 
 #[derive(Debug, Default, Deserialize, Serialize, JsonSchema)]

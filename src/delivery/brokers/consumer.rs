@@ -95,7 +95,7 @@ impl Consumer {
     }
 
     fn needs_agent(&self, address: &Address) -> bool {
-        address.kind != AddressKind::Replies && self.services.config.load().app.is_some()
+        address.kind != AddressKind::Replies && self.services.config.load().takes_calls()
     }
 
     /// A broker counts each delivery, so nothing is consumed for an agent that is unhealthy.

@@ -82,7 +82,7 @@ impl Brokers {
             let mut addresses: Vec<_> = topics.map(|topic| Address::topic(topic, own)).collect();
             addresses.extend(sends.then(|| Address::replies(own, self.services.store.id)));
             // An agent that only calls still gets the replies that were promised for later.
-            if config.app.is_some() || sends {
+            if config.takes_calls() || sends {
                 addresses.extend([own, &own.unversioned()].map(Address::agent));
             }
             wanted.extend(

@@ -99,7 +99,7 @@ impl AgentCaller {
             Ok(loaded) => loaded,
             Err(error) => return classify_error(error.delivered(Delivered::No), message.attempts),
         };
-        let Handling { is_task, at_most_once } = message.handling;
+        let Handling { is_task, at_most_once, runs_workflow } = message.handling;
         // Any other store gets such a message marked, and so does not run it. Only a broker's copy comes unmarked,
         // and with no time in which it is this store's alone.
         let redelivered = message.seen
@@ -117,8 +117,12 @@ impl AgentCaller {
         call.envelope.is_awaited = message.is_reply || senders.borrow().is_awaited;
         // The reply may be put into an envelope document later, so it must not be compressed.
         call.head.headers.remove(ACCEPT_ENCODING);
-        let timeout =
-            Some(Duration::from_millis(message.terms.timeout_ms)).filter(|timeout| !timeout.is_zero());
+        let timeout = match runs_workflow {
+            true => Some(message.time_left(store.now())),
+            false => {
+                Some(Duration::from_millis(message.terms.timeout_ms)).filter(|timeout| !timeout.is_zero())
+            }
+        };
         call.envelope.deadline = timeout.map(|timeout| Instant::now() + timeout);
         if let Some(origin) = message.origin {
             context.requests.pin(&call.envelope.sender, call.envelope.message_id.encoded(), origin);
@@ -145,7 +149,7 @@ impl AgentCaller {
         let response = tokio::select! {
             biased;
             response = sent => response,
-            () = task::cancellation(senders), if is_task => {
+            () = task::cancellation(senders), if is_task || runs_workflow => {
                 message.seen = true;
                 return AttemptResult::Finished(Outcome::cancelled());
             }
@@ -160,7 +164,7 @@ impl AgentCaller {
                     failure.map(|_| ErrorReply::new(response.status().as_u16().into(), response.body()));
                 debug!(message_id = message.key.id, status = response.status().as_u16(), "attempt answered");
                 let attempts = message.attempts + 1;
-                let result = match at_most_once {
+                let result = match at_most_once || runs_workflow {
                     true => final_reply(&call.envelope, response, failure, attempts, was_unseen),
                     false => classify_reply(&call.envelope, response, failure, attempts, was_unseen),
                 };
@@ -171,7 +175,9 @@ impl AgentCaller {
             Ok(AgentResponse::UnfollowedRedirect(error)) => {
                 AttemptResult::Finished(Outcome::dead_letter(&error, message.attempts + 1))
             }
-            Err(error) if at_most_once && message.seen => {
+            Err(error)
+                if at_most_once && message.seen || runs_workflow && error.code == Code::AgentFailed =>
+            {
                 AttemptResult::Finished(Outcome::dead_letter(&error, message.attempts + 1))
             }
             Err(error) => classify_error(error, message.attempts),

@@ -43,7 +43,7 @@ use self::slots::Slots;
 use self::table::ExistingRow;
 pub use self::table::{is_account, reply_queries, retention_queries};
 use self::task::Handling;
-pub use self::task::{TASK_ONCE, TASK_REPEATABLE};
+pub use self::task::{TASK_ONCE, TASK_REPEATABLE, interrupted};
 use self::worker::Worker;
 use super::attempt_report::AttemptReport;
 use super::message::Outcome;

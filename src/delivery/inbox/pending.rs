@@ -45,6 +45,13 @@ pub struct PendingMessage {
     pub last_attempt: Option<Box<AttemptReport>>,
 }
 
+impl PendingMessage {
+    /// Until it expires. `now` is the store's clock.
+    pub fn time_left(&self, now: i64) -> Duration {
+        Duration::from_millis(self.terms.life_ms.saturating_sub((now - self.created).max(0) as u64))
+    }
+}
+
 /// Where the events about one message go: the open response to a sender's batch.
 pub struct EventSink {
     pub events: mpsc::UnboundedSender<BatchEvent>,

@@ -30,12 +30,16 @@ pub struct Handling {
     pub is_task: bool,
     /// No attempt follows one that the agent may have seen.
     pub at_most_once: bool,
+    /// Its attempt only starts a run, or finds the one that it started, and waits for that to end.
+    pub runs_workflow: bool,
 }
 
 impl Handling {
     pub fn of(call: &Call) -> Self {
         let task = call.envelope.passthrough.iter().find(|(name, _)| name == names::TASK);
-        Self { is_task: task.is_some(), at_most_once: task.is_some_and(|(_, mode)| mode == TASK_ONCE) }
+        let runs_workflow = crate::inbound::runs_workflow(call);
+        let at_most_once = !runs_workflow && task.is_some_and(|(_, mode)| mode == TASK_ONCE);
+        Self { is_task: task.is_some(), at_most_once, runs_workflow }
     }
 }
 

@@ -76,6 +76,14 @@ impl Worker {
         }
         let end = self.retry_loop(&mut message, &mut senders).await;
         let PendingMessage { seq, key, .. } = message;
+        if let (true, TaskEnd::Finished(outcome)) = (message.handling.runs_workflow, &end)
+            && !outcome.is_reply()
+            && outcome.error().is_none_or(|error| error.code == Code::Expired)
+            && let Ok(workflows) = self.services.inbound.workflows.runner()
+        {
+            // Nobody waits for the run any more.
+            workflows.cancel(&key.action, &key.sender, &key.id).await;
+        }
         let result = match end {
             TaskEnd::Finished(mut outcome) => {
                 outcome.last_attempt = message.last_attempt.or(outcome.last_attempt);
@@ -124,9 +132,7 @@ impl Worker {
         let store = &self.services.store;
         let (since, mut retries, mut last_error) = (Instant::now(), 0, None::<Error>);
         loop {
-            let time_left = Duration::from_millis(
-                message.terms.life_ms.saturating_sub((store.now() - message.created).max(0) as u64),
-            );
+            let time_left = message.time_left(store.now());
             let may_return = !message.seen && senders.borrow().is_connected();
             if senders.borrow_and_update().is_cancelled() {
                 message.last_attempt = None;
@@ -197,6 +203,12 @@ impl Worker {
         senders: &mut watch::Receiver<SenderState>,
         time_left: Duration,
     ) -> Option<AttemptResult> {
+        if message.handling.runs_workflow {
+            // It takes no slot, which the run's steps may need, and a drain does not wait for the run.
+            let result = self.draining.run_until_cancelled(self.caller.attempt(message, senders)).await;
+            message.seen |= result.is_none();
+            return result;
+        }
         let slot = self.slots.acquire(message, senders.clone(), time_left);
         let _slot = tokio::select! {
             biased;

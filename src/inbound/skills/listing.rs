@@ -7,11 +7,12 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Offer;
+use super::permissions::workflows_for;
 use crate::config::{Config, SharedConfig};
 use crate::envelope::Agent;
 use crate::error::{Code, Result};
 use crate::inbound::Inbound;
-use crate::skills::{Listing, ListingRequest, ListingResponse, MAX_LISTING, Skill};
+use crate::skills::{Listing, ListingRequest, ListingResponse, MAX_LISTING, Skill, SkillSet};
 
 /// How long a request waits for a change.
 const LONG_POLL: Duration = Duration::from_secs(10);
@@ -53,7 +54,7 @@ impl Inbound {
     }
 
     fn listing(&self, config: &Config, sender: &Agent, offer: Option<&Offer>) -> Result<Listing> {
-        if offer.is_none_or(|offer| offer.skills.is_empty()) {
+        if !config.takes_calls() && offer.is_none_or(|offer| offer.skills.is_empty()) {
             self.app(config).map_err(|error| error.with_code(Code::NotFound))?;
         }
         Ok(Listing {
@@ -65,10 +66,24 @@ impl Inbound {
             speaks: config.speaks().to_string(),
             up: self.is_up() || config.app.is_none(),
             error: self.skills.error().map(|error| error.detail.clone()),
-            skills: offer.map(|offer| offer.skills_for(config, sender)).unwrap_or_default(),
+            skills: with_workflows(
+                config,
+                sender,
+                offer.map(|offer| offer.skills_for(config, sender)).unwrap_or_default(),
+            ),
             mcp: None,
         })
     }
+}
+
+/// A workflow that is a skill hides the agent's own of its name.
+fn with_workflows(config: &Config, sender: &Agent, own: SkillSet) -> SkillSet {
+    if config.workflows.is_empty() {
+        return own;
+    }
+    let is_hidden = |name: &str| config.workflows.get(name).is_some_and(|workflow| workflow.allow.is_some());
+    let own = own.iter().filter(|skill| !is_hidden(&skill.name)).map(|skill| (**skill).clone());
+    Vec::from_iter(workflows_for(config, sender).into_iter().chain(own)).into()
 }
 
 /// Also says whether the listing differs from the `known` version.
@@ -95,7 +110,13 @@ fn respond(offer: Option<Arc<Offer>>, listing: Listing, known: Option<String>) -
 fn version(offer: Option<&Offer>, listing: &Listing) -> String {
     let mut hasher = DefaultHasher::new();
     (&listing.description, &listing.speaks, listing.up, &listing.error, &listing.mcp).hash(&mut hasher);
-    listing.skills.iter().for_each(|skill| skill.name.hash(&mut hasher));
+    for skill in listing.skills.iter() {
+        (&skill.name, &skill.description).hash(&mut hasher);
+        // A workflow is in no offer.
+        if offer.is_none_or(|offer| offer.skills.get(&skill.name).is_none()) {
+            skill.input_schema.text().get().hash(&mut hasher);
+        }
+    }
     offer.map(Offer::digest).hash(&mut hasher);
     format!("{:016x}", hasher.finish())
 }

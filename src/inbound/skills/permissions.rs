@@ -2,12 +2,13 @@
 
 use super::{Offer, Source, a2a};
 use crate::config::a2a::SEND;
+use crate::config::workflows::Workflow;
 use crate::config::{Action, Config, Rule, Unmatched};
 use crate::envelope::Agent;
 use crate::inbound::conditions::ConditionInput;
 use crate::inbound::mcp::{CallerPermissions, McpRules};
 use crate::protocol::mcp::filter;
-use crate::skills::SkillSet;
+use crate::skills::{Schema, Skill, SkillSet};
 
 impl Offer {
     /// The skills for which some payload of `sender`'s would be allowed.
@@ -42,6 +43,21 @@ impl Offer {
             Source::Actions | Source::NotFound(_) => self.skills.filter(|skill| as_action(&skill.name)),
         }
     }
+}
+
+/// The workflows that `sender` may run as skills.
+pub fn workflows_for(config: &Config, sender: &Agent) -> Vec<Skill> {
+    let allowed = config.workflows.iter().filter(|(name, workflow)| {
+        let action = Action { allow: workflow.allow.clone(), ..Action::default() };
+        workflow.allow.is_some() && may_call(config, sender, name, Some(&action))
+    });
+    let skill = |(name, workflow): (&String, &Workflow)| Skill {
+        name: name.clone(),
+        description: workflow.description.clone().unwrap_or_default(),
+        input_schema: workflow.input.schema_text.clone().map(Schema::from).unwrap_or_default(),
+        ..Skill::default()
+    };
+    allowed.map(skill).collect()
 }
 
 fn may_call(config: &Config, sender: &Agent, name: &str, action: Option<&Action>) -> bool {

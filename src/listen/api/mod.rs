@@ -45,15 +45,8 @@ pub(super) async fn handle(node: &Arc<Node>, config: &Config, head: Head, mut bo
             return faces::call::handle(node, config, head, body).await;
         }
         _ if path.starts_with(faces::a2a::PREFIX) => {
-            return Box::pin(faces::a2a::handle(
-                node,
-                config,
-                "",
-                &format!("http://{}", head.host),
-                head,
-                body,
-            ))
-            .await;
+            let (caller, origin) = (faces::Caller::default(), format!("http://{}", head.host));
+            return Box::pin(faces::a2a::handle(node, config, &caller, &origin, head, body)).await;
         }
         _ if agents::has_route(&head) => agents::handle(node, &head).await,
         _ if channels::has_route(&head) => {

@@ -21,7 +21,7 @@ use self::watcher::{Sources, Watcher};
 use crate::config::{Dial, SharedConfig};
 use crate::discovery::Discovery;
 use crate::envelope::Agent;
-use crate::error::{Code, Result};
+use crate::error::{Class, Code, Result};
 use crate::identity::Identity;
 use crate::outbound::Outbound;
 use crate::timeout;
@@ -82,6 +82,17 @@ impl Catalog {
             answer.unwrap_or_else(|| Err(Code::UnknownAgent.because("it has left the mesh")))
         };
         timeout::within(LOOKUP_TIMEOUT, answer).await.map_err(|error| error.about(to))
+    }
+
+    /// Like `agent`, but one that has left the mesh while the catalog was in use has the skills that it last had.
+    pub async fn agent_or_last_known(self: &Arc<Self>, to: &Agent) -> Result<Arc<Entry>> {
+        self.agent(to).await.or_else(|error| {
+            let watchers = self.watchers.lock();
+            let mut entries = watchers.by_target.values().filter_map(Watcher::entry);
+            entries
+                .find(|entry| error.code.class() != Class::Business && to.covers(&entry.agent))
+                .ok_or(error)
+        })
     }
 
     async fn choose_version(&self, to: &Agent) -> Result<(Target, Dial)> {

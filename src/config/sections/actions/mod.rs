@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::action::Action;
+pub(super) use self::schemas::json_schema;
 pub use self::schemas::{AvroSchema, PayloadSchemas};
 use super::app::App;
 use super::inbound::Unmatched;

@@ -111,7 +111,10 @@ pub(super) fn read_json(file: &Path) -> Result<Value> {
     serde_json::from_str(&read_text(file)?).context("not valid JSON")
 }
 
-pub(super) fn json_schema(file: &Path, read: &mut Vec<PathBuf>) -> Result<(Validator, Box<RawValue>)> {
+pub(in crate::config) fn json_schema(
+    file: &Path,
+    read: &mut Vec<PathBuf>,
+) -> Result<(Validator, Box<RawValue>)> {
     const IN_PATH: &AsciiSet = &PATH_SEGMENT.remove(b'/');
     let (path, referenced) = (std::path::absolute(file)?, LocalRefRetriever::default());
     let options = jsonschema::options()

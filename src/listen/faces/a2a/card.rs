@@ -21,10 +21,8 @@ const MAX_SCHEMA: usize = 16 << 10;
 const MAX_EXAMPLE: usize = 64;
 
 pub async fn respond(face: &Face<'_>, origin: &str) -> Result<Response<Body>> {
-    let entry = face.node.catalog.agent(&face.agent).await?;
-    if let Some(cause) = entry.error.as_ref().filter(|_| entry.skills.is_empty()) {
-        return Err(Code::AppUnreachable.because(cause));
-    }
+    let entry = face.node.catalog.agent_or_last_known(&face.agent).await?;
+    entry.check_known()?;
     let url =
         format!("{origin}{PREFIX}{}/{}", face.agent.name(), face.agent.version().unwrap_or(ANY_VERSION));
     let is_current =

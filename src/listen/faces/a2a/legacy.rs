@@ -110,6 +110,7 @@ impl Legacy {
     fn event(&self, name: &str, mut event: Value) -> Value {
         match name {
             "task" => event = self.task(event),
+            "message" => event = self.message(event),
             "statusUpdate" => {
                 event["final"] = (event["status"]["state"] != "TASK_STATE_WORKING").into();
                 convert(&mut event, "status", |status| self.status(status));
@@ -235,7 +236,8 @@ mod tests {
                 json!({"url": text, "metadata": {"a": 1}}),
             ][choice].clone();
             let Ok(mut read) = Params::new("part", Legacy { is_rest }.part(part.clone())) else { panic!() };
-            prop_assert!(upgrade_part(if is_rest { Form::LegacyRest } else { Form::LegacyRpc }, &mut read).is_ok());
+            let form = if is_rest { Form::LegacyRest } else { Form::LegacyRpc };
+            prop_assert!(upgrade_part(form, &mut read).is_ok());
             prop_assert_eq!(read.into_value(), part);
         }
     }

@@ -25,6 +25,7 @@ use self::params::Params;
 pub use self::push::notification;
 use self::reply::{Answer, Responder};
 use self::view::Detail;
+use super::Caller;
 use crate::config::{Config, a2a};
 use crate::envelope::{ANY_VERSION, Agent};
 use crate::error::{Code, Result, quoted};
@@ -44,7 +45,6 @@ const MAX_PAGE: usize = 100;
 struct Face<'a> {
     node: &'a Node,
     config: &'a Config,
-    /// See `tasks::Input`.
     owner: &'a str,
     agent: Agent,
     head: &'a Head,
@@ -54,16 +54,20 @@ struct Face<'a> {
 pub async fn handle(
     node: &Node,
     config: &Config,
-    owner: &str,
+    caller: &Caller,
     origin: &str,
     head: Head,
     mut body: Body,
 ) -> Response<Body> {
     let (agent, rest) = match parse_target(node, config, &head).await {
-        Ok(target) => target,
+        Ok(target) if caller.may_see(&target.0) => target,
+        Ok((agent, _)) => {
+            let hidden = Code::UnknownAgent.because(format!("{agent} is not served here"));
+            return refuse_plain(node, config, &hidden, &head, body).await;
+        }
         Err(error) => return refuse_plain(node, config, &error, &head, body).await,
     };
-    let face = Face { node, config, owner, agent, head: &head };
+    let face = Face { node, config, owner: caller.owner(), agent, head: &head };
     if CARD_PATHS.contains(&rest) && matches!(head.method, Method::GET | Method::HEAD) {
         let card = card::respond(&face, origin).await;
         return card.unwrap_or_else(|error| refuse_local(node, config, &error, &ErrorFormat::Problem));
@@ -121,7 +125,10 @@ impl Face<'_> {
                 if task.state == TaskState::Working && !is_immediate {
                     task = self.tasks()?.wait(self.owner, &task.id, None).await?;
                 }
-                Answer::Event("task", view::task(&task, detail))
+                match view::agents_message(&task).filter(|_| !is_immediate) {
+                    Some(message) => Answer::Event("message", message),
+                    None => Answer::Event("task", view::task(&task, detail)),
+                }
             }
             a2a::STREAM => {
                 let detail = Detail::read(&params.object("configuration")?)?;

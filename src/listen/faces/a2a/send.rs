@@ -11,7 +11,7 @@ use super::reply::Form;
 use super::{Face, card, push, view};
 use crate::config::Speaks;
 use crate::envelope::HeaderText;
-use crate::error::{Class, Code, quoted};
+use crate::error::{Class, quoted};
 use crate::listen::catalog::Entry;
 use crate::listen::faces::skill_call;
 use crate::skills::Skill;
@@ -68,7 +68,7 @@ async fn next_step(
         let cause = format!("the task is in {}, and takes no message", view::state_name(task.state));
         return Err(Kind::UnsupportedOperation.because(cause));
     }
-    let entry = match face.node.catalog.agent(&input.agent).await {
+    let entry = match face.node.catalog.agent_or_last_known(&input.agent).await {
         Ok(entry) if !entry.skills.is_empty() => entry,
         // The agent is away, or declares nothing. A message that needs no schema can wait for it, and its rules decide.
         unknown => {
@@ -80,10 +80,7 @@ async fn next_step(
                 return run(face, input, &skill, data, unknown.is_ok_and(|entry| is_a2a(&entry)));
             }
             let entry = unknown?;
-            match &entry.error {
-                Some(cause) => return Err(Code::AppUnreachable.because(cause).into()),
-                None => entry,
-            }
+            entry.check_known().map(|()| entry)?
         }
     };
     let (name, content) = choose(&entry, message, earlier);

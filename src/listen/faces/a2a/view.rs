@@ -8,9 +8,7 @@ use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use serde_json::{Value, json};
 
 use super::error::A2aResult;
-use super::legacy;
 use super::params::Params;
-use super::reply::Form;
 use crate::delivery::{StreamEvent, TaskReply};
 use crate::envelope::payload::PayloadForm;
 use crate::protocol::sse::{self, EventCollector};
@@ -150,17 +148,26 @@ impl Output {
     }
 }
 
-/// An artifact of an A2A agent, in either version.
+/// An artifact in the payload of an A2A agent's reply, where names are in snake case.
 fn agents_artifact(artifact: &Value) -> Option<Value> {
-    let upgrade = |part: &Value| {
-        let mut part = Params::new("", part.clone()).ok()?;
-        legacy::upgrade_part(Form::LegacyRpc, &mut part).ok().map(|()| part.into_value())
-    };
-    let mut artifact = artifact.as_object()?.clone();
-    let parts = artifact.get("parts")?.as_array()?.iter().filter_map(upgrade).collect();
-    artifact.insert("parts".into(), parts);
-    artifact.entry("artifactId").or_insert(RESULT.into());
-    Some(artifact.into())
+    let mut artifact = Params::new("", artifact.clone()).ok()?;
+    let parts = artifact.take("parts")?;
+    let parts = parts.as_array()?.iter().filter_map(|part| Params::new("", part.clone()).ok());
+    artifact.set("parts", Value::from_iter(parts.map(Params::into_value)));
+    if artifact.get("artifactId").is_none() {
+        artifact.set("artifactId", RESULT);
+    }
+    Some(artifact.into_value())
+}
+
+/// The answer of an A2A agent that made no task of its own, as the message that it was.
+pub fn agents_message(task: &Task) -> Option<Value> {
+    let reply = task.reply.as_ref().filter(|_| task.reports_state && task.state == TaskState::Completed)?;
+    let payload = serde_json::from_slice::<Value>(&reply.body).ok()?;
+    payload.get("task_id").filter(|id| id.is_null())?;
+    let parts = Output::of_agents_task(task.state, payload).artifacts.first_mut()?["parts"].take();
+    let id = format!("{}.result", task.id);
+    Some(json!({"messageId": id, "contextId": task.context, "role": "ROLE_AGENT", "parts": parts}))
 }
 
 pub fn artifact(parts: Vec<Value>) -> Value {

@@ -3,7 +3,6 @@
 import threading
 
 import pytest
-from durable.conftest import mesh  # noqa: F401
 from durable.support import dead_letters
 from faces.a2a_caller import A2aCaller, message, remark, result, state
 from harness import Reply, wait_for
@@ -77,11 +76,15 @@ def test_a_task_waits_for_an_agent_that_is_down_and_says_why(mesh):
     pair.agent.stop()
     early = pair.caller.start({"n": 1}, "pay")
     assert pair.stock.stop() == 0
-    late = pair.caller.start({"n": 2}, "pay")
+    late = pair.caller.start("by its last schema", "pay")
+    stranger = A2aCaller(mesh.sidecar("billing", outbound=pair.orders.config["outbound"]))
+    assert "unknown_agent" in stranger.refusal("SendMessage", message=message("no schema", "pay"))[1]
+    blind = stranger.start({"n": 3}, "pay")
     wait_for(lambda: remark(pair.caller.get(late)).startswith("it waits: "), "the cause")
     pair.stock.start()
     pair.agent.start()
-    assert [result(pair.caller.end_of(task)) for task in [early, late]] == [[{"data": {"n": n}}] for n in [1, 2]]
+    ends = [pair.caller.end_of(early), pair.caller.end_of(late), stranger.end_of(blind)]
+    assert [result(end)[0]["data"] for end in ends] == [{"n": 1}, {"text": "by its last schema"}, {"n": 3}]
 
 
 def test_a_task_works_while_the_agent_owes_its_reply(mesh):

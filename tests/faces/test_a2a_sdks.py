@@ -1,0 +1,87 @@
+"""The official A2A clients call each kind of agent through `/a2a/NAME/VERSION`."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from faces.a2a_caller import A2aCaller, message, remark, result, state
+from harness import ROOT, Mesh, free_port, wait_for
+from harness.sdks import SDKS
+
+# Each kind's skill, a payload, and the part that it gives.
+CALLS = {
+    "http": ("add", {"a": 2, "b": 3}, {"data": {"sum": 5}}),
+    "envelope": ("add", {"a": 2, "b": 3}, {"data": {"sum": 5}}),
+    "mcp": ("add", {"a": 2, "b": 3}, {"data": {"sum": 5}}),
+    "a2a": ("message", {"text": "hi"}, {"text": "HI"}),
+}
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    with Mesh(tmp_path_factory.mktemp("matrix")) as mesh:
+        ports = {kind: free_port() for kind in ["http", "mcp", "a2a"]}
+        mesh.spawn(sys.executable, Path(__file__).with_name("a2a_backends.py"), *ports.values(), port=ports["a2a"])
+        mesh.sidecar("http", ports["http"], app={"openapi": "/openapi.json"})
+        mesh.sidecar("mcp", ports["mcp"], app={"speaks": "mcp"})
+        mesh.sidecar("a2a", ports["a2a"], app={"speaks": "a2a"})
+        adder = mesh.agent(lambda request: {"sum": sum(request.json["payload"].values())})
+        mesh.sidecar("envelope", adder, app={"speaks": "envelope"}, actions={"add": {}})
+        yield mesh, mesh.sidecar("orders")
+
+
+@pytest.mark.parametrize("sdk", SDKS)
+def test_a_client_uses_each_kind_of_agent_in_both_bindings(world, sdk):
+    mesh, orders = world
+    hook = mesh.agent()
+    calls = [[f"{orders.url}/a2a/{kind}/v1", skill, payload] for kind, (skill, payload, _) in CALLS.items()]
+    seen = sdk.run(mesh, "a2a_face", json.dumps(calls), f"http://127.0.0.1:{hook.port}/")
+    assert len(seen) == 2 * len(CALLS)
+    for (_, _, part), each in zip([call for call in CALLS.values() for _ in range(2)], seen, strict=True):
+        states = [re.sub("task_state_", "", name.lower()).replace("-", "_") for name in each["states"]]
+        assert states == ["completed", "working", "completed", "input_required", "canceled"]
+        [got] = each["parts"]
+        assert {name: got[name] for name in part} == part
+        assert re.search("not ?found|404", each["missing"], re.IGNORECASE)
+    wait_for(lambda: len(hook.requests) == len(seen), "the notifications")
+    tasks = [request.json["task"] if sdk.major == "current" else request.json for request in hook.requests]
+    assert all(task["status"]["state"].lower().endswith("completed") for task in tasks)
+
+
+def test_a_tools_progress_becomes_updates_and_its_error_a_failure(world):
+    caller = A2aCaller(world[1], "mcp/v1")
+    events = list(caller.stream("SendStreamingMessage", message=message({"to": 2}, "count")))
+    assert [(remark(event), event["metadata"]) for _, event in events[1:3]] == [
+        (f"at {n}", {"progress": n, "total": 2}) for n in [1, 2]
+    ]
+    assert result(caller.get(events[0][1])) == [{"data": {"result": 2}}]
+    failed = caller.send({"to": -1}, "count")
+    assert state(failed) == "FAILED" and "cannot count down" in remark(failed)
+
+
+def test_an_a2a_agents_question_is_answered_in_the_same_task(world):
+    caller = A2aCaller(world[1], "a2a/v1")
+    asked = caller.send("ask")
+    assert (state(asked), remark(asked)) == ("INPUT_REQUIRED", "what?")
+    assert result(caller.send("this", taskId=asked["id"])) == [{"text": "ASK THIS"}]
+
+
+def test_an_a2a_agents_message_stays_a_message(world):
+    caller = A2aCaller(world[1], "a2a/v1")
+    assert caller.ask("SendMessage", message=message("ping"))["message"]["parts"] == [{"text": "pong"}]
+    legacy = caller.ask("message/send", message=message("ping", role="user"))
+    assert (legacy["kind"], legacy["role"], legacy["parts"]) == ("message", "agent", [{"text": "pong", "kind": "text"}])
+
+
+def test_the_guides_commands(mesh):
+    mesh.sidecar("stock", mesh.agent(lambda request: {"reserved": request.json["quantity"]}), actions={"reserve": {}})
+    page, env = (ROOT / "docs/guides/mesh-as-a2a-agents.md").read_text(), {"A2A_SIDECAR_URL": mesh.sidecar("a").url}
+    card, sent = (
+        json.loads(subprocess.run(["sh", "-c", script], env=mesh.env | env, capture_output=True, check=True).stdout)
+        for script in re.findall("```sh\n(.*?)```", page, re.DOTALL)[:2]
+    )
+    shown = json.loads(re.findall("```json\n(.*?)```", page, re.DOTALL)[0])
+    assert (card["skills"][0]["id"], result(sent["task"])) == ("reserve", result(shown["task"]))
