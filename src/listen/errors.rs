@@ -7,6 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use serde_json::{Map, Value, json};
 
+use super::guard;
 use crate::envelope::{Envelope, document, names};
 use crate::error::{Class, Code, Delivered, Error};
 use crate::protocol::{self, ClientProtocol, JsonRpcCall};
@@ -169,6 +170,8 @@ fn json_rpc(error: &Error, members: Value, rpc: &JsonRpcCall) -> Response<Body> 
         );
     // A tool's caller keeps its session: a server that has lost it says so itself, once it can be reached.
     let status = match rpc.is_mcp_client {
+        // MCP requires this status for a web page's request.
+        _ if guard::is_refusal(error) => StatusCode::FORBIDDEN,
         true if rpc.requests.iter().any(|request| request.is_tool_call) => StatusCode::OK,
         _ if rpc.in_mcp_session && is_gone => StatusCode::NOT_FOUND,
         true => StatusCode::OK,

@@ -7,7 +7,7 @@ use http::uri::Authority;
 use http::{HeaderMap, Method};
 
 use crate::config::Config;
-use crate::error::{Code, Result, quoted};
+use crate::error::{Code, Error, Result, quoted};
 use crate::transport::Head;
 
 pub fn is_loopback(host: &Authority) -> bool {
@@ -15,6 +15,11 @@ pub fn is_loopback(host: &Authority) -> bool {
     name == "127.0.0.1"
         || name.eq_ignore_ascii_case("localhost")
         || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+}
+
+/// Whether `check_host` or `check_origin` made this error.
+pub fn is_refusal(error: &Error) -> bool {
+    error.code == Code::Forbidden && matches!(error.key.as_deref(), Some("hosts" | "listen.origins"))
 }
 
 /// Refuses a foreign `Host`, as a page sends after DNS rebinding has pointed its name at loopback.

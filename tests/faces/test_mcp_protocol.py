@@ -124,17 +124,23 @@ def test_a_session_that_has_ended_or_never_was_is_not_found(agent):
 
 
 @pytest.mark.parametrize(
-    ("verb", "path", "headers", "status", "words"),
+    ("verb", "path", "status", "words"),
     [
-        ("GET", "/mcp", {}, 405, "give its URL to an MCP client"),
-        ("POST", "/mcp/stock", {}, 400, "/mcp/NAME/VERSION"),
-        ("POST", "/mcp/stok/v1", {}, 502, "agent://stock"),
-        ("POST", "/mcp", {"Origin": "https://example.com"}, 403, "listen.origins"),
+        ("GET", "/mcp", 405, "give its URL to an MCP client"),
+        ("POST", "/mcp/stock", 400, "/mcp/NAME/VERSION"),
+        ("POST", "/mcp/stok/v1", 502, "agent://stock"),
     ],
 )
-def test_a_wrong_request_says_what_is_right(agent, verb, path, headers, status, words):
-    response = agent.caller.call(verb, path, headers=headers)
+def test_a_wrong_request_says_what_is_right(agent, verb, path, status, words):
+    response = agent.caller.call(verb, path)
     assert response.status == status and words in response.body.decode()
+
+
+@pytest.mark.parametrize("path", ["/mcp", "/mcp/stock/v1", "/agent/stock/v1/mcp"])
+@pytest.mark.parametrize("headers", [{"Origin": "https://example.com"}, {"Host": "example.com"}])
+def test_a_web_page_gets_403(agent, path, headers):
+    response = Client(agent.caller, path).open("tools/call", headers, name="stock__echo")
+    assert response.status == 403 and "example.com" in text(json.load(response)["result"])
 
 
 @pytest.mark.parametrize("version", [HANDSHAKE, STATELESS])

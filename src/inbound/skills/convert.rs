@@ -18,6 +18,7 @@ use crate::config::{Action, Config, Speaks, allows_unconditionally};
 use crate::envelope::{Envelope, HeaderText, Recipient, names};
 use crate::error::{Code, Delivered, Error, Result, quoted};
 use crate::inbound::app::AppClient;
+use crate::inbound::mcp::McpRules;
 use crate::inbound::{Admitted, Inbound, access, events};
 use crate::payload;
 use crate::protocol::{self, progress};
@@ -53,6 +54,7 @@ pub(super) struct SkillCall {
     pub buffer: BodyBuffer,
     pub skills: Arc<AgentSkills>,
     pub state: Arc<CallerState>,
+    pub rules: Option<Arc<McpRules>>,
 }
 
 impl SkillCall {
@@ -87,7 +89,10 @@ impl Inbound {
             (Recipient::Topic(topic), _) => events::skill_names(config, topic, call)?,
         };
         let Some(first) = names.first() else { return Ok(None) };
-        let is_declared = names.iter().any(|(name, _)| config.actions.get(name).is_some());
+        let is_declared = names.iter().filter_map(|(name, _)| config.actions.get(name)).any(|action| {
+            // Such an entry is only the method's rule.
+            action.http.is_some() || config.speaks() != Speaks::Mcp || !mcp::is_read(&action.name)
+        });
         if is_declared || protocol::is_json_rpc(&self.buffer.read_request(&mut call.body).await?) {
             return Ok(None);
         }
@@ -108,7 +113,9 @@ impl Inbound {
         let has_rules = !config.actions.is_empty()
             || !allows_unconditionally(&config.inbound.allow, &call.envelope.sender);
         let request = match &offer.source {
-            Source::Mcp(server) => has_rules.then(|| server.request_for_rules(config, &name, &json)),
+            Source::Mcp(server) => {
+                has_rules.then(|| server.request_for_rules(config, &name, &json)).transpose()?
+            }
             // Even without rules, as only writing it shows whether the agent's version can carry the payload.
             Source::A2a(agent) => Some(agent.request_for_rules(&name, &json, &call.envelope)?),
             _ => return Ok(None),
@@ -209,9 +216,20 @@ impl Inbound {
         let (app, buffer, skills, state) =
             (self.app(config)?, self.buffer.clone(), self.skills.clone(), self.callers.clone());
         reply::respond(progress::is_wanted(&envelope), |reporter| {
-            let max_reply = config.limits.held_body.0;
-            let call =
-                SkillCall { skill, payload, envelope, head, reporter, max_reply, app, buffer, skills, state };
+            let (max_reply, rules) = (config.limits.held_body.0, self.mcp_rules.load_full());
+            let call = SkillCall {
+                skill,
+                payload,
+                envelope,
+                head,
+                reporter,
+                max_reply,
+                app,
+                buffer,
+                skills,
+                state,
+                rules,
+            };
             match &offer.source {
                 Source::Mcp(server) => mcp::run(server.clone(), call).boxed(),
                 Source::A2a(agent) => a2a::run(agent.clone(), call).boxed(),
@@ -243,7 +261,9 @@ impl Inbound {
 impl Offer {
     fn runs(&self, name: &str) -> bool {
         match &self.source {
-            Source::Mcp(server) => server.needs_login() || self.skills.get(name).is_some(),
+            Source::Mcp(server) => {
+                server.needs_login() || mcp::is_read(name) || self.skills.get(name).is_some()
+            }
             Source::A2a(_) => self.skills.get(name).is_some(),
             _ => false,
         }

@@ -71,7 +71,7 @@ impl Inbound {
                 sender,
                 offer.map(|offer| offer.skills_for(config, sender)).unwrap_or_default(),
             ),
-            mcp: None,
+            mcp: offer.and_then(Offer::mcp_endpoint),
         })
     }
 }

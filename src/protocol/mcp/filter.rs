@@ -40,6 +40,14 @@ pub fn tool_filter(access: &impl CallerAccess) -> impl Fn(&str) -> bool {
     }
 }
 
+/// Like `apply`, for the `result` of a list.
+pub fn apply_to_result(access: impl CallerAccess, result: bytes::Bytes) -> Result<bytes::Bytes> {
+    let filter = ReplyFilter { access, may_have_list: true };
+    let index = ActionIndex::new(filter.access.actions());
+    let filtered = RawObject::parse(&result).and_then(|result| filter.filter_result(&index, &result));
+    Ok(filtered.map_err(uncheckable_list)?.map_or(result, Into::into))
+}
+
 /// Whether the reply to an admitted call can contain a list. That includes the `GET` stream, which carries all replies
 /// of the HTTP+SSE transport, and those that a client resumes.
 pub fn may_return_list(call: &Call) -> bool {

@@ -20,6 +20,7 @@ use crate::inbound::app::AppClient;
 use crate::inbound::rpc::{self, Answer};
 use crate::protocol::EventReader;
 use crate::protocol::mcp::SESSION;
+pub use crate::skills::McpTransport as Transport;
 use crate::transport::headers::is_event_stream;
 use crate::transport::{Body, BodyBuffer, Head};
 
@@ -30,16 +31,6 @@ const CLIENT_INFO: &str = concat!(r#"{"name":"a2a-sidecar","version":""#, env!("
 const EVENTS: HeaderValue = HeaderValue::from_static("text/event-stream");
 const MAX_PAGES: usize = 100;
 const MAX_LIST: usize = 32 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Transport {
-    /// Streamable HTTP since version 2026-07-28, in which each request stands alone.
-    Stateless,
-    /// Streamable HTTP after `initialize`.
-    Handshake,
-    /// HTTP+SSE, of version 2024-11-05.
-    Sse,
-}
 
 /// Dropping it ends the session at the server.
 pub struct McpSession {

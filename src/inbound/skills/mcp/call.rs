@@ -6,9 +6,9 @@ use std::time::Duration;
 use http::header::AUTHORIZATION;
 use tokio::sync::OnceCell;
 
-use super::McpServer;
 use super::changes::LIST_CHANGED;
 use super::result::{Step, ToolResult};
+use super::{McpServer, is_read, reads, write_params};
 use crate::config::mcp::CALL;
 use crate::envelope::{HeaderText, names};
 use crate::error::{Delivered, Error, Result};
@@ -51,12 +51,12 @@ pub async fn run(server: Arc<McpServer>, call: SkillCall) -> Result<Reply> {
             Err(answer) => return refused(&call, answer),
         };
         let answer =
-            exchange(&session, &call, tool_request(&server, &session, &call, state.as_deref())).await;
+            exchange(&session, &call, tool_request(&server, &session, &call, state.as_deref())?).await;
         // An earlier round has run.
         let answer =
             answer.map_err(|error| if round > 0 { error.delivered(Delivered::Maybe) } else { error })?;
         let result = match answer {
-            Answer::Result(result) => result,
+            Answer::Result(result) => reads::filter_list(&call, result)?,
             answer if session.is_lost(&answer) && lost.is_none() => {
                 debug_call!(call.envelope.message_id, "the MCP session is lost; opening another");
                 lost = Some(session);
@@ -78,7 +78,7 @@ pub async fn run(server: Arc<McpServer>, call: SkillCall) -> Result<Reply> {
 }
 
 fn wants_whole_result(call: &SkillCall) -> bool {
-    call.field(names::RESULT).is_some_and(|form| form == "whole")
+    is_read(&call.skill) || call.field(names::RESULT).is_some_and(|form| form == "whole")
 }
 
 fn refused(call: &SkillCall, answer: Answer) -> Result<Reply> {
@@ -127,13 +127,20 @@ async fn open(server: &McpServer, call: &SkillCall) -> Result<Arc<McpSession>, R
     opened.map_err(|error| Err(error.delivered(Delivered::No)))?.map_err(|declined| Ok(declined.answer))
 }
 
-fn tool_request(server: &McpServer, session: &McpSession, call: &SkillCall, state: Option<&str>) -> Request {
-    let (mut request, mut headers) = (Request::new(CALL), call.headers());
+fn tool_request(
+    server: &McpServer,
+    session: &McpSession,
+    call: &SkillCall,
+    state: Option<&str>,
+) -> Result<Request> {
+    let method = if is_read(&call.skill) { &call.skill } else { CALL };
+    let (mut request, mut headers) = (Request::new(method), call.headers());
     let tool = server.tools.get(&call.skill);
-    request.params.string("name", &call.skill);
-    request.params.raw("arguments", &call.payload);
+    write_params(&call.skill, &call.payload, &mut request.params)?;
     state.into_iter().for_each(|state| request.params.string("requestState", state));
-    if session.transport == Transport::Stateless {
+    if session.transport == Transport::Stateless && method != CALL {
+        reads::write_name_header(call, &mut headers);
+    } else if session.transport == Transport::Stateless {
         headers.insert("mcp-name", header_value(&call.skill));
         if let Some(tool) = tool.filter(|tool| !tool.headers.is_empty()) {
             tool.headers.write(&serde_json::from_slice(&call.payload).unwrap_or_default(), &mut headers);
@@ -155,7 +162,7 @@ fn tool_request(server: &McpServer, session: &McpSession, call: &SkillCall, stat
         request.ask_for_progress();
     }
     request.headers = Some(headers);
-    request
+    Ok(request)
 }
 
 /// Sends `request`, and acts on the notifications that come before its answer.

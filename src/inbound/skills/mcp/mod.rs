@@ -2,6 +2,7 @@
 
 mod call;
 mod changes;
+mod reads;
 mod result;
 
 use std::collections::HashMap;
@@ -13,6 +14,7 @@ use serde_json::Value;
 
 pub use self::call::{Sessions, run};
 use self::changes::ChangeListener;
+pub use self::reads::is_read;
 use super::{Offer, Source, routes};
 use crate::config::Config;
 use crate::config::mcp::CALL;
@@ -22,7 +24,7 @@ use crate::inbound::Inbound;
 use crate::inbound::mcp::client::{Connector, McpSession};
 use crate::inbound::rpc::{self, Answer};
 use crate::protocol::mcp::ParamHeaders;
-use crate::skills::{Schema, Skill};
+use crate::skills::{McpEndpoint, Schema, Skill};
 
 /// What it takes to run the tools.
 #[derive(Default)]
@@ -57,13 +59,41 @@ impl McpServer {
     }
 
     /// The target and the body of the request, without what differs from one attempt to the next.
-    pub fn request_for_rules(&self, config: &Config, tool: &str, arguments: &[u8]) -> (String, Bytes) {
+    pub fn request_for_rules(
+        &self,
+        config: &Config,
+        tool: &str,
+        arguments: &[u8],
+    ) -> Result<(String, Bytes)> {
         let mut params = ObjectWriter::with_capacity(arguments.len() + tool.len() + 32);
-        params.string("name", tool);
-        params.raw("arguments", arguments);
+        let method = if is_read(tool) { tool } else { CALL };
+        write_params(tool, arguments, &mut params)?;
         let configured = config.app.as_ref().and_then(|app| app.rpc_path.as_deref());
         let path = configured.or(self.session().map(|session| session.path())).unwrap_or("/mcp");
-        (path.into(), rpc::request(1, CALL, &params.finish()))
+        Ok((path.into(), rpc::request(1, method, &params.finish())))
+    }
+}
+
+fn write_params(skill: &str, payload: &[u8], params: &mut ObjectWriter) -> Result<()> {
+    if is_read(skill) {
+        return reads::write_params(payload, params);
+    }
+    params.string("name", skill);
+    params.raw("arguments", payload);
+    Ok(())
+}
+
+impl Offer {
+    pub fn mcp_endpoint(&self) -> Option<McpEndpoint> {
+        let Source::Mcp(server) = &self.source else { return None };
+        let session = server.session()?;
+        let capabilities =
+            session.server["capabilities"].as_object().into_iter().flat_map(|all| all.keys().cloned());
+        Some(McpEndpoint {
+            path: session.path().into(),
+            transport: session.transport,
+            capabilities: capabilities.collect(),
+        })
     }
 }
 

@@ -40,7 +40,7 @@ impl Fingerprint {
         }
         entries
             .iter()
-            .filter(|entry| entry.up && entry.is_mcp())
+            .filter(|entry| entry.up && entry.mcp.is_some())
             .for_each(|entry| entry.agent.hash(&mut mcp_agents));
         Self { tools: tools.finish(), mcp_agents: mcp_agents.finish() }
     }
@@ -97,6 +97,7 @@ fn notifications(
     let mut changes = server.node.catalog.changes();
     changes.mark_changed();
     let steps = stream::unfold((server, changes, known), async |(server, mut changes, known)| {
+        let mut seen = None::<Vec<Arc<Entry>>>;
         loop {
             let has_changed = tokio::time::timeout(RECHECK_INTERVAL, changes.changed()).await.is_ok();
             if !has_changed && server.only.is_none() {
@@ -104,7 +105,16 @@ fn notifications(
             }
             tokio::time::sleep(SETTLE_TIME).await;
             changes.mark_unchanged();
-            if let Some(now) = current(&server).await.filter(|now| *now != known) {
+            let Ok(entries) = server.entries().await else { continue };
+            // An entry never changes, and the hash of a large one is costly.
+            if seen
+                .as_ref()
+                .is_some_and(|seen| seen.iter().map(Arc::as_ptr).eq(entries.iter().map(Arc::as_ptr)))
+            {
+                continue;
+            }
+            let now = Fingerprint::of(&server, seen.insert(entries));
+            if now != known {
                 server.session.into_iter().for_each(|session| remember(&server, session, now));
                 return Some(((known, now), (server, changes, now)));
             }

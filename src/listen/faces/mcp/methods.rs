@@ -13,7 +13,7 @@ use super::request::{Request, VERSIONS, check_version_header};
 use super::server::Server;
 use super::{call, prompts_and_resources, tasks, tools};
 use crate::config::mcp::{CALL, SUBSCRIPTIONS};
-use crate::error::quoted;
+use crate::error::{Code, quoted};
 
 const MESH_INSTRUCTIONS: &str = "Each tool is a skill of an agent in a mesh, and is named AGENT__SKILL. The tools change as agents come and go.";
 
@@ -81,11 +81,7 @@ async fn run_other(
         (method, true) if tasks::METHODS.contains(&method) => tasks::run(server, request).await?,
         ("tools/list", is_stateless) => {
             request.refuse_cursor()?;
-            let entries = server.entries().await?;
-            if let Some(session) = server.session {
-                changes::remember(server, session, Fingerprint::of(server, &entries));
-            }
-            tools::list(server, &entries, is_stateless)
+            list_tools(server.clone(), is_stateless).await?
         }
         (method, _) if prompts_and_resources::has_method(method) && server.has_mcp_agents().await => {
             prompts_and_resources::run(server, request, responder.is_stateless).await?
@@ -100,6 +96,18 @@ async fn run_other(
         }
     };
     Ok(responder.reply(Ok(result)))
+}
+
+async fn list_tools(server: Arc<Server>, is_stateless: bool) -> Result<RpcResult, RpcError> {
+    let entries = server.entries().await?;
+    let write = move || {
+        if let Some(session) = server.session {
+            changes::remember(&server, session, Fingerprint::of(&server, &entries));
+        }
+        tools::list(&server, &entries, is_stateless)
+    };
+    // The schemas of a large API take long enough to hold up calls.
+    Ok(tokio::task::spawn_blocking(write).await.map_err(|error| Code::Overloaded.because(error))?)
 }
 
 async fn initialize(server: &Server, request: &Request<'_>) -> Result<RpcResult, RpcError> {

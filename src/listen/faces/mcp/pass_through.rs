@@ -12,6 +12,7 @@ use crate::error::{Code, Result};
 use crate::listen::dispatch::{FoundBy, dispatch};
 use crate::listen::errors::ErrorFormat;
 use crate::listen::exchange::refuse_plain;
+use crate::listen::inspection;
 use crate::listen::local::tool_stream::report_stream_errors;
 use crate::protocol::mcp::{SESSION, VERSION};
 use crate::skills::McpTransport;
@@ -22,7 +23,10 @@ pub async fn try_agent(server: &Server, to: &Agent, posted: &Bytes) -> Option<Re
     let Server { node, config, head, .. } = server;
     let mut call = match new_call(server, to, posted).await.transpose()? {
         Ok(call) => call,
-        Err(error) => return Some(refuse_plain(node, config, &error, head, posted.clone().into()).await),
+        Err(error) => {
+            let error = inspection::suggest(node, to, error).await;
+            return Some(refuse_plain(node, config, &error, head, posted.clone().into()).await);
+        }
     };
     let response = match dispatch(node, config, &mut call, FoundBy::BaseUrl).await {
         (exchange, Ok(response)) => report_stream_errors(&call.head, &call.body, exchange.respond(response)),

@@ -7,6 +7,7 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::reply::{Responder, RpcError};
+use super::tasks;
 use crate::config::mcp::{CALL, PROMPT, READ};
 use crate::envelope::json::{self, RawObject};
 use crate::error::quoted;
@@ -96,7 +97,7 @@ impl<'a> Request<'a> {
         let key = match self.method() {
             CALL | PROMPT => "name",
             READ => "uri",
-            method if method.starts_with("tasks/") => "taskId",
+            method if tasks::METHODS.contains(&method) => "taskId",
             _ => return None,
         };
         self.string(key).ok()
