@@ -22,9 +22,31 @@ const ENDINGS: [&str; 14] = [
     "privatekey",
 ];
 
-fn is_secret(name: &str) -> bool {
+pub fn is_secret(name: &str) -> bool {
     let name = name.replace(['-', '_'], "").to_ascii_lowercase();
     ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
+/// Pydantic, and so FastAPI and MCP's Python servers, quote a refused value apart from its name: in JSON as the `input`
+/// after a `loc`, and in text as the `input_value` under a line with the name.
+#[derive(Default)]
+struct RefusedField {
+    is_in_path: bool,
+    is_secret: bool,
+}
+
+impl RefusedField {
+    /// Takes each word in turn, with the text `after` it. Returns whether it names the value of a refused credential.
+    fn hides(&mut self, word: &str, after: &str) -> bool {
+        let is_name = after.trim_start_matches(['\\', '"', '\'']).starts_with([':', '=']);
+        let ends_line = after.starts_with("\n  ") || after.starts_with("\\n  ");
+        match word {
+            "input" | "input_value" if is_name => return std::mem::take(self).is_secret,
+            _ if is_name => self.is_in_path = word == "loc",
+            _ => self.is_secret |= (self.is_in_path || ends_line) && is_secret(word),
+        }
+        false
+    }
 }
 
 /// A config's JSON without passwords, key hashes, and the user and query of any URL.
@@ -87,6 +109,7 @@ pub fn redact_body(start: &[u8], length: u64) -> Box<RawValue> {
 /// a payload may nest to any depth.
 pub fn redact_json(json: &RawValue) -> Box<RawValue> {
     let (mut shown, mut rest) = (String::with_capacity(json.get().len()), json.get());
+    let mut refused = RefusedField::default();
     while let Some(start) = rest.find('"') {
         let (string, after) = rest[start..].split_at(string_length(&rest[start..], "\""));
         // An unpaired surrogate is valid JSON, but has no Rust string.
@@ -97,7 +120,8 @@ pub fn redact_json(json: &RawValue) -> Box<RawValue> {
             other => shown.push_str(&Value::from(other).to_string()),
         }
         rest = after;
-        if let Some(value) = after.trim_start().strip_prefix(':').filter(|_| is_secret(&text)) {
+        let is_refused = refused.hides(&text, after);
+        if let Some(value) = after.trim_start().strip_prefix(':').filter(|_| is_refused || is_secret(&text)) {
             let value = value.trim_start();
             shown.extend([":\"", HIDDEN, "\""]);
             rest = &value[value_length(value)..];
@@ -120,6 +144,7 @@ fn value_length(json: &str) -> usize {
 pub fn redact_text(text: &str) -> String {
     let is_word = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
     let (mut shown, mut rest) = (String::with_capacity(text.len()), text);
+    let mut refused = RefusedField::default();
     while let Some(start) = rest.find(is_word) {
         if let Some(after) = rest[..start].ends_with('?').then(|| skip_query(&rest[start..])).flatten() {
             shown.extend([&rest[..start], HIDDEN]);
@@ -130,7 +155,8 @@ pub fn redact_text(text: &str) -> String {
         let is_closing_tag = rest[..start].ends_with("</");
         shown.extend([&rest[..start], word]);
         rest = after;
-        if let Some((value, after)) = credential(word, after).filter(|_| !is_closing_tag) {
+        let is_refused = refused.hides(word, after);
+        if let Some((value, after)) = credential(word, is_refused, after).filter(|_| !is_closing_tag) {
             // As long as it is in quotes, JSON stays JSON.
             let quote = opening_quote(value).unwrap_or_default();
             let before = &rest[..rest.len() - value.len() - after.len()];
@@ -151,7 +177,7 @@ fn skip_query(text: &str) -> Option<&str> {
 }
 
 /// The credential that `word` announces in the `text` after it, and what follows that.
-fn credential<'a>(word: &str, text: &'a str) -> Option<(&'a str, &'a str)> {
+fn credential<'a>(word: &str, is_refused: bool, text: &'a str) -> Option<(&'a str, &'a str)> {
     if let Some(rest) = text.strip_prefix("://") {
         let (authority, _) = split_while(rest, |c| !c.is_whitespace() && !"/\"<".contains(c));
         return authority.rfind('@').map(|at| rest.split_at(at));
@@ -161,7 +187,7 @@ fn credential<'a>(word: &str, text: &'a str) -> Option<(&'a str, &'a str)> {
             split_while(text.strip_prefix(' ')?, |c| c.is_ascii_alphanumeric() || "-._~+/=".contains(c));
         return Some(token).filter(|(token, _)| !token.is_empty());
     }
-    if !is_secret(word) {
+    if !is_refused && !is_secret(word) {
         return None;
     }
     let (name_quote, rest) = split_while(text, |c| "\\\"'".contains(c));
