@@ -31,6 +31,16 @@ def test_the_sender_counts_each_attempt_and_keeps_the_agents_error_body(nats_fle
     assert (letter["reply_status"], letter["reply"]) == (500, {"why": "no disk", "token": "hidden"})
 
 
+def test_a_failure_under_another_status_has_the_same_code_on_both_sides(nats_fleet):
+    fleet, error = nats_fleet, {"jsonrpc": "2.0", "id": 1, "error": {"code": -32603, "message": "boom"}}
+    stock, orders = fleet.receiver(in_turn(error, Reply(302, b"", {"Location": "/login"}))), fleet.sender()
+    for state in ["completed", "dead"]:
+        reaches(orders, post(orders, to=fleet.stock), state)
+    for total in [peer(orders, fleet.stock)["total"], get(stock.sidecar, "/status")["peers"][0]["total"]]:
+        assert (total["calls"], total["codes"]) == (2, {"agent_error": 1, "agent_3xx": 1})
+    assert [letter["reply_status"] for letter in dead_letters(orders).json] == [302]
+
+
 def test_a_subscriber_that_fails_shows_on_an_edge_from_the_topic(nats_fleet):
     fleet, topics = nats_fleet, {nats_fleet.topic: {"transport": "bus"}}
     refuse = in_turn(Reply(422, b"no such customer"))

@@ -173,6 +173,8 @@ impl AgentCaller {
                 result
             }
             Ok(AgentResponse::UnfollowedRedirect(error)) => {
+                // Without its body, which often repeats the `Location` and so may hold a credential.
+                report.reply = Some(ErrorReply::new(report.status, &[]));
                 AttemptResult::Finished(Outcome::dead_letter(&error, message.attempts + 1))
             }
             Err(error)
