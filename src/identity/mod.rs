@@ -85,6 +85,15 @@ impl Identity {
         self.barred.store(agents.into());
     }
 
+    /// The registry gives a barred agent no list of bars, so its sidecars learn of their own from a `refusal`. They
+    /// must know, as a replica's certificate opens their admin API. The next list replaces this.
+    pub fn note_own_bar(&self, refusal: &crate::error::Error) {
+        let is_bar = refusal.detail.ends_with(&barred_error(&self.agent).detail);
+        if is_bar && self.check_not_barred(&self.agent).is_ok() {
+            self.set_barred(self.barred.load().iter().chain([&self.agent]).cloned().collect());
+        }
+    }
+
     pub fn check_not_barred(&self, peer: &Agent) -> crate::error::Result<()> {
         match self.barred.load().iter().any(|barred| barred.covers(peer)) {
             true => Err(barred_error(peer)),

@@ -37,7 +37,7 @@ pub struct RegistryClient {
     pub urls: Vec<HttpsUrl>,
     /// An index into `urls`, modulo their number. It is incremented when a URL fails.
     current_url: AtomicUsize,
-    auth: ClientAuth,
+    pub(super) auth: ClientAuth,
     pool: Pool,
 }
 

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::backoff::Backoff;
-use super::client::RegistryClient;
+use super::client::{ClientAuth, RegistryClient};
 use super::wire::RegistrySnapshot;
 use crate::error::{Code, FailureLog, Result};
 use crate::transport::Body;
@@ -51,6 +51,9 @@ impl RegistryWatch {
                     tracing::debug!(watch = path, cause = %error, "registry watch failed; reconnecting");
                     if !matches!(*sender.borrow(), Some(Ok(_))) {
                         sender.send_replace(Some(Err(error.detail.clone())));
+                    }
+                    if is_mesh && let ClientAuth::Certificate(identity) = &client.auth {
+                        identity.note_own_bar(&error);
                     }
                     // All watches fail together, so only the mesh's logs a warning.
                     if is_mesh {

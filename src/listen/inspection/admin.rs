@@ -31,6 +31,9 @@ pub async fn handle_admin(
             Code::Forbidden.because(format!("only a sidecar of {own} may use the admin API of {own}"))
         );
     }
+    if node.discovery.registry.is_none() {
+        return Err(Code::Forbidden.because("admin requests are relayed only in a mesh with a registry"));
+    }
     let json = node.buffer.peek_request(&mut body, MAX_REQUEST_SIZE).await?.unwrap_or_default();
     let head = serde_json::from_slice(&json).ok().and_then(|AdminRequest { method, target }| {
         let (method, target) = (method.parse().ok()?, Head::target(&target).ok()?);

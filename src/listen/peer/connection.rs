@@ -38,16 +38,20 @@ impl PeerConnection {
 
     /// Refuses a barred sender, an expired certificate, a tunnel, and headers past the limits.
     pub fn check(&self, config: &Config, sender: &Agent, request: Request<Body>) -> Result<(Head, Body)> {
-        self.node
-            .identity
-            .check_not_barred(sender)
-            .inspect_err(|error| self.log_refusal(Some(sender), error))?;
-        self.session.iter().try_for_each(TlsSession::check_valid)?;
+        self.check_sender(sender)?;
         if request.method() == Method::CONNECT {
             return Err(Code::InvalidRequest.because("the peer listener opens no tunnels"));
         }
         check_limits(request.headers(), &config.limits, ADDED_HEADERS)?;
         split_request(request)
+    }
+
+    pub fn check_sender(&self, sender: &Agent) -> Result<()> {
+        self.node
+            .identity
+            .check_not_barred(sender)
+            .inspect_err(|error| self.log_refusal(Some(sender), error))?;
+        self.session.iter().try_for_each(TlsSession::check_valid)
     }
 
     pub fn log_refusal(&self, sender: Option<&Agent>, error: &Error) {

@@ -1,6 +1,7 @@
 //! The requests of a peer with a certificate, which is nearly always another sidecar.
 
 use std::sync::{Arc, OnceLock};
+use std::task::Context;
 
 use http::{HeaderValue, Request, Response};
 
@@ -9,12 +10,14 @@ use super::receive::receive;
 use super::{control, documents, sealed};
 use crate::context::InstanceId;
 use crate::envelope::{Agent, Envelope, Recipient, names};
+use crate::error::Result;
 use crate::inbound::Admitted;
 use crate::listen::errors::ErrorFormat;
 use crate::listen::exchange::{self, Exchange};
+use crate::listen::inspection;
 use crate::telemetry::Side;
 use crate::transport::headers::strip_internal;
-use crate::transport::{Body, Call, Head, greeting};
+use crate::transport::{Body, BodyObserver, Call, Head, greeting};
 
 pub struct MtlsPeer {
     connection: PeerConnection,
@@ -22,6 +25,15 @@ pub struct MtlsPeer {
     sender: Agent,
     /// From its greeting request, if it has an agent that can be called back.
     instance: OnceLock<InstanceId>,
+}
+
+/// Ends a response once its reader is barred or its certificate has expired. A tap would otherwise never end.
+struct TrustCheck(Arc<MtlsPeer>);
+
+impl BodyObserver for TrustCheck {
+    fn check(&mut self, _: &mut Context<'_>, _waiting: bool) -> Result<()> {
+        self.0.connection.check_sender(&self.0.sender)
+    }
 }
 
 impl MtlsPeer {
@@ -42,7 +54,9 @@ impl MtlsPeer {
             if control == greeting::CONTROL {
                 return self.handle_greeting(&head);
             }
-            return Box::pin(control::handle(node, &config, sender, &control, body)).await;
+            let is_admin = control == inspection::ADMIN;
+            let response = Box::pin(control::handle(node, &config, sender, &control, body)).await;
+            return response.map(|body| if is_admin { body.observe(TrustCheck(self.clone())) } else { body });
         }
         strip_internal(&mut head.headers);
         if head.is_for_message() && !head.headers.contains_key(names::MESSAGE_ID) {
