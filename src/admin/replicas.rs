@@ -81,7 +81,8 @@ pub async fn handle_list(node: &Node, own: &SidecarAddresses, head: &Head) -> Re
     Ok(ReplicaList { agent, incomplete, replicas })
 }
 
-/// The instances of `agent` that hold a lease.
+/// The instances of `agent`, also those whose lease has lapsed. Such a one is frozen, cut off or dead, and so is the one
+/// that an operator must hear of.
 async fn registered(node: &Node, agent: &Agent) -> Result<Vec<Endpoint>> {
     let Some(registry) = &node.discovery.registry else {
         return Err(Code::NotFound.because("only a registry or the local mesh lists an agent's sidecars"));
@@ -90,8 +91,8 @@ async fn registered(node: &Node, agent: &Agent) -> Result<Vec<Endpoint>> {
     let snapshot =
         async { registry.snapshot(name.as_str()).await.map_err(|why| Code::Unreachable.because(why)) };
     let snapshot = within(TIMEOUT, snapshot).await.map_err(|error| error.about("the registry"))?;
-    let leased = snapshot.instances.iter().filter(|leased| !leased.lapsed).map(|leased| &leased.instance);
-    let endpoints = leased.filter(|instance| agent.covers(&instance.agent_id));
+    let instances = snapshot.instances.iter().map(|leased| &leased.instance);
+    let endpoints = instances.filter(|instance| agent.covers(&instance.agent_id));
     Ok(endpoints
         .map(|one| Endpoint { agent: one.agent_id.clone(), address: one.endpoint.0.clone() })
         .collect())

@@ -18,6 +18,9 @@ use crate::error::Error;
 use crate::timeout::no_answer;
 use crate::transport::{Body, BodyBuffer, http1};
 
+/// A sidecar that takes longer for a trivial request gets no other, which it might carry out much later.
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// Which sidecar a command is for.
 #[derive(clap::Args)]
 pub struct SidecarSelector {
@@ -130,10 +133,22 @@ pub fn value(address: &str, method: Method, target: &str) -> Result<Value> {
     Ok(serde_json::from_str(&json(address, method, target)?)?)
 }
 
-/// Like `json`, for a `GET` that a frozen sidecar must not hold up.
-pub async fn get_within(limit: Duration, address: &str, target: &str) -> Result<String> {
+/// Like `json`, for a trivial `GET`, which a frozen sidecar must not hold up.
+pub async fn ping(address: &str, target: &str) -> Result<String> {
+    timed_get(address, target).await?
+}
+
+/// Fails only if the sidecar is silent. Any other fault shows in the request that follows.
+pub fn check_not_frozen(address: &str) -> Result<()> {
+    block_on(timed_get(address, "/sidecar"))
+        .map(drop)
+        .with_context(|| format!("the sidecar at {address} is frozen or overloaded"))
+}
+
+/// The outer error is the timeout.
+async fn timed_get(address: &str, target: &str) -> Result<Result<String>> {
     let answer = exchange(address, Method::GET, target, HeaderMap::new(), Bytes::new());
-    tokio::time::timeout(limit, answer).await.map_err(|_| anyhow!(no_answer(limit)))?
+    tokio::time::timeout(PING_TIMEOUT, answer).await.map_err(|_| anyhow!(no_answer(PING_TIMEOUT)))
 }
 
 /// Like `json`, for a request with headers and a body.

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use http::Method;
 use serde_json::Value;
 
@@ -33,7 +33,11 @@ enum Format {
 impl Graph {
     pub fn run(self) -> Result<ExitCode> {
         // Every sidecar of a mesh gives the same graph.
-        let json = client::json(&self.sidecar.admins()?[0], Method::GET, "/graph")?;
+        let mut admin = Err(anyhow!("no sidecar runs"));
+        for candidate in self.sidecar.admins()? {
+            admin = admin.or_else(|_| client::check_not_frozen(&candidate).map(|()| candidate));
+        }
+        let json = client::json(&admin?, Method::GET, "/graph")?;
         let graph: Value = serde_json::from_str(&json)?;
         match if self.json { Format::Json } else { self.format } {
             Format::Text => terminal::show(&text(&graph)),

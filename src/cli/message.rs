@@ -14,7 +14,8 @@ use crate::error::{Code, Error, quoted};
 pub fn run(admins: &[String], id: &str, as_json: bool) -> Result<ExitCode> {
     let mut known: Vec<Value> = Vec::new();
     for admin in admins {
-        match client::json(admin, Method::GET, &format!("/messages/{}", client::encode(id))) {
+        let target = format!("/messages/{}", client::encode(id));
+        match client::check_not_frozen(admin).and_then(|()| client::json(admin, Method::GET, &target)) {
             Ok(json) => known.push(serde_json::from_str(&json)?),
             Err(error) if error.downcast_ref::<Error>().is_some_and(|error| error.code == Code::NotFound) => {
             }

@@ -7,7 +7,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::client::{self, encode, query};
-use super::replicas::{ReplicaSelector, Replicas};
+use super::replicas::{ReplicaSelector, Replicas, note};
 use super::terminal::{self, BAD, FAINT, cause, cell, items, paint, print};
 use crate::delivery::{MAX_BACKLOG_PAGE, WaitState};
 use crate::error::{Code, quoted};
@@ -118,11 +118,11 @@ impl Messages {
                 has_more |= left == 0;
             }
         }
-        if has_more && !self.json {
-            terminal::show(&paint(
-                FAINT,
-                format!("\nthe list stops at {limit}; --limit N or --all goes on"),
-            ))?;
+        let end = format!("the list stops at {limit}; --limit N or --all goes on");
+        match (has_more, self.json) {
+            (true, true) => note(end),
+            (true, false) => terminal::show(&paint(FAINT, format!("\n{end}"))).map(drop)?,
+            (false, _) => {}
         }
         Ok(())
     }

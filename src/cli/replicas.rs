@@ -1,8 +1,8 @@
 //! Finds all the sidecars that a command is for, asks each, and says which did not answer.
 
-use std::cell::Cell;
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use futures_util::future::join_all;
@@ -16,9 +16,6 @@ use crate::discovery::LocalMesh;
 use crate::envelope::Agent;
 use crate::error::{self, Code};
 
-/// A sidecar that takes longer for a trivial request gets no other, which it might carry out much later.
-const PING_TIMEOUT: Duration = Duration::from_secs(5);
-
 #[derive(clap::Args)]
 pub struct ReplicaSelector {
     #[command(flatten)]
@@ -28,6 +25,7 @@ pub struct ReplicaSelector {
     replica: Option<Dial>,
 }
 
+#[derive(Clone)]
 pub struct Replica {
     /// Its admin address in the local mesh, and otherwise its peer listener's.
     pub name: String,
@@ -40,73 +38,78 @@ pub struct Replicas {
     pub all: Vec<Replica>,
     /// Whether the command is for more than one, so that its output must name them.
     pub are_several: bool,
-    has_missed_one: Cell<bool>,
+    missed: RefCell<HashSet<String>>,
 }
 
 /// A sidecar's name, and where its admin API is or why that cannot be reached.
-type Candidate = (String, Result<String>);
+pub type Candidate = (String, Result<String>);
 
 impl ReplicaSelector {
     pub fn is_for_agent(&self) -> bool {
         self.sidecar.agent.is_some()
     }
 
+    /// The local listener of one sidecar. A replica's cannot be reached through a relay.
+    pub fn outbound(&self) -> Result<String> {
+        ensure!(self.replica.is_none(), "this command takes --admin ADDR in place of --replica");
+        self.sidecar.outbound()
+    }
+
     pub fn find(&self) -> Result<Replicas> {
         let Some(agent) = &self.sidecar.agent else {
             ensure!(self.replica.is_none(), "--replica goes with --agent NAME");
             let admin = self.sidecar.admin()?;
+            client::check_not_frozen(&admin)?;
             note_other_replicas(&admin);
             return Ok(Replicas::new(vec![Replica { name: admin.clone(), admin }], false));
         };
-        let mut candidates = self.candidates(agent)?;
+        client::block_on(async {
+            let (candidates, incomplete) = self.candidates(agent).await?;
+            if let Some(cause) = incomplete {
+                note(format!("{agent} may have more sidecars than are covered here: {cause}"));
+            }
+            let mut replicas = Replicas::new(Vec::new(), candidates.len() > 1);
+            let answers =
+                candidates.into_iter().map(async |(name, admin): Candidate| (name, reach(admin).await));
+            for (name, answer) in join_all(answers).await {
+                match answer {
+                    Ok(admin) => replicas.all.push(Replica { name, admin }),
+                    Err(error) => replicas.report_missed(&name, error),
+                }
+            }
+            ensure!(!replicas.all.is_empty(), "no sidecar of {agent} answers");
+            Ok(replicas)
+        })
+    }
+
+    /// The sidecars that the flags now name, and why there may be more.
+    pub async fn candidates(&self, agent: &Agent) -> Result<(Vec<Candidate>, Option<String>)> {
+        let (mut candidates, incomplete) = self.sidecars_of(agent).await?;
         if let Some(wanted) = &self.replica {
             let names = candidates.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
             candidates.retain(|(name, _)| name == wanted.as_str());
             ensure!(!candidates.is_empty(), "{agent} has no sidecar at {wanted}, but at {names}");
         }
-        let mut replicas = Replicas::new(Vec::new(), candidates.len() > 1);
-        let ping = async |(name, admin): Candidate| {
-            let answered = async {
-                let admin = admin?;
-                client::get_within(PING_TIMEOUT, &admin, "/sidecar").await.map(|_| admin)
-            };
-            (name, answered.await)
-        };
-        for (name, answered) in
-            client::block_on(async { Ok(join_all(candidates.into_iter().map(ping)).await) })?
-        {
-            match answered {
-                Ok(admin) => replicas.all.push(Replica { name, admin }),
-                Err(error) if has_code(&error, Code::InvalidRequest) => {
-                    let cause =
-                        anyhow!("it is of an older release, which only `--admin` on its machine reaches");
-                    replicas.report_missed(&name, cause)
-                }
-                Err(error) => replicas.report_missed(&name, error),
-            }
-        }
-        ensure!(!replicas.all.is_empty(), "no sidecar of {agent} answers");
-        Ok(replicas)
+        Ok((candidates, incomplete))
     }
 
     /// Those in the local mesh. Where no sidecar is in that, as in a pod, those that the one at the admin address lists.
-    fn candidates(&self, agent: &Agent) -> Result<Vec<Candidate>> {
+    async fn sidecars_of(&self, agent: &Agent) -> Result<(Vec<Candidate>, Option<String>)> {
         if self.sidecar.admin.is_none() && LocalMesh::open().is_ok_and(|mesh| !mesh.all().is_empty()) {
-            return Ok(self.sidecar.admins()?.into_iter().map(|admin| (admin.clone(), Ok(admin))).collect());
+            let admins = self.sidecar.admins()?.into_iter();
+            return Ok((admins.map(|admin| (admin.clone(), Ok(admin))).collect(), None));
         }
         let entry = self.sidecar.admin.unwrap_or(DEFAULT_ADMIN).to_string();
-        let list = list_replicas(&entry, &format!("?agent={}", client::encode(agent.as_str())));
+        let list = list_replicas(&entry, &format!("?agent={}", client::encode(agent.as_str()))).await;
         let list = match self.sidecar.admin {
-            Some(_) => list?,
+            Some(_) => {
+                list.with_context(|| format!("the sidecar at {entry} has not listed those of {agent}"))?
+            }
             None => list.with_context(|| format!("no sidecar of {agent} runs in the local mesh"))?,
         };
-        match (&list.incomplete, &list.replicas[..]) {
-            (Some(cause), []) => bail!("the sidecar at {entry} knows no sidecar of {agent}: {cause}"),
-            (None, []) => bail!("the sidecar at {entry} knows no sidecar of {agent}"),
-            (Some(cause), _) => {
-                note(format!("{agent} may have more sidecars than are covered here: {cause}"))
-            }
-            (None, _) => {}
+        if list.replicas.is_empty() {
+            let cause = list.incomplete.map(|cause| format!(": {cause}")).unwrap_or_default();
+            bail!("the sidecar at {entry} knows no sidecar of {agent}{cause}");
         }
         let candidates = list.replicas.into_iter().map(|replica| {
             let admin = match replica.page.as_deref().map(|page| page.trim_end_matches('/')) {
@@ -120,18 +123,28 @@ impl ReplicaSelector {
             };
             (replica.address.to_string(), admin)
         });
-        Ok(candidates.collect())
+        Ok((candidates.collect(), list.incomplete))
     }
 }
 
-fn list_replicas(admin: &str, query: &str) -> Result<ReplicaList> {
-    let json = client::block_on(client::get_within(PING_TIMEOUT, admin, &format!("/replicas{query}")))?;
-    Ok(serde_json::from_str(&json)?)
+/// A candidate's admin API, once that has answered.
+pub async fn reach(admin: Result<String>) -> Result<String> {
+    let admin = admin?;
+    match client::ping(&admin, "/sidecar").await {
+        Err(error) if has_code(&error, Code::InvalidRequest) => {
+            bail!("it is of an older release, which only `--admin` on its machine reaches")
+        }
+        answer => answer.map(|_| admin),
+    }
+}
+
+async fn list_replicas(admin: &str, query: &str) -> Result<ReplicaList> {
+    Ok(serde_json::from_str(&client::ping(admin, &format!("/replicas{query}")).await?)?)
 }
 
 /// Says so if the one sidecar at `admin` is not all of its agent. The command itself reports one that is not there.
 fn note_other_replicas(admin: &str) {
-    if let Ok(ReplicaList { agent, replicas, .. }) = list_replicas(admin, "")
+    if let Ok(ReplicaList { agent, replicas, .. }) = client::block_on(list_replicas(admin, ""))
         && let count @ 2.. = replicas.len()
     {
         note(format!(
@@ -141,22 +154,26 @@ fn note_other_replicas(admin: &str) {
     }
 }
 
-fn note(text: String) {
+pub fn note(text: String) {
     print_error(NOTABLE, "note", &Error::msg(text));
 }
 
-fn has_code(error: &Error, code: Code) -> bool {
+pub fn has_code(error: &Error, code: Code) -> bool {
     error.downcast_ref::<error::Error>().is_some_and(|error| error.code == code)
 }
 
 impl Replicas {
     fn new(all: Vec<Replica>, are_several: bool) -> Self {
-        Self { all, are_several, has_missed_one: Cell::new(false) }
+        Self { all, are_several, missed: RefCell::default() }
     }
 
     pub fn report_missed(&self, name: &str, error: Error) {
-        self.has_missed_one.set(true);
+        self.missed.borrow_mut().insert(name.to_owned());
         print_error(NOTABLE, "warning", &error.context(format!("the sidecar at {name} did not answer")));
+    }
+
+    pub fn has_missed(&self, name: &str) -> bool {
+        self.missed.borrow().contains(name)
     }
 
     /// The result of each that has one. Fails if none has.
@@ -234,6 +251,6 @@ impl Replicas {
 
     /// A command that is meant to cover all of them fails if it has not.
     pub fn exit_code(&self) -> ExitCode {
-        if self.has_missed_one.get() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+        if self.missed.borrow().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
     }
 }

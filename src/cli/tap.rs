@@ -1,16 +1,23 @@
 //! `tap`.
 
+use std::collections::HashMap;
 use std::io::Write;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
-use futures_util::{StreamExt, stream};
+use anyhow::{Error, Result, anyhow, bail};
+use futures_util::stream::{self, LocalBoxStream};
+use futures_util::{FutureExt, StreamExt};
 use serde_json::Value;
 
 use super::client;
-use super::replicas::{Replica, ReplicaSelector, Replicas};
+use super::replicas::{Candidate, Replica, ReplicaSelector, Replicas, has_code, reach};
 use super::terminal::{self, BAD, FAINT, GOOD, NOTABLE, cell, paint, sanitize};
 use crate::admin::RecipientArgument;
+use crate::error::Code;
+
+/// How often `--agent` looks for sidecars that are not watched.
+const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Tap {
@@ -39,13 +46,20 @@ pub struct Tap {
     json: bool,
 }
 
+enum Event {
+    Found(Vec<Candidate>),
+    Line(Replica, String),
+    /// The sidecar of this name has stopped, or with an error, could not be watched.
+    Ended(String, Option<Error>),
+}
+
 impl Tap {
     pub fn run(self) -> Result<ExitCode> {
         let replicas = self.replicas.find()?;
-        client::block_on(self.watch(&replicas))
+        client::block_on(self.watch(replicas))
     }
 
-    async fn watch(&self, replicas: &Replicas) -> Result<ExitCode> {
+    async fn watch(&self, mut replicas: Replicas) -> Result<ExitCode> {
         let query = client::query(&[
             ("payloads", self.payloads.then_some("true")),
             ("peer", self.peer.as_ref().map(|RecipientArgument(peer)| peer.as_str())),
@@ -53,37 +67,54 @@ impl Tap {
             ("session", self.session.as_deref()),
             ("status", self.status.as_deref()),
         ]);
-        // Each stream ends with a `None`, which tells that its sidecar has stopped.
-        let (mut streams, mut failures) = (stream::SelectAll::new(), Vec::new());
-        for replica in &replicas.all {
-            match client::lines(&replica.admin, &format!("/tap{query}")).await {
-                Ok(lines) => streams.push(Box::pin(
-                    lines.map(Some).chain(stream::iter([None])).map(move |line| (replica, line)),
-                )),
-                Err(error) => failures.push((replica, error)),
-            }
-        }
-        for (replica, error) in failures {
-            if streams.is_empty() {
-                return Err(error);
-            }
-            replicas.report_missed(&replica.name, error);
-        }
+        let mut events = stream::select_all([self.search(&replicas)]);
+        // For each sidecar that has a stream in `events`, whether that has had a line.
+        let mut watched = HashMap::new();
         let mut left = self.count.map_or(u64::MAX, u64::from);
-        while let Some((replica, json)) = streams.next().await {
-            let Some(json) = json else {
-                if replicas.are_several {
-                    replicas.report_missed(&replica.name, anyhow!("it has stopped"));
+        while let Some(event) = events.next().await {
+            match event {
+                Event::Found(candidates) => {
+                    for (name, admin) in candidates {
+                        if !watched.contains_key(&name) {
+                            watched.insert(name.clone(), false);
+                            events.push(follow((name, admin), format!("/tap{query}")));
+                        }
+                    }
+                    replicas.are_several |= watched.len() > 1;
                 }
-                continue;
-            };
-            let event: Value = serde_json::from_str(&json)?;
-            left -= u64::from(event["event"] == "call");
-            if !self.print(replicas, replica, event)? || left == 0 {
-                return Ok(replicas.exit_code());
+                Event::Line(replica, json) => {
+                    watched.insert(replica.name.clone(), true);
+                    let event: Value = serde_json::from_str(&json)?;
+                    left -= u64::from(event["event"] == "call");
+                    if !self.print(&replicas, &replica, event)? || left == 0 {
+                        return Ok(replicas.exit_code());
+                    }
+                }
+                Event::Ended(name, error) => {
+                    // One that cannot be watched is tried again at each search, but named only once.
+                    let is_news = watched.remove(&name) == Some(true) || !replicas.has_missed(&name);
+                    match error {
+                        Some(error) if has_code(&error, Code::InvalidRequest) => return Err(error),
+                        Some(error) if watched.is_empty() => return Err(error),
+                        None if watched.is_empty() => break,
+                        _ if !is_news => {}
+                        error => replicas.report_missed(&name, error.unwrap_or(anyhow!("it has stopped"))),
+                    }
+                }
             }
         }
         bail!("the sidecar has stopped; run `tap` again once it is back")
+    }
+
+    /// Gives the sidecars that were found at the start. With `--agent`, it then keeps looking.
+    fn search(&self, first: &Replicas) -> LocalBoxStream<'_, Event> {
+        let first: Vec<Candidate> =
+            first.all.iter().cloned().map(|Replica { name, admin }| (name, Ok(admin))).collect();
+        let later = stream::iter(self.replicas.sidecar.agent.iter().cycle()).then(move |agent| async move {
+            tokio::time::sleep(SEARCH_INTERVAL).await;
+            self.replicas.candidates(agent).await.unwrap_or_default().0
+        });
+        stream::iter([first]).chain(later).map(Event::Found).boxed_local()
     }
 
     /// Returns false if the pipe is closed.
@@ -106,6 +137,22 @@ impl Tap {
         };
         terminal::emit(&(name.map(|name| paint(FAINT, name + "  ")).unwrap_or_default() + &text))
     }
+}
+
+/// One sidecar's lines, and then its end.
+fn follow<'a>((name, admin): Candidate, target: String) -> LocalBoxStream<'a, Event> {
+    let open = async move {
+        let admin = reach(admin).await?;
+        anyhow::Ok((client::lines(&admin, &target).await?, admin))
+    };
+    let events = open.map(move |opened| match opened {
+        Ok((lines, admin)) => {
+            let (end, replica) = (Event::Ended(name.clone(), None), Replica { name, admin });
+            lines.map(move |line| Event::Line(replica.clone(), line)).chain(stream::iter([end])).boxed_local()
+        }
+        Err(error) => stream::iter([Event::Ended(name, Some(error))]).boxed_local(),
+    });
+    events.flatten_stream().boxed_local()
 }
 
 /// A call that has ended.

@@ -125,8 +125,7 @@ impl Workflow {
             input => input.unwrap_or_default().to_owned(),
         };
         let key = id.map(HeaderValue::from_str).transpose().context("an id has no control characters")?;
-        let (outbound, path) =
-            (self.replicas.sidecar.outbound()?, format!("/api/v1/workflows/{}", encode(name)));
+        let (outbound, path) = (self.replicas.outbound()?, format!("/api/v1/workflows/{}", encode(name)));
         let headers = key.map(|key| (IDEMPOTENCY_KEY, key)).into_iter().collect();
         let started = client::json_with(&outbound, Method::POST, &path, headers, input.into())?;
         let Some(wait) = wait else { return Ok(started) };

@@ -17,9 +17,10 @@ WORKFLOWS = {"w": {"steps": {"one": {"call": "agent://nobody", "action": "work"}
 class Orders:
     """Two replicas of `orders`, and the agent `stock`, which answers with `status`."""
 
-    def __init__(self, mesh, has_registry):
+    def __init__(self, mesh, has_registry, lease="10m"):
         self.mesh, self.status = mesh, 500
-        self.start = Registry(mesh, lease="10m").start().sidecar if has_registry else mesh.sidecar
+        self.registry = Registry(mesh, lease=lease).start() if has_registry else None
+        self.start = self.registry.sidecar if has_registry else mesh.sidecar
         self.agent = mesh.agent(lambda request: Reply(self.status))
         self.stock = self.start("stock", self.agent)
         config = {"delivery": {"max_attempts": 1}, "workflows": WORKFLOWS}
@@ -115,6 +116,65 @@ def test_tap_shows_the_calls_of_both_and_outlives_one(orders):
     assert tap.wait(60) == 1 and "id=last" in tap.log.read_text()
 
 
+def test_tap_takes_in_a_replica_that_starts_later_or_comes_back(orders):
+    first, second = orders.replicas
+    assert second.stop() == 0
+    wait_for(lambda: len(get(first, "/replicas")["replicas"]) == 1)
+    tap = orders.mesh.spawn(BINARY, "tap", "--json", *orders.flags)
+    wait_for(lambda: "watching" in tap.log.read_text())
+    for number in [1, 2]:
+        second.start()
+        wait_for(lambda number=number: tap.log.read_text().count("watching") == 1 + number)
+        second.send(STOCK, "work", message_id=f"m{number}")
+        wait_for(lambda number=number: f'"m{number}"' in tap.log.read_text())
+        call = json.loads(tap.log.read_text().splitlines()[-1])
+        assert call["replica"] == (second.inbound if orders.registry else second.admin)
+        assert second.stop() == 0
+        wait_for(lambda number=number: tap.log.read_text().count("it has stopped") == number)
+    assert first.stop() == 0
+    assert tap.wait(60) == 1
+
+
+def test_a_filter_that_is_refused_is_one_error_and_no_replicas_fault(orders):
+    [line] = orders.run("tap", "--status=timout", status=1).stderr.splitlines()
+    assert line.startswith("error:") and "timout" in line
+
+
+def test_a_run_is_not_started_at_another_replica_than_the_one_named(orders):
+    assert "--admin" in orders.run("workflow", "start", "w", "--replica", orders.names[1], status=1).stderr
+    assert orders.json("workflow", "list") == []
+
+
+def test_a_list_for_programs_says_that_it_is_cut(orders):
+    for _ in range(3):
+        post(orders.replicas[0], to="agent://nobody")
+    assert "stops at 2" in orders.run("messages", "list", "--json", "--limit=2").stderr
+    assert orders.run("messages", "list", "--json", "--all").stderr == ""
+
+
+def test_a_replica_whose_lease_has_lapsed_is_named(mesh):
+    orders = Orders(mesh, has_registry=True, lease="2s")
+    orders.make_dead_letters("one", "two")
+    orders.replicas[1].kill()
+    wait_for(lambda: orders.registry.metric("instances") == 2, "the lease to lapse")
+    result = orders.run("dead-letters", "drop", "--all", status=1)
+    assert result.stdout == "dropped 1\n" and f"the sidecar at {orders.names[1]} did not answer" in result.stderr
+
+
+def test_no_command_hangs_on_a_frozen_sidecar(mesh):
+    frozen, other = sorted([mesh.sidecar("orders") for _ in range(2)], key=lambda one: int(one.admin.split(":")[1]))
+    post(other, to="agent://nobody", message_id="m1")
+    frozen.process.send_signal(signal.SIGSTOP)
+    commands = [["status", "--admin", frozen.admin], ["graph", "--admin", frozen.admin]]
+    commands += [["status", "--message", "m1"], ["graph"]]
+    status, graph, message, whole_graph = processes = [mesh.spawn(BINARY, *command) for command in commands]
+    assert [process.wait(25) for process in processes] == [1, 1, 0, 0]
+    frozen.process.send_signal(signal.SIGCONT)
+    for process in [status, graph, message]:
+        assert f"the sidecar at {frozen.admin} is frozen" in process.log.read_text()
+    assert all("agent://nobody" in process.log.read_text() for process in [message, whole_graph])
+
+
 def test_a_frozen_replica_is_named_and_changes_nothing_when_it_thaws(orders):
     orders.make_dead_letters("one", "two")
     frozen = orders.replicas[1]
@@ -167,6 +227,31 @@ def test_only_a_sidecar_of_the_same_name_and_version_may_use_the_admin_api(regis
     result = mesh.cli("dead-letters", "drop", "--all", "--agent=orders", "--admin", registered.stock.admin)
     assert result.returncode == 1 and result.stderr.count("only a sidecar of agent://orders/v1 may ask it") == 2
     assert len(registered.json("dead-letters", "list")) == 2
+
+
+def test_without_a_registry_no_certificate_may_use_the_admin_api(mesh):
+    orders = mesh.sidecar("orders", mesh.agent(), identity=mesh.identity("orders"))
+    context, request = tls(mesh.folder / "ca/ca.crt", mesh.identity("orders")), {"method": "GET", "target": "/config"}
+    response = fetch(orders.inbound, "POST", "/", json=request, headers={"sidecar-control": "admin-1"}, tls=context)
+    assert response.error == "forbidden" and "registry" in response.json["detail"]
+
+
+def test_a_bar_closes_the_admin_api_to_the_agents_certificates_and_ends_their_taps(registered):
+    mesh, second = registered.mesh, registered.replicas[1]
+    context = tls(mesh.folder / "ca/ca.crt", mesh.identity("orders"))
+
+    def refusal():
+        request, control = {"method": "GET", "target": "/config"}, {"sidecar-control": "admin-1"}
+        return fetch(second.inbound, "POST", "/", json=request, headers=control, tls=context).error
+
+    tap = mesh.spawn(BINARY, "tap", "--replica", second.inbound, *registered.flags)
+    wait_for(lambda: "watching" in tap.log.read_text() and not refusal())
+    registered.registry.command("registry", "bar", "orders")
+    # A refused request is a call too, and so the tap's next line.
+    wait_for(lambda: refusal() == "forbidden")
+    assert tap.wait(60) == 1 and "id=" not in tap.log.read_text()
+    registered.registry.command("registry", "unbar", "orders")
+    wait_for(lambda: not refusal())
 
 
 def test_with_a_registry_only_the_pages_of_own_replicas_can_be_reached(registered):
