@@ -22,6 +22,7 @@ import catalog
 import durable
 import instructions
 import listing
+import mcp_tools
 import openapi
 import overheads
 import overload
@@ -78,6 +79,7 @@ GROUPS = {
     "workflows": Group("Workflows", workflows.measure, ["nginx", "wrk"]),
     "tools": Group("An envelope as an MCP tool", tools.measure, ["nginx", "wrk"]),
     "openapi": Group("OpenAPI", openapi.measure, ["nginx", "wrk"]),
+    "mcp": Group("The mesh as an MCP server", mcp_tools.measure, ["nginx", "wrk"]),
     "catalog": Group("Catalog", catalog.measure, ["nginx"]),
     "registry": Group("Registry", measure_registry, []),
     "backlog": Group("Backlog", backlog.measure, ["nginx"]),

@@ -70,6 +70,7 @@ def test_tools_have_their_schemas_and_hints(agent):
     hints = {name: list(tool["annotations"].values()) for name, tool in tools.items()}
     assert hints == {"count": [True, True], "get": [False, False], "reserve": [False, False], "sum": [False, True]}
     assert (tools["count"]["description"], tools["reserve"]["inputSchema"]) == ("How many are left", SCHEMAS["order"])
+    assert tools["get"]["description"] == "A skill of agent://stock/v1"
     assert tools["reserve"]["outputSchema"]["properties"] == {"at": {"type": "string"}, "format": {"type": "string"}}
 
 

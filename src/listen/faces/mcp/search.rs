@@ -18,7 +18,6 @@ pub const CALL_TOOL: &str = "call_tool";
 const DEFAULT_LIMIT: usize = 5;
 const MAX_LIMIT: usize = 50;
 const MAX_AGENTS: usize = 100;
-const MAX_SUMMARY: usize = 200;
 
 pub fn definitions() -> Value {
     json!([
@@ -82,6 +81,6 @@ pub async fn run(server: &Server, arguments: &RawObject<'_>) -> Result<RpcResult
 }
 
 fn summary(entry: &Arc<Entry>) -> Value {
-    let description = &entry.description[..entry.description.floor_char_boundary(MAX_SUMMARY)];
+    let description = tools::summary(&entry.description);
     json!({"name": entry.agent.name(), "description": description, "tools": entry.skills.len()})
 }

@@ -13,6 +13,8 @@ use crate::error::{Code, Error, Result, nearest_hint, quoted, similar};
 use crate::listen::catalog::Entry;
 use crate::skills::{Schema, Skill};
 
+const MAX_SUMMARY: usize = 200;
+
 pub struct Tool {
     /// Where its calls go.
     pub to: Agent,
@@ -47,10 +49,24 @@ pub fn list(server: &Server, entries: &[Arc<Entry>], is_stateless: bool) -> RpcR
 pub fn definition(server: &Server, entry: &Entry, skill: &Skill) -> Value {
     json!({
         "name": name(server, entry, skill),
-        "description": if skill.description.is_empty() { &entry.description } else { &skill.description },
+        "description": description(entry, skill),
         "inputSchema": schemas::input(&skill.input_schema, entry.is_mcp()),
         "annotations": {"readOnlyHint": skill.read_only, "idempotentHint": skill.idempotent},
     })
+}
+
+/// Some clients refuse a tool that has none.
+fn description(entry: &Entry, skill: &Skill) -> String {
+    match (&*skill.description, &*entry.description) {
+        ("", "") => format!("A skill of {}", entry.agent),
+        ("", agent) => format!("A skill of {}: {}", entry.agent, summary(agent)),
+        (own, _) => own.into(),
+    }
+}
+
+/// The start of an agent's description, which may be a whole manual.
+pub fn summary(description: &str) -> &str {
+    &description[..description.floor_char_boundary(MAX_SUMMARY)]
 }
 
 /// The output schema that a client is told of.
