@@ -1,12 +1,16 @@
 //! The JSON Schema of a skill's payload or reply.
 
 use std::borrow::Cow;
+use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock, OnceLock};
 
-use jsonschema::Validator;
+use jsonschema::{ValidationOptions, Validator};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
+
+use super::explain::Explainer;
+use crate::payload::PayloadError;
 
 /// A self-contained schema. It is kept as text and compiled on first use, since an agent may have thousands of skills
 /// of which few are ever called.
@@ -16,6 +20,7 @@ pub struct Schema(Arc<Inner>);
 struct Inner {
     text: Text,
     validator: OnceLock<Option<Box<Validator>>>,
+    explainer: OnceLock<Option<Box<Explainer>>>,
 }
 
 enum Text {
@@ -25,7 +30,7 @@ enum Text {
 
 impl Schema {
     fn new(text: Text) -> Self {
-        Self(Arc::new(Inner { text, validator: OnceLock::new() }))
+        Self(Arc::new(Inner { text, validator: OnceLock::new(), explainer: OnceLock::new() }))
     }
 
     /// A schema that `render` makes each time that it is needed.
@@ -48,11 +53,21 @@ impl Schema {
         }
     }
 
+    /// Any value passes a schema that has no `validator`.
+    pub fn check(&self, skill: &str, value: &Value) -> Result<(), PayloadError> {
+        if self.validator(skill).is_none_or(|validator| validator.is_valid(value)) {
+            return Ok(());
+        }
+        let explainer =
+            self.0.explainer.get_or_init(|| Explainer::new(options(), self.to_value()).map(Box::new));
+        let cause = explainer.as_ref().and_then(|explainer| explainer.explain(value));
+        Err(cause.unwrap_or_else(|| PayloadError::new("it is not valid under the schema")))
+    }
+
     /// `None` if the schema is not valid, or refers to another document. `skill` is for the log.
     pub fn validator(&self, skill: &str) -> Option<&Validator> {
         let compile = || {
-            let options = jsonschema::options().offline().should_validate_formats(false);
-            let compiled = options.build(&self.to_value()).inspect_err(|error| {
+            let compiled = options().build(&self.to_value()).inspect_err(|error| {
                 let cause = crate::error::quoted(&error.to_string());
                 tracing::warn!(
                     skill,
@@ -63,6 +78,19 @@ impl Schema {
             compiled.ok().map(Box::new)
         };
         self.0.validator.get_or_init(compile).as_deref()
+    }
+}
+
+fn options() -> ValidationOptions<'static> {
+    jsonschema::options().offline().should_validate_formats(false)
+}
+
+/// One that is made on demand adds nothing, so hash what it is made from.
+impl Hash for Schema {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        if let Text::Ready(text) = &self.0.text {
+            text.get().hash(state);
+        }
     }
 }
 

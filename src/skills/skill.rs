@@ -7,7 +7,6 @@ use serde_json::Value;
 
 use super::Schema;
 use crate::error::{Code, Error, Result, nearest_hint, quoted, similar};
-use crate::payload;
 
 const MAX_SKILLS: usize = 10_000;
 const MAX_NAME: usize = 256;
@@ -15,7 +14,7 @@ const MAX_DESCRIPTION: usize = 16 << 10;
 const MAX_TAGS: usize = 32;
 
 /// Also its form in the catalog and between sidecars.
-#[derive(Clone, Default, Deserialize, Serialize)]
+#[derive(Clone, Default, Hash, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Skill {
     pub name: String,
@@ -34,8 +33,7 @@ pub struct Skill {
 impl Skill {
     /// Fails with `invalid_payload`, which names the field.
     pub fn check_payload(&self, payload: &Value) -> Result<()> {
-        let Some(validator) = self.input_schema.validator(&self.name) else { return Ok(()) };
-        payload::check_value(validator, payload).map_err(|error| {
+        self.input_schema.check(&self.name, payload).map_err(|error| {
             error.into_error(format_args!("the payload does not fit {}", quoted(&self.name)), None)
         })
     }

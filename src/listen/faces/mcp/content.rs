@@ -16,7 +16,6 @@ use crate::envelope::json::{RawObject, without_bom};
 use crate::envelope::payload::PayloadForm;
 use crate::error::Error;
 use crate::listen::errors;
-use crate::payload;
 
 /// An embedded resource needs a URI, even if it can be read nowhere else.
 const REPLY_URI: &str = "urn:a2a-sidecar:reply";
@@ -91,9 +90,9 @@ impl Presenter {
         let schema = tools::output_schema(skill, self.is_stateless).filter(|_| self.has_listed_schema);
         let Some(schema) = schema else { return Ok(()) };
         let PayloadForm::Json(json) = form else { return Err("it is not JSON".into()) };
-        let Some(validator) = schema.validator(&skill.name) else { return Ok(()) };
         let value = serde_json::from_slice(json).map_err(|error| error.to_string())?;
-        payload::check_value(validator, &value)
+        schema
+            .check(&skill.name, &value)
             .map_err(|error| error.into_error("it does not fit", None).detail.clone())
     }
 
