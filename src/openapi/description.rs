@@ -12,7 +12,7 @@ use super::request::{Fault, Layout, Location, Request};
 use super::reserved::{Reserved, field_name};
 use super::servers::Servers;
 use super::{Result, Text, path, payload_schema, read_back};
-use crate::config::{Operations, Table, Template};
+use crate::config::{Operations, Table, Template, TemplateSegment};
 use crate::envelope::json::RawObject;
 use crate::error::{Error, quoted};
 use crate::payload::PayloadError;
@@ -124,7 +124,7 @@ impl Description {
             layout.request(&operation.route, &RawObject::parse(payload)?, &self.shared.reserved, limit)?;
         let Some((_, last)) = layout.path.last() else { return Ok(request) };
         let shadows = operation.shadows.get_or_init(|| {
-            let is_multi_segment = layout.is_multi_segment();
+            let is_multi_segment = layout.segments_after_multi_segment().is_some();
             let may_shadow = |at: &usize| {
                 path::may_shadow(&self.operations[*at].route, &operation.route, is_multi_segment)
             };
@@ -159,14 +159,25 @@ impl Operation {
     }
 
     /// Other routes that may reach the same handler: under each of its base paths, and with several segments for a
-    /// last parameter, which a description need not declare.
+    /// parameter. A description need not declare that, so it is assumed of the last.
     pub fn other_routes(&self) -> impl Iterator<Item = Template> {
         let rebased = self
             .other_bases
             .iter()
             .filter_map(|base| path::template(&self.route.method, base, &self.path).ok());
         let routes = rebased.chain([Template::clone(&self.route)]);
-        routes.map(|route| Template { is_prefix: route.path().ends_with('}'), ..route })
+        let declared = self.layout.as_ref().and_then(Layout::segments_after_multi_segment);
+        routes.map(move |mut route| {
+            let is_field = |segment: &TemplateSegment| matches!(segment, TemplateSegment::Field { .. });
+            if let Some(rest) = declared.or_else(|| route.segments.iter().rev().position(is_field)) {
+                route.segments.truncate(route.segments.len().saturating_sub(rest));
+                if let Some(TemplateSegment::Field { after, .. }) = route.segments.last_mut() {
+                    after.clear();
+                }
+                route.is_prefix = true;
+            }
+            route
+        })
     }
 }
 

@@ -266,12 +266,14 @@ fn field(owner: &Value, schema: Value) -> Field {
 }
 
 fn file_field_schema(declared: &Value) -> Value {
-    let mut choices = items(&declared["anyOf"]).chain(items(&declared["oneOf"])).chain([declared]);
-    let mut schema = match choices.any(|choice| choice.get("items").is_some()) {
+    let choices = || items(&declared["anyOf"]).chain(items(&declared["oneOf"])).chain([declared]);
+    let mut schema = match choices().any(|choice| choice.get("items").is_some()) {
         true => json!({"type": "array", "items": body::file_schema()}),
         false => body::file_schema(),
     };
     schema["description"] = declared["description"].clone();
+    schema["nullable"] =
+        choices().any(|choice| choice["type"] == "null" || choice["nullable"] == true).into();
     schema
 }
 

@@ -48,7 +48,7 @@ impl ValueType {
                 Self::One(scalar) => Some(Self::List(scalar)),
                 Self::List(_) => None,
             },
-            [] => {
+            [] if schema.get("properties").or(schema.get("additionalProperties")).is_none() => {
                 let parts = ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| items(&schema[key]));
                 match Vec::from_iter(parts.filter(|part| part["type"] != "null"))[..] {
                     [] => Some(Self::One(Scalar::String)),
@@ -66,13 +66,15 @@ pub fn payload(layout: &Layout, route: &Template, head: &Head, body: &[u8]) -> O
     let (mut payload, in_path) = (ObjectWriter::with_capacity(128), path_values(route, head.target.path())?);
     // A segment with several fields can be split in several ways.
     (in_path.len() == layout.path.len()).then_some(())?;
+    let query = head.target.query().unwrap_or_default();
+    (!may_have_exploded_object(layout, query)).then_some(())?;
     for (at, parameter) in layout.parameters.iter().enumerate() {
         let texts: Vec<String> = match &parameter.location {
             Location::Path { .. } => {
                 let own = layout.path.iter().zip(&in_path).filter(|((_, place), _)| *place == at);
                 own.map(|(_, text)| text.clone()).collect()
             }
-            Location::Query => query_values(head.target.query().unwrap_or_default(), &parameter.name)?,
+            Location::Query => query_values(query, &parameter.name)?,
             Location::Header(name) => {
                 let named = head
                     .headers
@@ -99,6 +101,14 @@ pub fn payload(layout: &Layout, route: &Template, head: &Head, body: &[u8]) -> O
         _ => payload.raw(BODY, body),
     }
     Some(payload.finish())
+}
+
+/// The members of an exploded object are in the query under their own names, and the parameter's name is not.
+fn may_have_exploded_object(layout: &Layout, query: &str) -> bool {
+    let in_query = || layout.parameters.iter().filter(|parameter| parameter.location == Location::Query);
+    in_query().any(|parameter| parameter.style.explode && parameter.value_type.is_none())
+        && url::form_urlencoded::parse(query.as_bytes())
+            .any(|(name, _)| in_query().all(|parameter| parameter.name != name))
 }
 
 fn path_values(route: &Template, path: &str) -> Option<Vec<String>> {

@@ -82,10 +82,13 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn is_multi_segment(&self) -> bool {
-        self.parameters
-            .iter()
-            .any(|parameter| parameter.location == Location::Path { is_multi_segment: true })
+    /// How many segments of the path follow the first parameter that takes several, if one does.
+    pub fn segments_after_multi_segment(&self) -> Option<usize> {
+        let takes_several =
+            |at: usize| self.parameters[at].location == Location::Path { is_multi_segment: true };
+        let first = self.path.iter().position(|(_, at)| takes_several(*at))?;
+        let rest = self.path[first + 1..].iter().map(|(before, _)| before).chain([&self.path_end]);
+        Some(rest.map(|text| text.matches('/').count()).sum())
     }
 
     /// `limit` bounds a body that grows as it is encoded.

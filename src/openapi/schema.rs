@@ -110,7 +110,8 @@ impl<'a> Converter<'a> {
                 keep_if(value.is_string())
             }
             "default" | "const" => keep_if(true),
-            "enum" => keep_if(is_list),
+            // Some generators repeat the items' choices on their list, or write numbers as strings.
+            "enum" => keep_if(items(value).any(|choice| may_have_type(choice, &schema["type"]))),
             "deprecated" | "uniqueItems" | "readOnly" | "writeOnly" => keep_if(*value == true),
             "minimum" if schema["exclusiveMinimum"] == true => {
                 keep_if(value.is_number()).map(|(_, bound)| ("exclusiveMinimum", bound))
@@ -180,9 +181,19 @@ fn types(value: &Value) -> Option<Value> {
     (!names.is_empty() && items(value).all(is_type)).then(|| names.into_iter().collect())
 }
 
-/// Frameworks pass on patterns in the syntax of their own language.
+fn may_have_type(value: &Value, declared: &Value) -> bool {
+    match declared.as_str() {
+        Some("array") => value.is_array(),
+        Some("string") => value.is_string(),
+        Some("boolean") => value.is_boolean(),
+        Some("integer" | "number") => value.is_number(),
+        _ => true,
+    }
+}
+
+/// Frameworks pass on patterns in the syntax of their own language. `/^a$/` is valid, but matches nothing.
 fn is_pattern(pattern: &str) -> bool {
-    jsonschema::validator_for(&json!({"pattern": pattern})).is_ok()
+    !pattern.starts_with("/^") && jsonschema::validator_for(&json!({"pattern": pattern})).is_ok()
 }
 
 fn allow_null(mut schema: Map<String, Value>) -> Value {

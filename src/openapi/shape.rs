@@ -31,6 +31,13 @@ impl Shape {
         walk.shape(schema).filter(|shape| shape.is_object)
     }
 
+    fn is_map(&self) -> bool {
+        match &self.additional {
+            Some(additional) => *additional != false,
+            None => self.is_object && self.properties.is_empty() && self.required.is_empty(),
+        }
+    }
+
     fn add_property(&mut self, name: &str, schema: Value) {
         match self.properties.get_mut(name) {
             Some(known) if *known != schema => *known = json!({"allOf": [known.take(), schema]}),
@@ -46,7 +53,10 @@ impl Shape {
             let known = choices.entry(name).or_default();
             known.extend(Some(schema).filter(|schema| !known.contains(schema)));
         }
-        for (name, schemas) in choices {
+        // Beside an alternative that is a map, a property may have any value.
+        let has_map = alternatives.iter().any(Self::is_map);
+        for (name, mut schemas) in choices {
+            schemas.extend(has_map.then_some(&Value::Bool(true)));
             let any = if let [only] = schemas[..] { only.clone() } else { json!({"anyOf": schemas}) };
             self.properties.entry(name.to_owned()).or_insert(any);
         }

@@ -85,7 +85,9 @@ impl Style {
                 members.iter().flat_map(|(key, value)| [escape(key), escape(value)]).collect()
             }
         };
-        if parts.iter().any(|part| part.contains(&separator)) {
+        // Servers decode a value before they split it, so an encoded comma separates too.
+        let in_item = if separator == "," { escape(",") } else { separator.as_str().into() };
+        if parts.iter().any(|part| part.contains(&*in_item)) {
             return Err(format!("an item has {}, which separates the items", quoted(&separator)));
         }
         text.push_str(&parts.join(separator.as_str()));

@@ -79,6 +79,7 @@ fn from_yaml(bytes: &[u8]) -> Result<Compact, serde_saphyr::Error> {
     let options = serde_saphyr::options! {
         strict_booleans: true,
         with_snippet: false,
+        ignore_binary_tag_for_string: true,
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
         budget: serde_saphyr::budget! {
             max_events: MAX_SIZE.0,
@@ -139,6 +140,7 @@ impl<'de> Visitor<'de> for Writer<'_> {
     }
 
     visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+    visit_scalars!(visit_i128: i128, visit_u128: u128);
 
     fn visit_unit<E: Error>(mut self) -> Result<(), E> {
         self.scalar(())
@@ -159,8 +161,8 @@ impl<'de> Visitor<'de> for Writer<'_> {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<(), A::Error> {
         self.0.push(b'{');
-        while let Some(key) = members.next_key::<String>()? {
-            self.scalar::<A::Error>(key)?;
+        while let Some(key) = members.next_key::<Option<String>>()? {
+            self.scalar::<A::Error>(key.as_deref().unwrap_or("null"))?;
             self.0.push(b':');
             members.next_value_seed(Writer(self.0))?;
             self.0.push(b',');

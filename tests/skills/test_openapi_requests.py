@@ -50,6 +50,11 @@ SCHEMAS = {
             },
         ]
     },
+    "Term": {"oneOf": [ref("and"), ref("or"), {"type": "integer"}]},
+    **{
+        name: {"type": "object", "properties": {"of": {"type": "array", "items": ref("Term")}, "op": {"const": name}}}
+        for name in ["and", "or"]
+    },
     "Pet": {"oneOf": [ref("Cat"), ref("Dog")], "discriminator": {"propertyName": "kind"}},
     "Cat": {"allOf": [ref("Pet"), {"required": ["lives"], "properties": {"lives": {"type": "integer"}}}]},
     "Dog": {"allOf": [ref("Pet"), {"required": ["tricks"], "properties": {"tricks": {"type": "array"}}}]},
@@ -67,6 +72,23 @@ PATHS = {
         "delete": operation("twice", parameter("id"), parameter("id", "header")),
     },
     "/pets": {"post": operation("pet", body=ref("Pet"))},
+    "/either": {"post": operation("either", body={"anyOf": [ref("Named"), {"type": "object"}]})},
+    "/query": {"post": operation("query", body={"properties": {"where": ref("Term")}})},
+    "/flawed": {
+        "get": operation(
+            "flawed",
+            parameter("states", schema={"type": "array", "items": {"enum": ["open"]}, "enum": ["open"]}),
+            parameter("size", schema={"type": "integer", "enum": ["1", "2"]}),
+            parameter("code", schema={"type": "string", "pattern": "/^a$/"}),
+        )
+    },
+    "/upload": {
+        "post": operation(
+            "upload",
+            body={"properties": {"file": {"anyOf": [{"type": "string", "format": "binary"}, {"type": "null"}]}}},
+            kind="multipart/form-data",
+        )
+    },
     "/json": {"get": operation("json", {"name": "q", "in": "query", "content": {"application/json": {"schema": {}}}})},
     "/bytes": {"post": operation("bytes", parameter("body"), body={"format": "binary"}, kind="image/png")},
     "/xml": {"post": operation("xml", body={"type": "object"}, kind="application/xml")},
@@ -113,6 +135,9 @@ def test_each_style_is_written_as_openapi_says(api, n):
         ("bytes", {"query_body": 1, "body": "AP8="}, "/v1/bytes?body=1", "image/png", b"\0\xff"),
         ("xml", {"body": "<é/>"}, "/v1/xml", "application/xml", "<é/>".encode()),
         ("file", {"path": "a/b c"}, "/v1/files/a/b%20c", None, b""),
+        ("style6", {"c": "a,b"}, "/v1/6?c=a%2Cb", None, b""),
+        ("flawed", {"states": ["open"], "size": 1, "code": "a"}, "/v1/flawed?states=open&size=1&code=a", None, b""),
+        ("either", {"name": 7}, "/v1/either", "application/json", b'{"name":7}'),
         ("own", None, "/v2/own", None, b""),
         ("odd", {}, "/v1/gr%C3%B6%C3%9Fe%20%2A", None, b""),
     ],
@@ -135,12 +160,31 @@ def test_a_payload_becomes_its_request(api, skill, payload, target, kind, body):
         ("style7", {"c": {"_method": "DELETE"}}, "/c"),
         ("style7", {"c": "a" * 70_000}, "/c"),
         ("style9", {"c": ["a|b"]}, "/c"),
+        ("style6", {"c": ["a,b"]}, "/c"),
+        ("style0", {"c": ["a,b"]}, "/c"),
+        ("flawed", {"states": ["shut"]}, "/states/0"),
     ],
 )
 def test_a_payload_that_makes_no_exact_request_is_refused(api, skill, payload, field):
     before = len(api.requests)
     response = api.run(skill, payload)
     assert (response.error, response.json["path"], len(api.requests)) == ("invalid_payload", field, before)
+
+
+def test_a_fault_deep_in_a_recursive_payload_is_named_without_trying_each_way_to_it(api):
+    def nested(term):
+        for _ in range(25):
+            term = {"of": [term], "op": "or"}
+        return {"where": term}
+
+    assert api.sent("query", nested(1)).json == nested(1)
+    assert api.run("query", nested("one")).json["path"] == "/where" + "/of/0" * 25
+    # The valid items before it take nothing from the search.
+    assert api.run("query", {"where": {"of": [{"op": "or"}] * 2000 + ["one"]}}).json["path"] == "/where/of/2000"
+
+
+def test_an_optional_file_may_be_null(api):
+    assert b"name=" not in api.sent("upload", {"file": None}).body
 
 
 def test_a_payload_may_have_another_encoding_but_no_key_twice(api):

@@ -1,6 +1,7 @@
 """`actions` merged over operations: rules, schemas and retries, and what happens when the description changes."""
 
 import json
+import threading
 
 import pytest
 from durable.support import post, reaches
@@ -58,6 +59,54 @@ def test_with_unmatched_calls_allowed_a_rule_also_guards_the_routes_that_may_rea
     for path in ["/api/stock/P1", "/beta/stock/P1", "/stock/P1", "/api/stock/P1/more"]:
         assert plain(api.caller, "GET", path).status == 403, path
     assert plain(api.caller, "GET", "/api/stock/all").status == plain(api.caller, "GET", "/docs").status == 200
+
+
+def test_with_unmatched_calls_allowed_a_rule_guards_a_parameter_of_several_segments_within_its_path(mesh):
+    paths = {
+        "/files/{path}/owner": {"get": operation("owner")},
+        "/trees/{path+}/at/{commit}": {"get": operation("tree")},
+        "/v1/{name}:cancel": {"get": operation("cancel")},
+    }
+    actions = {name: {"allow": []} for name in ["owner", "tree", "cancel"]}
+    api = Described(mesh, description(paths), actions=actions, inbound={"unmatched": "allow"})
+    targets = ["/files/a/b/owner", "/trees/a/b/at/7", "/v1/a/b:cancel", "/docs"]
+    assert [plain(api.caller, "GET", target).status for target in targets] == [403, 403, 403, 200]
+
+
+@pytest.mark.parametrize("schema", [{"type": "object"}, {"properties": {"role": {}}}])
+def test_a_plain_call_cannot_hide_an_exploded_object_from_a_condition(mesh, schema):
+    parameters = [{"name": "filter", "in": "query", "schema": schema}, parameter("page", type="integer")]
+    allow = [{"from": "*", "when": "!has(payload.filter) || payload.filter.role != 'admin'"}]
+    paths = {"/users": {"get": operation("find", *parameters)}}
+    api = Described(mesh, description(paths), actions={"find": {"allow": allow}})
+    assert api.sent("find", {"filter": {"role": "guest"}}).target == "/users?role=guest"
+    assert api.run("find", {"filter": {"role": "admin"}}).status == 403
+    assert [plain(api.caller, "GET", f"/users?{query}").status for query in ["role=admin", "page=2"]] == [403, 200]
+
+
+def test_an_actions_schema_is_as_strict_with_a_skill_call_as_with_a_plain_one(mesh):
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "properties": {"sku": {"format": "date"}}}
+    (mesh.folder / "hold.json").write_text(json.dumps(schema))
+    api = Described(mesh, warehouse(), actions={"reserve": {"schema": "hold.json"}})
+    refused = [api.run("reserve", {"sku": "P1"}), plain(api.caller, "POST", "/stock/P1/hold", json={})]
+    assert [response.json.get("path") for response in refused] == ["/sku"] * 2
+    assert api.sent("reserve", {"sku": "2030-01-31"}).target == "/stock/2030-01-31/hold"
+
+
+def test_without_rules_a_plain_call_does_not_wait_for_a_description_that_hangs(mesh):
+    released = threading.Event()
+
+    def answer(request):
+        if request.target == "/openapi.json":
+            released.wait(60)
+        return {"ok": True}
+
+    mesh.sidecar("api", mesh.agent(answer), app={"openapi": "/openapi.json"}, actions={"count": {"idempotent": True}})
+    try:
+        response = plain(mesh.sidecar("orders"), "GET", "/stock/P1", headers={"envelope-timeout-ms": "10000"})
+    finally:
+        released.set()
+    assert response.status == 200
 
 
 def test_a_condition_reads_the_flat_payload_of_a_skill_call_and_of_a_plain_one(mesh):

@@ -19,6 +19,8 @@ use crate::timeout;
 const TTL: Duration = Duration::from_secs(10);
 /// After a failed load, and for a call that names an unknown skill.
 const MIN_TTL: Duration = Duration::from_millis(250);
+/// For a call that can do without the offer.
+const OPTIONAL_WAIT: Duration = Duration::from_secs(1);
 const LOAD_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -66,6 +68,19 @@ impl AgentSkills {
             }
         }
         Box::pin(self.next()).await
+    }
+
+    /// Like `get`, for a call that can do without the offer, and so takes one of any age.
+    pub async fn get_optional(&self) -> Option<Arc<Offer>> {
+        if let Some(loaded) = &*self.loaded.borrow()
+            && loaded.generation == self.generation.load(Relaxed)
+        {
+            if loaded.ended.elapsed() >= loaded.ttl() {
+                self.is_wanted.notify_one();
+            }
+            return loaded.offer.clone();
+        }
+        tokio::time::timeout(OPTIONAL_WAIT, Box::pin(self.next())).await.ok()?.ok()
     }
 
     /// Like `get`, but asks the agent again if it is not known to have the skill `name`.

@@ -36,7 +36,7 @@ impl Inbound {
             Some(name) => self.skills.get_with(name).await,
             None if is_guarded => self.skills.get().await,
             None if config.actions.is_empty() => return Ok(None),
-            None => return Ok(self.skills.get().await.ok()),
+            None => return Ok(self.skills.get_optional().await),
         }?;
         // The last description may no longer say where a guarded operation is.
         if is_guarded && let Some(error) = self.skills.error() {
@@ -103,6 +103,8 @@ impl Api {
         if config.speaks() == Speaks::Envelope {
             return self.resolve_request(config, buffer, call).await;
         }
+        // The skill has only the text of that schema, which is checked less strictly.
+        check_configured_schema(config, own, &value)?;
         if paths::methods(&call.head).len() > 1 {
             return Err(Code::InvalidRequest.because("a skill call cannot override its operation's method"));
         }
@@ -176,11 +178,9 @@ impl Api {
             Vec::from_iter(resolved.matches.iter().flatten().filter(|action| self.has_flat_payload(action)));
         operations.dedup_by_key(|action| action.name.clone());
         for action in operations {
-            let Some(schema) =
-                config.actions.get(&action.name).and_then(|action| action.payload.schema.as_ref())
-            else {
+            if configured_schema(config, action).is_none() {
                 continue;
-            };
+            }
             let key = format!("actions.{}.schema", action.name);
             let unreadable = || -> Error {
                 Code::InvalidPayload.because(format!("the payload cannot be checked: {AMBIGUOUS}")).key(&key)
@@ -190,8 +190,11 @@ impl Api {
                 false => payload::read_json(config, buffer, call, action).await?.0,
             };
             let flat = self.flat_payload(action, &call.head, &body).map_err(|_| unreadable())?;
-            payload::check_value(schema, &serde_json::from_slice(&flat).map_err(|_| unreadable())?)
-                .map_err(|error| error.into_error("the payload does not fit the schema", Some(key)))?;
+            check_configured_schema(
+                config,
+                action,
+                &serde_json::from_slice(&flat).map_err(|_| unreadable())?,
+            )?;
         }
         Ok(())
     }
@@ -239,6 +242,18 @@ impl Api {
 
 const AMBIGUOUS: &str =
     "the request's parameters could be read in several ways; call the operation as a skill";
+
+fn configured_schema<'a>(config: &'a Config, operation: &Action) -> Option<&'a jsonschema::Validator> {
+    config.actions.get(&operation.name)?.payload.schema.as_ref()
+}
+
+fn check_configured_schema(config: &Config, operation: &Action, flat: &serde_json::Value) -> Result<()> {
+    let Some(schema) = configured_schema(config, operation) else { return Ok(()) };
+    payload::check_value(schema, flat).map_err(|error| {
+        let key = format!("actions.{}.schema", operation.name);
+        error.into_error("the payload does not fit the schema", Some(key))
+    })
+}
 
 fn has_rules(config: &Config, sender: &Agent) -> bool {
     config.actions.have_access_rules() || !allows_unconditionally(&config.inbound.allow, sender)

@@ -29,7 +29,7 @@ pub struct Api {
     description: Description,
     routes: Routes,
     /// Of the description's text.
-    digest: u64,
+    pub digest: u64,
     /// What the operator should know: operations that are left out, and config that names no operation.
     pub problems: Vec<Problem>,
 }
