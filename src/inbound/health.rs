@@ -116,7 +116,8 @@ impl AgentHealth {
 
     pub fn drain(&self) {
         self.is_draining.store(true, Relaxed);
-        self.set_health(false);
+        // Those who wait for a change hear of it even if the agent was down already.
+        self.greeting.send_modify(|greeting| greeting.up = false);
     }
 
     pub fn agent_answered(&self) {

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import time
 from urllib.parse import quote
 
 import pytest
@@ -164,6 +165,28 @@ def test_static_addresses_are_listed_under_the_versions_of_their_certificates(me
     caller = mesh.sidecar("caller", identity=mesh.identity("caller"), discovery={"static": listed})
     becomes(caller, {"gone/v1": [], "stock/v1": ["a"], "stock/v2": ["b"]})
     assert not entries(caller)["gone/v1"]["up"]
+
+
+def test_a_replica_that_is_gone_does_not_keep_a_forbidden_agent_in_view(mesh):
+    stock = with_files(mesh, "stock/v1", "a")
+    listed = {"agent://stock/v1": [stock.inbound, "127.0.0.1:1"]}
+    caller = mesh.sidecar("caller", identity=mesh.identity("caller"), discovery={"static": listed})
+    becomes(caller, {"stock/v1": ["a"]})
+    stock.reload(inbound={"allow": ["agent://orders"]})
+    becomes(caller, {})
+    stock.reload(inbound={"allow": ["*"]})
+    becomes(caller, {"stock/v1": ["a"]})
+
+
+def test_a_catalog_does_not_hold_up_the_drain_of_an_agent_that_is_down(mesh):
+    agent = mesh.agent()
+    stock, caller = mesh.sidecar("stock", agent, actions={"a": {}}, drain="5s"), mesh.sidecar("caller")
+    becomes(caller, {"stock/v1": ["a"]})
+    agent.stop()
+    wait_for(lambda: not entries(caller)["stock/v1"]["up"])
+    # The next long poll begins after a pause, with no sign.
+    time.sleep(0.5)
+    assert (stock.stop(), stock.logs("`drain` has passed; open calls are cut")) == (0, [])
 
 
 @pytest.mark.servers

@@ -37,6 +37,31 @@ def test_a_description_is_read_however_it_was_saved(mesh, content):
     assert check(mesh, content).stdout == "api.yaml is valid\nskills:\n  2024  Größe\n  no\n"
 
 
+def test_no_scalar_of_yaml_keeps_a_description_from_loading(mesh):
+    example = "x-example: {maximum: 18446744073709552000, minimum: -9223372036854776000, null: !!binary /w==}\n"
+    assert listed_by(check(mesh, (YAML + example).encode())) == (["2024", "no"], {})
+
+
+def test_skills_too_large_to_list_have_an_error_in_the_catalog_and_still_run(mesh):
+    body = {"properties": {"a": {"$ref": "#/components/schemas/Large"}}}
+    paths = {f"/{n}": {"post": operation(f"run{n}", body=body)} for n in range(5000)}
+    api = Described(mesh, description(paths, components={"schemas": {"Large": {"description": "a" * 200_000}}}))
+    entry = api.caller.call("GET", "/api/v1/agents/api").json
+    assert (entry["up"], entry["skills"], entry["error"]) == (True, [], "the list of its skills is over 16 MiB")
+    assert api.sent("run7", {}).target == "/7"
+
+
+def test_the_catalog_follows_a_change_of_nothing_but_a_schema(mesh):
+    def with_type(name):
+        return description({"/a": {"get": operation("a", parameter("p", type=name))}})
+
+    api = Described(mesh, with_type("string"))
+    api.skills()
+    api.document = with_type("integer")
+    assert api.run("unknown", {}).error == "unknown_action"
+    wait_for(lambda: api.skills()["a"]["input_schema"]["properties"]["p"] == {"type": "integer"})
+
+
 @pytest.mark.parametrize(
     "content, cause",
     [

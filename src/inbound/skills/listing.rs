@@ -1,9 +1,11 @@
 //! Answers a peer that asks for the agent's skills.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::Offer;
@@ -17,6 +19,9 @@ use crate::skills::{Listing, ListingRequest, ListingResponse, MAX_LISTING, Skill
 /// How long a request waits for a change.
 const LONG_POLL: Duration = Duration::from_secs(10);
 
+/// One listing is written at a time, however many peers ask.
+static WRITING: Semaphore = Semaphore::const_new(1);
+
 impl Inbound {
     /// A `ListingResponse`, as JSON.
     pub async fn list_skills(
@@ -25,10 +30,27 @@ impl Inbound {
         sender: &Agent,
         request: ListingRequest,
     ) -> Result<Vec<u8>> {
+        let mut health = self.greetings();
+        let draining = async { drop(health.wait_for(|_| self.is_draining()).await) };
+        let answer = tokio::select! {
+            biased;
+            () = draining => Ok(Vec::new()),
+            answer = self.next_listing(config, sender, request) => answer,
+        };
+        self.check_not_draining(&config.load()).and(answer)
+    }
+
+    async fn next_listing(
+        &self,
+        config: &SharedConfig,
+        sender: &Agent,
+        request: ListingRequest,
+    ) -> Result<Vec<u8>> {
         let (deadline, mut health) = (Instant::now() + LONG_POLL, self.greetings());
         loop {
+            // Before anything is read, so that no change is missed.
+            let reloaded = self.skills.reloaded();
             let config = config.load_full();
-            self.check_not_draining(&config)?;
             // Not `check_sender`, which logs a refusal: a catalog asks every agent.
             if !config.inbound.allow.iter().any(|rule| rule.from.covers(sender)) {
                 return Err(Code::Forbidden
@@ -36,12 +58,14 @@ impl Inbound {
                     .key("inbound.allow"));
             }
             let offer = self.skills.get().await.ok();
-            let reloaded = self.skills.reloaded();
             let listing = self.listing(&config, sender, offer.as_deref())?;
             // Thousands of schemas take a while to write out.
-            let known = request.known.clone();
-            let response = tokio::task::spawn_blocking(move || respond(offer, listing, known)).await;
-            let (json, has_changed) = response.map_err(|error| Code::Overloaded.because(error))??;
+            let (known, permit) = (request.known.clone(), WRITING.acquire().await);
+            let response = tokio::task::spawn_blocking(move || {
+                let _permit = permit;
+                respond(offer, listing, known)
+            });
+            let (json, has_changed) = response.await.map_err(|error| Code::Overloaded.because(error))?;
             if has_changed || Instant::now() >= deadline {
                 return Ok(json);
             }
@@ -87,23 +111,49 @@ fn with_workflows(config: &Config, sender: &Agent, own: SkillSet) -> SkillSet {
 }
 
 /// Also says whether the listing differs from the `known` version.
-fn respond(offer: Option<Arc<Offer>>, listing: Listing, known: Option<String>) -> Result<(Vec<u8>, bool)> {
+fn respond(offer: Option<Arc<Offer>>, mut listing: Listing, known: Option<String>) -> (Vec<u8>, bool) {
     let version = version(offer.as_deref(), &listing);
-    let has_changed = known.as_ref() != Some(&version);
-    let mut response = ListingResponse { version, listing: has_changed.then_some(listing) };
-    let mut json = serde_json::to_vec(&response).unwrap_or_default();
-    if let Some(Listing { skills, .. }) = response.listing.as_mut().filter(|_| json.len() > MAX_LISTING / 2) {
-        // The replies' schemas are most of a large API, and a caller can do without them.
-        *skills =
-            Vec::from_iter(skills.iter().map(|skill| Skill { output_schema: None, ..(**skill).clone() }))
-                .into();
-        json = serde_json::to_vec(&response).unwrap_or_default();
+    if known.as_ref() == Some(&version) {
+        return (serde_json::to_vec(&ListingResponse { version, listing: None }).unwrap_or_default(), false);
     }
-    match json.len() > MAX_LISTING {
-        true => {
-            Err(Code::TooLarge.because(format!("the list of its skills is over {} MiB", MAX_LISTING >> 20)))
+    let write = |listing: &Listing, limit| {
+        let response = ListingResponse { version: version.clone(), listing: Some(listing.clone()) };
+        let mut json = Bounded { bytes: Vec::new(), limit };
+        serde_json::to_writer(&mut json, &response).ok().map(|()| json.bytes)
+    };
+    let json = write(&listing, MAX_LISTING / 2)
+        .or_else(|| {
+            // The replies' schemas are most of a large API, and a caller can do without them.
+            let shorter =
+                listing.skills.iter().map(|skill| Skill { output_schema: None, ..(**skill).clone() });
+            listing.skills = Vec::from_iter(shorter).into();
+            write(&listing, MAX_LISTING)
+        })
+        .or_else(|| {
+            // As a listing and not as an error, so that the peer waits for a change before it asks for all this again.
+            listing.error = Some(format!("the list of its skills is over {} MiB", MAX_LISTING >> 20));
+            listing.skills = SkillSet::default();
+            write(&listing, usize::MAX)
+        });
+    (json.unwrap_or_default(), true)
+}
+
+/// Each operation's schema has its own copy of the types that it shares, so a small description can give gigabytes.
+struct Bounded {
+    bytes: Vec<u8>,
+    limit: usize,
+}
+
+impl io::Write for Bounded {
+    fn write(&mut self, more: &[u8]) -> io::Result<usize> {
+        match self.bytes.len() + more.len() > self.limit {
+            true => Err(io::ErrorKind::FileTooLarge.into()),
+            false => self.bytes.write(more),
         }
-        false => Ok((json, has_changed)),
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -125,7 +175,8 @@ impl Offer {
     fn digest(&self) -> u64 {
         *self.digest.get_or_init(|| {
             let mut hasher = DefaultHasher::new();
-            self.skills.iter().for_each(|skill| serde_json::to_vec(skill).ok().hash(&mut hasher));
+            self.skills.iter().for_each(|skill| skill.hash(&mut hasher));
+            self.api().map(|api| api.digest).hash(&mut hasher);
             hasher.finish()
         })
     }

@@ -87,11 +87,13 @@ impl Catalog {
     /// Like `agent`, but one that has left the mesh while the catalog was in use has the skills that it last had.
     pub async fn agent_or_last_known(self: &Arc<Self>, to: &Agent) -> Result<Arc<Entry>> {
         self.agent(to).await.or_else(|error| {
-            let watchers = self.watchers.lock();
-            let mut entries = watchers.by_target.values().filter_map(Watcher::entry);
-            entries
-                .find(|entry| error.code.class() != Class::Business && to.covers(&entry.agent))
-                .ok_or(error)
+            let mut watchers = self.watchers.lock();
+            let is_wanted =
+                |entry: &Arc<Entry>| error.code.class() != Class::Business && to.covers(&entry.agent);
+            let known = watchers.by_target.values_mut().find_map(|watcher| {
+                watcher.entry().filter(is_wanted).inspect(|_| watcher.used = Instant::now())
+            });
+            known.ok_or(error)
         })
     }
 
@@ -167,7 +169,9 @@ impl Catalog {
             return Err(Code::Overloaded.because(format!("the catalog is full, with {MAX_AGENTS} agents")));
         }
         let start = |target: &Target| Watcher::start(self.sources.clone(), target.clone(), address);
-        Ok(watchers.by_target.entry(target).or_insert_with_key(start))
+        let watcher = watchers.by_target.entry(target).or_insert_with_key(start);
+        watcher.used = Instant::now();
+        Ok(watcher)
     }
 
     fn mark_used(self: &Arc<Self>, watchers: &mut Watchers) {
@@ -176,19 +180,23 @@ impl Catalog {
         }
     }
 
-    /// Follows the mesh for those who wait for changes, and lets go of everything once the catalog is idle.
+    /// Follows the mesh for those who wait for changes, and lets go of what is idle.
     async fn keep_up(self: Arc<Self>) {
         loop {
             tokio::time::sleep(UPKEEP_INTERVAL).await;
             let mut roster = self.roster.lock().await;
-            if self.sources.changes.receiver_count() > 0 {
-                if roster.is_some() {
-                    self.relist(&mut roster).await;
-                }
-                continue;
+            let is_followed = self.sources.changes.receiver_count() > 0;
+            if is_followed && roster.is_some() {
+                self.relist(&mut roster).await;
             }
             let mut watchers = self.watchers.lock();
-            if watchers.last_used.is_none_or(|used| used.elapsed() >= IDLE_TIMEOUT) {
+            // No roster ends those that only a lookup began. Whoever still follows one looks it up again.
+            let count = watchers.by_target.len();
+            watchers.by_target.retain(|_, watcher| watcher.used.elapsed() < IDLE_TIMEOUT);
+            if watchers.by_target.len() < count {
+                self.sources.count_change();
+            }
+            if !is_followed && watchers.last_used.is_none_or(|used| used.elapsed() >= IDLE_TIMEOUT) {
                 *watchers = Watchers::default();
                 drop(watchers);
                 (*roster, *self.snapshot.lock()) = (None, None);

@@ -38,7 +38,7 @@ pub struct Roster {
 }
 
 impl Roster {
-    /// If a source fails, the targets of `previous` stay.
+    /// If a source fails, its targets in `previous` stay.
     pub async fn list(sources: &Sources, previous: Option<&Self>) -> Self {
         let (config, discovery) = (sources.config.load_full(), &sources.discovery);
         let listed = async {
@@ -56,16 +56,18 @@ impl Roster {
         let (listed, resolved) = tokio::join!(listed, join_all(Vec::from_iter(resolved)));
 
         let (mut targets, mut error) = (BTreeMap::new(), None);
-        for answer in [listed].into_iter().chain(resolved) {
+        for (asked, answer) in [(None, listed)].into_iter().chain(named.iter().map(Some).zip(resolved)) {
+            if let Some(previous) = previous.filter(|_| answer.is_err()) {
+                let is_own = |target: &Target| asked.is_none_or(|asked| asked.name() == target.agent.name());
+                let own = previous.targets.iter().filter(|(target, _)| is_own(target));
+                targets.extend(own.map(|(target, address)| (target.clone(), address.clone())));
+            }
             let endpoints = answer.map_err(|cause| error.get_or_insert(cause)).unwrap_or_default();
             targets.extend(
                 endpoints
                     .into_iter()
                     .map(|Endpoint { agent, address }| (Target::new(&agent, &address), address)),
             );
-        }
-        if let Some(previous) = previous.filter(|_| error.is_some()) {
-            targets.extend(previous.targets.clone());
         }
         if targets.len() > MAX_AGENTS {
             targets = targets.into_iter().take(MAX_AGENTS).collect();

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
@@ -66,16 +67,20 @@ impl Sources {
 pub struct Watcher {
     answers: watch::Receiver<Answer>,
     started: Instant,
+    /// When it was last asked for, or listed.
+    pub used: Instant,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Watcher {
     pub fn start(sources: Arc<Sources>, target: Target, first: Dial) -> Self {
         let (answer, answers) = watch::channel(None);
-        let task = WatchTask { sources, target, answer, version: None, memory: None };
+        let task =
+            WatchTask { sources, target, answer, version: None, memory: None, refusing: HashMap::default() };
         Self {
             answers,
             started: Instant::now(),
+            used: Instant::now(),
             _task: AbortOnDropHandle::new(tokio::spawn(task.run(first))),
         }
     }
@@ -101,6 +106,8 @@ struct WatchTask {
     /// Of the listing in `answer`, if that is as an instance gave it.
     version: Option<String>,
     memory: Option<OwnedSemaphorePermit>,
+    /// Instances that refuse are asked again and again, so their connections are kept.
+    refusing: HashMap<Dial, InspectionClient>,
 }
 
 /// An instance's answer, with its size.
@@ -141,32 +148,42 @@ impl WatchTask {
         Some(found.endpoints.into_iter().map(|endpoint| endpoint.address).collect())
     }
 
-    /// The answer of the first instance that is up, or else of one that is down.
-    async fn ask_any(&self, addresses: &[Dial]) -> Result<(InspectionClient, Polled)> {
+    /// The answer of the first instance that is up, or else of one that is down, or else a refusal.
+    async fn ask_any(&mut self, addresses: &[Dial]) -> Result<(InspectionClient, Polled)> {
+        self.refusing.retain(|address, _| addresses.contains(address));
         let mut best = Err(Code::UnknownAgent.because("it has no instance"));
         for address in addresses {
             match self.ask(address).await {
                 Ok((client, polled)) if polled.is_up() => return Ok((client, polled)),
-                outcome if outcome.is_ok() || best.is_err() => best = outcome,
+                outcome if outcome.is_ok() || best.as_ref().is_err_and(|error| !is_refusal(error)) => {
+                    best = outcome
+                }
                 _ => {}
             }
         }
         best
     }
 
-    async fn ask(&self, address: &Dial) -> Result<(InspectionClient, Polled)> {
-        let endpoint = Endpoint { agent: self.target.agent.clone(), address: address.clone() };
-        let client = {
-            let _permit = self.sources.handshakes.acquire().await;
-            let limits = (&self.sources.config.load().limits).into();
-            timeout::within(
-                CONNECT_TIMEOUT,
-                InspectionClient::dial(&self.sources.identity, limits, &endpoint),
-            )
-            .await?
+    async fn ask(&mut self, address: &Dial) -> Result<(InspectionClient, Polled)> {
+        let client = match self.refusing.remove(address) {
+            Some(client) => client,
+            None => self.dial(address).await?,
         };
-        let polled = self.poll(&client, None).await?;
-        Ok((client, polled))
+        match self.poll(&client, None).await {
+            Err(error) if is_refusal(&error) => {
+                self.refusing.insert(address.clone(), client);
+                Err(error)
+            }
+            polled => Ok((client, polled?)),
+        }
+    }
+
+    async fn dial(&self, address: &Dial) -> Result<InspectionClient> {
+        let endpoint = Endpoint { agent: self.target.agent.clone(), address: address.clone() };
+        let _permit = self.sources.handshakes.acquire().await;
+        let limits = (&self.sources.config.load().limits).into();
+        timeout::within(CONNECT_TIMEOUT, InspectionClient::dial(&self.sources.identity, limits, &endpoint))
+            .await
     }
 
     async fn poll(&self, client: &InspectionClient, known: Option<String>) -> Result<Polled> {
@@ -213,16 +230,20 @@ impl WatchTask {
     fn fail(&mut self, error: Error) {
         self.version = None;
         let last = self.answer.borrow().clone();
-        if matches!(error.code, Code::Forbidden | Code::NotFound) {
+        if is_refusal(&error) {
             self.memory = None;
             if !last.is_some_and(|last| last.is_err_and(|last| last.code == error.code)) {
                 self.set(Err(error));
             }
             return;
         }
-        let last = last.and_then(Result::ok);
-        // A sidecar that refuses the question is running.
+        // A sidecar that does not understand the question is running.
         let (up, cause) = (error.code.class() == Class::Business, Some(error.detail.clone()));
+        let last = match last {
+            // An agent that is not for this caller does not become so by going down.
+            Some(Err(_)) if !up => return,
+            last => last.and_then(Result::ok),
+        };
         if last.as_ref().is_none_or(|last| (last.up, &last.error) != (up, &cause)) {
             let agent = last.as_ref().map_or(&self.target.agent, |last| &last.agent).clone();
             let listing = last.map(|last| last.listing.clone()).unwrap_or_default();
@@ -234,6 +255,11 @@ impl WatchTask {
         self.answer.send_replace(Some(answer));
         self.sources.count_change();
     }
+}
+
+/// Whether the agent is not for this caller to see.
+fn is_refusal(error: &Error) -> bool {
+    matches!(error.code, Code::Forbidden | Code::NotFound)
 }
 
 impl Polled {
