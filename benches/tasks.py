@@ -2,10 +2,11 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from durable import SECONDS, completed
 from figures import Figure, at_most, print_figures, print_targets, take_turns
-from load import BODY, PAYLOAD, Load, start_agent
+from load import BODY, CONNECTIONS, PAYLOAD, Load, start_agent
 from rig import Failed, Rig, wait_for
 from sidecars import Sidecar, SidecarPair, request
 
@@ -52,20 +53,29 @@ def compare(rig: Rig) -> list[list[str]]:
     return [figure.ratio(TASK, MESSAGE, at_most(1.3)) for figure in [cpu, elapsed]]
 
 
-def open_tasks(rig: Rig) -> list[str]:
+def open_tasks(rig: Rig) -> list[list[str]]:
     """Their agent has answered 202, and owes every reply."""
     receiver = Sidecar(rig, "owing", app={"url": start_agent(rig, '{"status":"accepted"}')}, actions=ACTIONS)
     sender = Sidecar(rig, "owed")
-    for number in range(OPEN_TASKS):
+    sidecars = {"caller's sidecar": sender.process, "agent's sidecar": receiver.process}
+
+    def start(number: int) -> None:
         request(sender.outbound, "POST", "/a2a/owing/v1", send_message(str(number)))
+
+    start(0)
+    wait_for(lambda: sender.metric("messages_total", 'outcome="accepted"'), "the first promise")
+    before = Figure("with one open task", "MiB", {name: [each.memory_mib()] for name, each in sidecars.items()})
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        list(pool.map(start, range(1, OPEN_TASKS)))
     wait_for(lambda: sender.metric("messages_total", 'outcome="accepted"') == OPEN_TASKS, "the promises", pause=0.1)
     _, listed = request(sender.outbound, "GET", "/a2a/owing/v1/tasks?status=TASK_STATE_WORKING&pageSize=1")
     if (working := json.loads(listed)["totalSize"]) != OPEN_TASKS:
         raise Failed(f"{working} of {OPEN_TASKS} tasks are working")
-    name = f"{OPEN_TASKS:,} open tasks"
-    peak = max(sidecar.process.peak_memory_mib() for sidecar in [sender, receiver])
-    return Figure("peak memory", "MiB", {name: [peak]}).limit(name, at_most(64))
+    peaks = {name: [each.peak_memory_mib()] for name, each in sidecars.items()}
+    peak = Figure(f"peak with {OPEN_TASKS:,} open tasks", "MiB", peaks)
+    print_figures("memory", before, peak)
+    return [peak.limit(name, at_most(64)) for name in sidecars]
 
 
 def measure(rig: Rig) -> None:
-    print_targets(*compare(rig), open_tasks(rig))
+    print_targets(*compare(rig), *open_tasks(rig))

@@ -1,13 +1,18 @@
 """The official A2A clients call each kind of agent through `/a2a/NAME/VERSION`."""
 
+import asyncio
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
+from a2a import types
+from a2a.client import A2ACardResolver, ClientConfig, ClientFactory
 from faces.a2a_caller import A2aCaller, message, remark, result, state
+from google.protobuf.json_format import MessageToDict, ParseDict
 from harness import ROOT, Mesh, free_port, wait_for
 from harness.sdks import SDKS
 
@@ -45,7 +50,7 @@ def test_a_client_uses_each_kind_of_agent_in_both_bindings(world, sdk):
         assert states == ["completed", "working", "completed", "input_required", "canceled"]
         [got] = each["parts"]
         assert {name: got[name] for name in part} == part
-        assert re.search("not ?found|404", each["missing"], re.IGNORECASE)
+        assert re.search("not.?found|404", each["missing"], re.IGNORECASE)
     wait_for(lambda: len(hook.requests) == len(seen), "the notifications")
     tasks = [request.json["task"] if sdk.major == "current" else request.json for request in hook.requests]
     assert all(task["status"]["state"].lower().endswith("completed") for task in tasks)
@@ -85,3 +90,47 @@ def test_the_guides_commands(mesh):
     )
     shown = json.loads(re.findall("```json\n(.*?)```", page, re.DOTALL)[0])
     assert (card["skills"][0]["id"], result(sent["task"])) == ("reserve", result(shown["task"]))
+
+
+@pytest.mark.parametrize("victim", ["caller", "receiver", "agent"])
+def test_a_client_gets_its_result_after_a_kill_in_mid_task(mesh, victim):
+    port, journal = free_port(), mesh.folder / "journal"
+    journal.touch()
+    command = [sys.executable, "-S", ROOT / "tests/durable/worker.py", port, journal]
+    agent = mesh.spawn(*command, port=port)
+    sidecars = {
+        "receiver": mesh.sidecar("stock", port, actions={"pay": {}, "count": {"idempotent": True}}),
+        "caller": mesh.sidecar("orders", listen={"outbound": f"127.0.0.1:{free_port()}"}),
+    }
+
+    async def start(client, skill):
+        sent = message({"id": skill, "seconds": 2, "is_poison": False}, skill)
+        request = ParseDict({"message": sent}, types.SendMessageRequest())
+        return [event.task.id async for event in client.send_message(request)][0]
+
+    async def end_of(client, id):
+        while state(task := MessageToDict(await client.get_task(types.GetTaskRequest(id=id)))) == "WORKING":
+            await asyncio.sleep(0.05)
+        return task
+
+    async def run():
+        async with httpx.AsyncClient(
+            timeout=60, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
+        ) as http:
+            card = await A2ACardResolver(http, f"{sidecars['caller'].url}/a2a/stock/v1").get_agent_card()
+            client = ClientFactory(ClientConfig(streaming=False, polling=True, httpx_client=http)).create(card)
+            ids = [await start(client, skill) for skill in ["pay", "count"]]
+            wait_for(lambda: journal.read_text().count("\n") == 2, "both calls")
+            if victim == "agent":
+                agent.kill()
+                agent.wait()
+                mesh.spawn(*command, port=port)
+            else:
+                sidecars[victim].kill()
+                sidecars[victim].start()
+            return [await end_of(client, id) for id in ids]
+
+    paid, counted = asyncio.run(run())
+    assert (result(counted), journal.read_text().count("pay")) == ([{"text": "count"}], 1)
+    expected = ("COMPLETED", None) if victim == "caller" else ("FAILED", "unknown")
+    assert (state(paid), paid["metadata"].get("fate")) == expected
