@@ -207,8 +207,13 @@ impl Tasks {
             return Ok(Err(too_many));
         }
         let (state, stored) = match message {
-            Some(message) => (TaskState::Working, self.delivery.outbox.send_task(tx, message, row.growth())?),
-            None => (TaskState::InputRequired, tx.ensure_files_and_space([&*row.record.agent], row.growth())),
+            Some(message) => {
+                (TaskState::Working, self.delivery.outbox.send_task(tx, message, row.space_needed())?)
+            }
+            None => (
+                TaskState::InputRequired,
+                tx.ensure_files_and_space([&*row.record.agent], row.space_needed()),
+            ),
         };
         if let Err(full) = stored {
             return Ok(Err(full));
@@ -296,7 +301,7 @@ impl Tasks {
         let add = |tasks: &Self, tx: &mut Tx, mut row: TaskRow| {
             let added = row.record.add_watcher(watcher, MAX_WATCHERS);
             if let Err(error) =
-                added.and_then(|()| tx.ensure_files_and_space([&*row.record.agent], row.growth()))
+                added.and_then(|()| tx.ensure_files_and_space([&*row.record.agent], row.space_needed()))
             {
                 return Ok(Err(error));
             }

@@ -116,8 +116,12 @@ impl TaskRow {
         self.record.version += 1;
     }
 
-    /// How many bytes a `save` would add.
-    pub fn growth(&self) -> i64 {
+    pub fn space_needed(&self) -> i64 {
+        self.growth().max(0)
+    }
+
+    /// How many bytes a `save` would add. A record can also shrink.
+    fn growth(&self) -> i64 {
         ROW_SIZE + (self.record.encoded_len() + 2 * self.context.len()) as i64 - self.size
     }
 

@@ -134,6 +134,21 @@ def test_a_message_that_fits_no_skill_is_asked_about(caller, stock):
     assert len(caller.ask("GetTask", id=task["id"], historyLength=1)["history"]) == 1
 
 
+def test_a_task_can_shrink(caller, stock):
+    task, url = caller.send("which?"), f"http://127.0.0.1:{stock.agent.port}/echo"
+    for token in ["x" * 5000, "x"]:
+        caller.ask("CreateTaskPushNotificationConfig", taskId=task["id"], id="p", url=url, token=token)
+    [config] = caller.ask("ListTaskPushNotificationConfigs", taskId=task["id"])["configs"]
+    assert config == caller.ask("GetTaskPushNotificationConfig", taskId=task["id"], id="p")
+    assert config["token"] == "x"
+    wait_for(lambda: len(stock.agent.requests) == 2, "the notifications")
+
+
+def test_a_reply_of_null_is_no_artifact(caller):
+    task = caller.send({"body": "null", "headers": {"Content-Type": "application/json"}}, "reply")
+    assert (state(task), "artifacts" in task) == ("COMPLETED", False)
+
+
 def test_text_that_cannot_fill_the_payload_is_asked_about(caller):
     task = caller.send("two and three", "add")
     assert state(task) == "INPUT_REQUIRED" and '"required":["a","b"]' in remark(task)

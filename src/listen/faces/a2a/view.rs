@@ -102,7 +102,9 @@ impl Output {
     pub fn of(task: &Task) -> Self {
         let explanation = task.explanation();
         let text = |text: String| vec![json!({"text": text})];
-        let Some(reply) = task.reply.as_ref().filter(|reply| !reply.body.is_empty()) else {
+        let Some(reply) =
+            task.reply.as_ref().filter(|reply| !matches!(reply.body.trim_ascii(), b"" | b"null"))
+        else {
             return Self { artifacts: Vec::new(), remark: explanation.map(text).unwrap_or_default() };
         };
         let reported =
