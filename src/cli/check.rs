@@ -34,6 +34,9 @@ impl Check {
         let source = ConfigSource { files: vec![file.clone()], ..ConfigSource::default() };
         let (mut config, _) = source.load_with(compile_plans)?;
         // A config is often checked away from the machine that has its secrets.
+        if let Some(app) = config.app.as_ref().filter(|app| app.pem_files().all(|file| file.exists())) {
+            crate::inbound::check_app(app)?;
+        }
         match (&config.identity, config.watched_files().iter().find(|file| !file.exists())) {
             (_, Some(missing)) => {
                 eprintln!("note: {} is not here, so the certificate was not checked", missing.display())

@@ -55,7 +55,9 @@ impl SidecarSelector {
         match std::env::var("A2A_SIDECAR_URL") {
             Ok(url) => Ok(url
                 .parse::<AppUrl>()
-                .map_err(|_| anyhow!("A2A_SIDECAR_URL must be like http://127.0.0.1:15001"))?
+                .ok()
+                .filter(AppUrl::is_plain)
+                .context("A2A_SIDECAR_URL must be like http://127.0.0.1:15001")?
                 .address
                 .to_string()),
             Err(_) => Ok(DEFAULT_OUTBOUND.to_string()),

@@ -17,7 +17,7 @@ use crate::discovery::registry::wire::{self, OPERATOR_NAME, OperatorRequest};
 use crate::discovery::registry::{ClientAuth, RegistryClient};
 use crate::envelope::Agent;
 use crate::error::Code;
-use crate::identity::{CertificateAuthority, Credentials, Identity};
+use crate::identity::{CertificateAuthority, Credentials, Identity, Naming};
 
 /// A command may follow `registry &` at once, so it gives the registry this long to start.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -184,7 +184,11 @@ impl RegistryOptions {
         let operator = wire::reserved_agent(OPERATOR_NAME)?;
         let pem =
             CertificateAuthority::open(&folder)?.issue(&operator, &config.trust_domain, OPERATOR_LIFETIME)?;
-        let identity = Identity::from_credentials(Credentials::new(&operator, &config.trust_domain, pem)?);
+        let identity = Identity::from_credentials(Credentials::new(
+            &operator,
+            Naming::in_domain(&config.trust_domain),
+            pem,
+        )?);
         let url = self.registry.clone().unwrap_or_else(|| local_url(config.listen));
         let client = RegistryClient::new(&[url], ClientAuth::Certificate(identity.into()));
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use x509_parser::extensions::GeneralName;
 use x509_parser::parse_x509_certificate;
 
+use crate::config::NameMap;
 use crate::envelope::Agent;
 use crate::error::quoted;
 
@@ -16,13 +17,27 @@ pub struct Subject {
     pub not_after: Duration,
 }
 
+/// How certificates name agents.
+#[derive(Clone, PartialEq)]
+pub struct Naming {
+    pub trust_domain: String,
+    /// For the ids of another issuer.
+    pub map: NameMap,
+}
+
+impl Naming {
+    pub fn in_domain(trust_domain: &str) -> Self {
+        Self { trust_domain: trust_domain.to_owned(), map: NameMap::default() }
+    }
+}
+
 pub fn spiffe_id(agent: &Agent, trust_domain: &str) -> String {
     format!("spiffe://{trust_domain}/agent/{}/{}", agent.name(), agent.version().unwrap_or_default())
 }
 
 impl Subject {
     /// Reads the name from a DER certificate. It does not check who signed it.
-    pub fn from_der(der: &[u8], trust_domain: &str) -> Result<Self, String> {
+    pub fn from_der(der: &[u8], Naming { trust_domain, map }: &Naming) -> Result<Self, String> {
         let (_, certificate) =
             parse_x509_certificate(der).map_err(|error| format!("it is not X.509: {error}"))?;
         let names = certificate.subject_alternative_name().ok().flatten();
@@ -40,10 +55,13 @@ impl Subject {
         let agent = path.and_then(|(name, version)| Agent::new(name, Some(version)).ok());
         // Only the canonical spelling, so that two names that are distinct to a CA never map to one agent.
         let agent = agent.filter(|agent| agent.version().is_some() && spiffe_id(agent, trust_domain) == uri);
+        let agent = agent.or_else(|| map.agent_for(&[uri]));
+        let or_mapped = if map.is_empty() { "" } else { " or an id under `identity.map`" };
         let since_epoch =
             |time: x509_parser::time::ASN1Time| Duration::from_secs(time.timestamp().max(0) as u64);
         Ok(Self {
-            agent: agent.ok_or_else(|| format!("it names {}, not {prefix}NAME/VERSION", quoted(uri)))?,
+            agent: agent
+                .ok_or_else(|| format!("it names {}, not {prefix}NAME/VERSION{or_mapped}", quoted(uri)))?,
             not_before: since_epoch(certificate.validity().not_before),
             not_after: since_epoch(certificate.validity().not_after),
         })

@@ -19,7 +19,7 @@ use rustls::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::certificate::Subject;
+use super::certificate::{Naming, Subject};
 use super::signature::Signatures;
 use crate::envelope::{Agent, unix_time};
 
@@ -35,7 +35,7 @@ pub struct PemBundle {
 
 pub struct Credentials {
     pub subject: Subject,
-    pub trust_domain: String,
+    pub naming: Naming,
     pub client: Arc<ClientConfig>,
     pub server: Arc<ServerConfig>,
     /// Like `server`, but a client may come without a certificate.
@@ -49,13 +49,12 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    pub fn new(agent: &Agent, trust_domain: &str, pem: PemBundle) -> Result<Self> {
+    pub fn new(agent: &Agent, naming: Naming, pem: PemBundle) -> Result<Self> {
         let chain = certificates(&pem.cert).context("`identity.cert`")?;
-        let subject = Subject::from_der(&chain[0], trust_domain).map_err(|cause| anyhow!(cause))?;
+        let subject = Subject::from_der(&chain[0], &naming).map_err(|cause| anyhow!(cause))?;
         ensure!(subject.agent == *agent, "it is for {}, but this sidecar is {agent}", subject.agent);
         ensure!(unix_time() < subject.not_after, "it expired at {}; issue a new one", subject.expiry());
-        let key = PrivateKeyDer::from_pem_slice(without_bom(&pem.key));
-        let key = key.map_err(|_| anyhow!("`identity.key` is not an unencrypted private key in PEM"))?;
+        let key = private_key(&pem.key).map_err(|error| anyhow!("`identity.key` {error}"))?;
         let roots = roots(&pem.ca).context("`identity.ca`")?;
         let client = client(roots.clone())?.with_client_auth_cert(chain.clone(), key.clone_key());
         let client = client.context("`identity.key` does not belong to it")?;
@@ -74,11 +73,11 @@ impl Credentials {
         Ok(Self {
             valid_until: subject.not_after.as_secs().into(),
             subject,
-            trust_domain: trust_domain.to_owned(),
             client: for_http2(client),
             server: server(verifier.clone())?,
             optional_auth_server: server(verifier.clone().allow_unauthenticated())?,
-            signatures: Signatures::new(chain, key, verifier.build()?, trust_domain),
+            signatures: Signatures::new(chain, key, verifier.build()?, naming.clone()),
+            naming,
             superseded: CancellationToken::new(),
             pem,
         })
@@ -125,7 +124,12 @@ fn for_http2(mut client: ClientConfig) -> Arc<ClientConfig> {
     client.into()
 }
 
-pub(super) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+pub fn private_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>> {
+    PrivateKeyDer::from_pem_slice(without_bom(pem))
+        .map_err(|_| anyhow!("is not an unencrypted private key in PEM"))
+}
+
+pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     match CertificateDer::pem_slice_iter(without_bom(pem)).collect::<Result<Vec<_>, _>>() {
         Ok(certificates) if !certificates.is_empty() => Ok(certificates),
         _ => bail!("expected PEM, from `-----BEGIN CERTIFICATE-----` to `-----END CERTIFICATE-----`"),

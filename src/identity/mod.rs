@@ -18,8 +18,8 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 pub use self::authority::{CertificateAuthority, signing_request};
-pub use self::certificate::Subject;
-pub use self::credentials::{Credentials, PemBundle, anonymous_client, roots};
+pub use self::certificate::{Naming, Subject};
+pub use self::credentials::{Credentials, PemBundle, anonymous_client, certificates, private_key, roots};
 pub use self::files::{create_private_folder, write_atomically};
 pub use self::home::Home;
 use self::home::LocalCa;
@@ -103,7 +103,8 @@ impl Identity {
 
     /// Replaces the credentials. Open calls finish on their connections; new ones reconnect.
     pub fn replace(&self, credentials: Credentials) {
-        if credentials.pem != self.current.load().pem {
+        let current = self.current.load_full();
+        if credentials.pem != current.pem || credentials.naming != current.naming {
             tracing::info!(expires = %credentials.subject.expiry(), "certificate loaded");
             self.current.swap(Arc::new(credentials)).supersede();
         }
@@ -159,7 +160,8 @@ fn load_credentials(
         Some(issued) => PemBundle { ca: [&ca, &b"\n"[..], &issued.ca].concat(), ..issued.clone() },
         None => PemBundle { ca, cert: read_file("cert", &files.cert)?, key: read_file("key", &files.key)? },
     };
-    Credentials::new(agent, &files.trust_domain, pem).with_context(|| match &files.cert {
+    let naming = Naming { trust_domain: files.trust_domain.clone(), map: files.map.clone() };
+    Credentials::new(agent, naming, pem).with_context(|| match &files.cert {
         Some(file) => format!("cannot use the certificate {}", file.display()),
         None => "cannot use the registry's certificate".into(),
     })
@@ -168,7 +170,7 @@ fn load_credentials(
 fn issue_credentials(agent: &Agent, authority: &CertificateAuthority) -> Result<Credentials> {
     Credentials::new(
         agent,
-        DEFAULT_TRUST_DOMAIN,
+        Naming::in_domain(DEFAULT_TRUST_DOMAIN),
         authority.issue(agent, DEFAULT_TRUST_DOMAIN, CERTIFICATE_LIFETIME)?,
     )
 }

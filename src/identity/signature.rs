@@ -16,7 +16,7 @@ use rustls::server::danger::ClientCertVerifier;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::certificate::Subject;
+use super::certificate::{Naming, Subject};
 
 const MAX_VERIFIED_CHAINS: usize = 1024;
 const MAX_CHAIN: usize = 8;
@@ -27,7 +27,7 @@ pub struct Signatures {
     /// Made on first use, as most sidecars never sign.
     signer: OnceLock<Option<(Algorithm, EncodingKey)>>,
     verifier: Arc<dyn ClientCertVerifier>,
-    trust_domain: String,
+    naming: Naming,
     /// For each chain, the last second at which it was found valid, so that a busy signer's is verified once a
     /// second.
     verified_chains: Mutex<HashMap<Vec<CertificateDer<'static>>, u64>>,
@@ -38,17 +38,9 @@ impl Signatures {
         chain: Vec<CertificateDer<'static>>,
         key: PrivateKeyDer<'static>,
         verifier: Arc<dyn ClientCertVerifier>,
-        trust_domain: &str,
+        naming: Naming,
     ) -> Self {
-        let trust_domain = trust_domain.to_owned();
-        Self {
-            chain,
-            key,
-            signer: OnceLock::new(),
-            verifier,
-            trust_domain,
-            verified_chains: Mutex::default(),
-        }
+        Self { chain, key, signer: OnceLock::new(), verifier, naming, verified_chains: Mutex::default() }
     }
 
     /// A compact JWS whose `typ` is `kind`.
@@ -73,7 +65,7 @@ impl Signatures {
         let chain: Vec<_> = chain.into_iter().flatten().map(CertificateDer::from).collect();
         let (leaf, intermediates) = chain.split_first().ok_or("its `x5c` holds no certificate chain")?;
         let about_leaf = |cause: String| format!("its certificate is refused: {cause}");
-        let subject = Subject::from_der(leaf, &self.trust_domain).map_err(about_leaf)?;
+        let subject = Subject::from_der(leaf, &self.naming).map_err(about_leaf)?;
 
         let mut validation = Validation::new(header.alg);
         validation.validate_exp = false;

@@ -3,22 +3,26 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use http::header::{HOST, LOCATION, USER_AGENT};
-use http::uri::{Authority, Scheme};
-use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri};
+use http::uri::Authority;
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
 
 use super::endpoint_cache::{CacheKey, EndpointCache, EndpointQuery};
+use super::outside::OutsideAgent;
 use super::stdio::StdioBridge;
-use crate::config::{App, AppUrl, HeaderCase, HostMode};
-use crate::envelope::names;
+use crate::config::{App, AppUrl, HeaderCase, HostMode, Limits};
 use crate::error::{Code, Error, Result};
+use crate::protocol::paths;
 use crate::timeout;
 use crate::transport::headers::{ParserLimits, strip_internal};
-use crate::transport::http2::client::{Connection, Pool};
-use crate::transport::{Body, Head, http1};
+use crate::transport::outside::Dialer;
+use crate::transport::{Body, Head, WebClient, http1};
 
 /// For a request that the sidecar itself makes to its agent.
 const OWN_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+const CARD_PATHS: [&str; 2] = ["/.well-known/agent-card.json", "/.well-known/agent.json"];
 
 pub struct AppClient {
     pub config: App,
@@ -27,8 +31,9 @@ pub struct AppClient {
     pub stdio: Option<Arc<StdioBridge>>,
     http1: http1::client::Client,
     /// For gRPC, which alone needs HTTP/2.
-    http2: Pool,
-    limits: ParserLimits,
+    grpc: WebClient,
+    /// For an outside agent, this takes the place of those two.
+    outside: Option<Result<OutsideAgent>>,
 }
 
 impl AppClient {
@@ -40,8 +45,15 @@ impl AppClient {
             endpoints: EndpointCache::default(),
             stdio,
             http1,
-            http2: Pool::default(),
-            limits,
+            grpc: WebClient::new(
+                Dialer::plain(config.grpc_url.as_ref().unwrap_or(&config.url).dial()),
+                limits,
+                false,
+            ),
+            outside: config.is_outside().then(|| {
+                OutsideAgent::new(config, limits)
+                    .map_err(|error| Code::AppUnreachable.because(format!("{error:#}")).key("app"))
+            }),
         }
     }
 
@@ -71,51 +83,64 @@ impl AppClient {
             return Box::pin(stdio.send(self.config.rpc_path.as_deref().unwrap_or_default(), head, body))
                 .await;
         }
+        if self.config.url.base.is_empty() {
+            return self.send_as_it_is(head, body).await;
+        }
+        Box::pin(self.send_under_base(head, body)).await
+    }
+
+    async fn send_under_base(&self, head: Head, body: Body) -> Result<Response<Body>> {
+        let outside_base = |_| {
+            Code::Forbidden
+                .because("a path with `.` or `..` could leave the agent's base path")
+                .key("app.url")
+        };
+        paths::refuse_dot_segments(&paths::readings(head.target.path())).map_err(outside_base)?;
+        let target = Head::target(&self.config.url.base.prepend(head.target.as_str()));
+        let target = target.map_err(|error| Code::InvalidRequest.because(error))?;
+        let response = self.send_as_it_is(Head { target, ..head.clone() }, body).await?;
+        // A card's usual place is at the root of its host.
+        let is_for_card = head.method == Method::GET && CARD_PATHS.contains(&head.target.path());
+        match is_for_card && response.status() == StatusCode::NOT_FOUND {
+            true => self.send_as_it_is(head, Body::default()).await,
+            false => Ok(response),
+        }
+    }
+
+    async fn send_as_it_is(&self, head: Head, body: Body) -> Result<Response<Body>> {
         let is_grpc = head.is_grpc();
         let url = self.config.grpc_url.as_ref().filter(|_| is_grpc).unwrap_or(&self.config.url);
-        let Head { method, host, target, headers } = head;
         let host = match self.config.host {
             Some(HostMode::Own) => url.host.clone(),
-            _ => HeaderValue::from_str(host.as_str()).unwrap_or_else(|_| url.host.clone()),
+            _ => HeaderValue::from_str(head.host.as_str()).unwrap_or_else(|_| url.host.clone()),
         };
-        let mut request = Request::new(body);
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-            (method, target.into(), headers);
-        let response = if is_grpc {
-            Box::pin(self.send_grpc(url, &host, request)).await
-        } else {
-            request.headers_mut().insert(HOST, host);
-            self.http1.send(request).await
+        let response = match &self.outside {
+            Some(outside) => Box::pin(outside.as_ref().map_err(Error::clone)?.send(host, head, body)).await,
+            None => {
+                let mut request = Request::new(body);
+                (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
+                    (head.method, head.target.into(), head.headers);
+                if is_grpc {
+                    Box::pin(self.grpc.send(host, request)).await
+                } else {
+                    request.headers_mut().insert(HOST, host);
+                    self.http1.send(request).await
+                }
+            }
         };
         let mut response = response.map_err(|error| attribute_to_agent(error, url))?;
         strip_internal(response.headers_mut());
         make_location_relative(response.headers_mut(), url);
         Ok(response)
     }
+}
 
-    async fn send_grpc(
-        &self,
-        url: &AppUrl,
-        host: &HeaderValue,
-        mut request: Request<Body>,
-    ) -> Result<Response<Body>> {
-        // What follows an upgrade is not checked, and here it would reach the agent as the call's messages.
-        if request.headers().contains_key(names::UPGRADE) {
-            return Err(Code::InvalidRequest.because("a gRPC call takes no upgrade"));
-        }
-        let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
-        let uri =
-            Uri::builder().scheme(Scheme::HTTP).authority(host.as_bytes()).path_and_query(target).build();
-        *request.uri_mut() = uri.map_err(|error| Code::InvalidRequest.because(error))?;
-        let open = async {
-            Connection::open(Box::new(http1::client::connect(url.dial()).await?), None, self.limits).await
-        };
-        let lease = match self.http2.lease() {
-            Some(lease) => lease,
-            None => self.http2.connect(open).await?,
-        };
-        Ok(lease.send(request).await?.map(|body| body.with_guard(lease)))
+/// Fails if the certificates of an outside agent cannot be used.
+pub fn check_app(app: &App) -> anyhow::Result<()> {
+    if app.is_outside() {
+        OutsideAgent::new(app, (&Limits::default()).into()).context("`app`")?;
     }
+    Ok(())
 }
 
 fn attribute_to_agent(error: Error, url: &AppUrl) -> Error {

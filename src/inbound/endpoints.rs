@@ -29,7 +29,15 @@ pub async fn is_endpoint(
         return Ok(false);
     }
     let lookup = EndpointLookup { app, config, buffer, head };
-    if app.config.speaks == Speaks::Mcp { lookup.is_mcp().await } else { lookup.is_a2a().await }
+    if app.config.speaks == Speaks::Mcp {
+        return lookup.is_mcp().await;
+    } else if app.config.url.base.is_empty() {
+        return lookup.is_a2a().await;
+    }
+    // A card has its URLs in full.
+    let target = Head::target(&app.config.url.base.prepend(head.target.as_str()));
+    let whole = Head { target: target.map_err(|error| Code::InvalidRequest.because(error))?, ..head.clone() };
+    Ok(lookup.is_a2a().await? || EndpointLookup { head: &whole, ..lookup }.is_a2a().await?)
 }
 
 struct EndpointLookup<'a> {

@@ -11,10 +11,12 @@ mod events;
 mod health;
 mod loops;
 mod mcp;
+mod outside;
 mod rate_limit;
 mod rpc;
 mod skills;
 mod stdio;
+pub mod tokens;
 mod upload;
 mod workflows;
 
@@ -32,6 +34,7 @@ use tokio::sync::watch;
 
 pub use self::access::check_sender;
 use self::app::AppClient;
+pub use self::app::check_app;
 pub use self::concurrency::ConcurrencyLimiter;
 use self::health::AgentHealth;
 use self::loops::{Loops, Queueing};
@@ -41,6 +44,7 @@ pub use self::skills::survey;
 use self::skills::{AgentSkills, CallerState};
 pub use self::stdio::AgentCommand;
 use self::stdio::StdioBridge;
+use self::tokens::TokenVerifier;
 use self::upload::Upload;
 use self::workflows::WorkflowSkills;
 pub use self::workflows::{WorkflowRunner, runs_workflow};
@@ -63,6 +67,7 @@ pub struct Inbound {
     pub workflows: WorkflowSkills,
     pub rule_audit: RuleAudit,
     pub skills: Arc<AgentSkills>,
+    pub tokens: TokenVerifier,
     callers: Arc<CallerState>,
     app: ArcSwapOption<AppClient>,
     /// Outside `app`, since its sessions outlive a reload.
@@ -105,6 +110,7 @@ impl Inbound {
             rule_audit: RuleAudit::default(),
             skills: Arc::default(),
             callers: Arc::default(),
+            tokens: TokenVerifier::default(),
             app: ArcSwapOption::empty(),
             stdio: config
                 .is_stdio()
@@ -133,6 +139,7 @@ impl Inbound {
             self.health.agent_changed();
         }
         self.health.configure(config);
+        self.tokens.configure(config.inbound.jwt.iter());
         self.mcp_rules.store(mcp::McpRules::of(config));
         self.rule_audit.configure(config, self.app.load_full(), &self.buffer, self.greetings());
     }
@@ -160,6 +167,11 @@ impl Inbound {
         mut record: Option<&mut CallRecord>,
     ) -> Result<Admitted> {
         self.admit_sender(config, call)?;
+        if let Some(app) = config.app.as_ref().filter(|app| !app.url.base.is_empty()) {
+            // So that a rule has one path to guard.
+            call.head.target = Head::target(app.url.base.strip(call.head.target.as_str()))
+                .map_err(|error| Code::InvalidRequest.because(error))?;
+        }
         let reads_payload = payload::is_inspected(config);
         if reads_payload || payload::hop::is_packed(&call.head.headers) {
             Box::pin(payload::prepare(config, &self.buffer, call)).await?;

@@ -1,21 +1,12 @@
 //! Keeps web pages away from the listeners that act with the agent's identity.
 
-use std::net::IpAddr;
-
 use http::header::ORIGIN;
 use http::uri::Authority;
 use http::{HeaderMap, Method};
 
-use crate::config::Config;
+use crate::config::{Config, is_loopback};
 use crate::error::{Code, Error, Result, quoted};
 use crate::transport::Head;
-
-pub fn is_loopback(host: &Authority) -> bool {
-    let name = host.host();
-    name == "127.0.0.1"
-        || name.eq_ignore_ascii_case("localhost")
-        || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
-}
 
 /// Whether `check_host` or `check_origin` made this error.
 pub fn is_refusal(error: &Error) -> bool {

@@ -185,7 +185,8 @@ proptest! {
         let Some(request) = request(&loaded, &payload) else { return Ok(()) };
         let boundary = request.headers["content-type"].to_str().unwrap().rsplit('=').next().unwrap();
         let body = String::from_utf8(request.body.clone().unwrap()).unwrap();
-        let heads = body.split(&format!("--{boundary}\r\n")).skip(1).map(|part| part.split_once("\r\n\r\n").unwrap().0);
+        let delimiter = format!("--{boundary}\r\n");
+        let heads = body.split(&delimiter).skip(1).map(|part| part.split_once("\r\n\r\n").unwrap().0);
         let counts = Vec::from_iter(heads.map(|head| (head.lines().count(), head.matches('"').count())));
         prop_assert_eq!(counts, [(1, 2), (2, 4)]);
     }

@@ -11,7 +11,7 @@ use crate::config::registry::RegistryConfig;
 use crate::discovery::registry::wire::{self, REGISTRY_NAME};
 use crate::envelope::unix_time;
 use crate::error::FailureLog;
-use crate::identity::{CERTIFICATE_LIFETIME, CertificateAuthority, Credentials, Identity};
+use crate::identity::{CERTIFICATE_LIFETIME, CertificateAuthority, Credentials, Identity, Naming};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -79,5 +79,5 @@ fn own_credentials(config: &RegistryConfig, authority: &CertificateAuthority) ->
     let agent = wire::reserved_agent(REGISTRY_NAME)?;
     let hosts = [&["localhost", "127.0.0.1", "::1"].map(String::from)[..], &config.hosts].concat();
     let pem = authority.issue_for_hosts(&agent, &config.trust_domain, CERTIFICATE_LIFETIME, &hosts)?;
-    Credentials::new(&agent, &config.trust_domain, pem)
+    Credentials::new(&agent, Naming::in_domain(&config.trust_domain), pem)
 }

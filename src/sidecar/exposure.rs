@@ -87,7 +87,7 @@ impl ExposureCheck {
 
 impl GuardedPorts {
     async fn from_config(config: &Config) -> Option<Self> {
-        let app = config.app.as_ref().filter(|app| !app.exposed && !app.stdio)?;
+        let app = config.app.as_ref().filter(|app| !app.exposed && !app.stdio && !app.url.is_tls)?;
         let (rule, mut ports) = (restrictive_rule(config)?, Vec::new());
         for url in std::iter::once(&app.url).chain(&app.grpc_url) {
             let found = tokio::time::timeout(RESOLVE_TIMEOUT, tokio::net::lookup_host(url.address.as_str()));

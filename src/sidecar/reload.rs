@@ -61,6 +61,7 @@ impl Reloader {
         let (mut config, plans) = self.source.load_with(compile_plans)?;
         config.inbound.require_files()?;
         if let Some(app) = &mut config.app {
+            crate::inbound::check_app(app)?;
             app.exposed |= self.is_app_exposed;
         }
         Ok((config, plans))

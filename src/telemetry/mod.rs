@@ -22,7 +22,9 @@ pub use self::log_filter::LogFilter;
 pub(crate) use self::logs::debug_call;
 pub use self::metrics::Gauges;
 pub use self::record::{AgentFailure, CallRecord, ResponseVerdict, failure_code};
-pub use self::redact::{HIDDEN, is_plain_text, redact_body, redact_config, redact_json, redact_text};
+pub use self::redact::{
+    HIDDEN, is_plain_text, is_secret, redact_body, redact_config, redact_json, redact_text,
+};
 pub use self::side::Side;
 pub use self::sinks::Telemetry;
 pub use self::span::{RpcFailure, SpanAttributes};

@@ -14,7 +14,7 @@ use super::Io;
 use super::socket::{LINGER_IDLE, lingering_close};
 use crate::envelope::{Agent, unix_time};
 use crate::error::{Code, Error, Result};
-use crate::identity::{Credentials, Subject};
+use crate::identity::{Credentials, Naming, Subject};
 
 /// rustls reads 4 KiB at a time, which would be a system call for each.
 const READ_BUFFER: usize = 64 << 10;
@@ -52,9 +52,9 @@ impl TlsSession {
     }
 }
 
-fn subject(state: &CommonState, trust_domain: &str) -> Result<Option<Subject>, String> {
+fn subject(state: &CommonState, naming: &Naming) -> Result<Option<Subject>, String> {
     let certificate = state.peer_certificates().and_then(<[_]>::first);
-    let subject = certificate.map(|certificate| Subject::from_der(certificate, trust_domain)).transpose();
+    let subject = certificate.map(|certificate| Subject::from_der(certificate, naming)).transpose();
     subject.map_err(|cause| format!("its certificate is no agent's: {cause}"))
 }
 
@@ -68,14 +68,14 @@ pub async fn connect(
         let cause = format!("this sidecar's own certificate expired at {}", own.subject.expiry());
         return Err(Code::IdentityMismatch.because(cause).key("identity.cert"));
     }
-    let (io, peer) = connect_with(own.client.clone(), &own.trust_domain, address, expected).await?;
+    let (io, peer) = connect_with(own.client.clone(), &own.naming, address, expected).await?;
     Ok((io, TlsSession { peer, own }))
 }
 
 /// Like `connect`, with a client's config that need not have a certificate.
 pub async fn connect_with(
     client: Arc<ClientConfig>,
-    trust_domain: &str,
+    naming: &Naming,
     address: &str,
     expected: &Agent,
 ) -> Result<(Box<dyn Io>, Subject)> {
@@ -84,7 +84,7 @@ pub async fn connect_with(
         .map_err(|error| Code::Unreachable.because(error))?;
     let stream = TlsConnector::from(client).connect(name, BufReader::with_capacity(READ_BUFFER, stream));
     let stream = stream.await.map_err(|error| handshake_failure(&error))?;
-    let peer = subject(stream.get_ref().1, trust_domain).and_then(|peer| peer.ok_or(NO_CERTIFICATE.into()));
+    let peer = subject(stream.get_ref().1, naming).and_then(|peer| peer.ok_or(NO_CERTIFICATE.into()));
     let peer = peer.map_err(|cause| Code::IdentityMismatch.because(cause))?;
     if !expected.covers(&peer.agent) {
         return Err(Code::IdentityMismatch
@@ -144,6 +144,6 @@ pub async fn accept(
     };
     let state = stream.get_ref().1;
     let is_http2 = state.alpn_protocol() == Some(b"h2");
-    let session = subject(state, &own.trust_domain)?.map(|peer| TlsSession { peer, own });
+    let session = subject(state, &own.naming)?.map(|peer| TlsSession { peer, own });
     Ok(AcceptedTls { io: Box::new(stream), session, is_http2 })
 }

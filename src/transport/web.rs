@@ -1,50 +1,52 @@
-//! The client for a sidecar's own requests to servers outside the mesh.
+//! A sidecar's own requests to servers outside the mesh. Each has a connection of its own, and follows no redirect.
 
 use bytes::Bytes;
-use http::{HeaderMap, Method, Request, Response, Uri};
-use http_body_util::{BodyExt, Full};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
+use http::header::{ACCEPT, HOST, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri};
+use serde_json::Value;
 
-use super::Body;
-use crate::error::{Code, Delivered, Result, with_sources};
+use super::http1::client::Client;
+use super::outside::Dialer;
+use super::{Body, BodyBuffer, Head};
+use crate::config::Limits;
+use crate::error::{Code, Result};
+use crate::timeout;
 
-pub type WebClient = Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
+const JSON_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
+const MAX_JSON: usize = 1 << 20;
 
+/// `dialer` is for `url`.
 pub async fn send(
-    client: &WebClient,
+    dialer: Dialer,
     method: Method,
-    url: Uri,
-    headers: HeaderMap,
+    url: &Uri,
+    mut headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response<Body>> {
-    let mut request = Request::new(Full::new(body));
-    (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, url, headers);
-    let response = client.request(request).await.map_err(|error| {
-        let delivered = if error.is_connect() { Delivered::No } else { Delivered::Maybe };
-        Code::Unreachable.because(with_sources(&error)).delivered(delivered)
-    })?;
-    Ok(response.map(|body| Body::new(body.map_err(|error| Code::Unreachable.because(error)))))
+    let host = url.authority().and_then(|host| host.as_str().rsplit('@').next()?.parse().ok());
+    headers.extend(host.map(|host: HeaderValue| (HOST, host)));
+    let target = Head::target(url.path_and_query().map_or("", |target| target.as_str()));
+    let mut request = Request::new(Body::from(body));
+    *request.uri_mut() = target.map_err(|error| Code::InvalidRequest.because(error))?.into();
+    (*request.method_mut(), *request.headers_mut()) = (method, headers);
+    Client::outside(dialer, (&Limits::default()).into(), false).send(request).await
 }
 
-/// A client for URLs with the scheme of `url`.
-pub fn client(url: &Uri) -> Result<WebClient> {
-    let (provider, tls) = (rustls::crypto::aws_lc_rs::default_provider(), HttpsConnectorBuilder::new());
-    let unusable =
-        |cause: &dyn std::fmt::Display| Code::Unreachable.because(format!("cannot set up TLS: {cause}"));
-    let tls = match url.scheme_str() {
-        Some("https") => tls.with_provider_and_native_roots(provider).map_err(|error| unusable(&error))?,
-        // Plain HTTP must work on a system that has no trusted roots.
-        _ => {
-            let config = rustls::ClientConfig::builder_with_provider(provider.into())
-                .with_safe_default_protocol_versions();
-            let config = config
-                .map_err(|error| unusable(&error))?
-                .with_root_certificates(rustls::RootCertStore::empty());
-            tls.with_tls_config(config.with_no_client_auth())
-        }
+/// Like `send`, for a small answer in JSON. A body that is not JSON is `null`.
+pub async fn fetch_json(
+    dialer: Dialer,
+    method: Method,
+    url: &Uri,
+    mut headers: HeaderMap,
+    body: Bytes,
+) -> Result<(StatusCode, Value)> {
+    headers.insert(ACCEPT, HeaderValue::from_static("application/json"));
+    headers.insert(USER_AGENT, HeaderValue::from_static("a2a-sidecar"));
+    let exchange = async {
+        let mut response = send(dialer, method, url, headers, body).await?;
+        let json = BodyBuffer::new(&Limits::default()).peek(response.body_mut(), MAX_JSON).await?;
+        let json = json.ok_or_else(|| Code::TooLarge.because("its answer is over 1 MiB"))?;
+        Ok((response.status(), serde_json::from_slice(&json).unwrap_or_default()))
     };
-    let client = Client::builder(hyper_util::rt::TokioExecutor::new()).pool_max_idle_per_host(0).clone();
-    Ok(client.build(tls.https_or_http().enable_http1().build()))
+    timeout::within(JSON_TIMEOUT, exchange).await
 }

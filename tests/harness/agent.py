@@ -40,6 +40,8 @@ class Agent:
         self.answer = answer or (lambda request: {"ok": True})
         self.requests = []
         self.port = free_port()
+        # An `ssl.SSLContext`, for HTTPS.
+        self.tls = None
         self._connections = set()
         self._server = None
 
@@ -67,6 +69,11 @@ class _Server(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def setup(self):
+        if self.server.agent.tls:
+            self.request = self.server.agent.tls.wrap_socket(self.request, True, do_handshake_on_connect=False)
+        super().setup()
 
     def handle(self):
         self.server.agent._connections.add(self.connection)

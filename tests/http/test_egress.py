@@ -44,3 +44,14 @@ def test_a_host_that_is_down_or_denied_gets_an_error(proxy, raw_agent, start):
     site = raw_agent(replying(OK))
     assert exchange(proxy(egress="deny"), head(start.format(site.port))).json["key"] == "egress"
     assert not site.requests
+
+
+@pytest.mark.parametrize("start", ["GET http://{}/ HTTP/1.1", "CONNECT {} HTTP/1.1"])
+def test_a_list_lets_only_its_hosts_pass(proxy, raw_agent, start):
+    site, other = raw_agent(replying(OK)), raw_agent(replying(OK))
+    port = proxy(egress={"allow": [f"LocalHost:{site.port}", "*.localhost"]})
+    with Wire.to(port) as wire:
+        assert wire.send(head(start.format(f"localhost:{site.port}"))).read_head().status == 200
+    for host in [f"localhost:{other.port}", f"127.0.0.1:{site.port}", f"localhost:{site.port}@127.0.0.1:{other.port}"]:
+        assert exchange(port, head(start.format(host))).json["key"] == "egress.allow"
+    assert not other.requests

@@ -1,25 +1,26 @@
 //! `app`: the agent behind the sidecar.
 
-use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::collections::BTreeMap;
 use std::path::Path;
-use std::str::FromStr;
+use std::path::PathBuf;
 
-use http::{HeaderValue, Uri};
+use http::Uri;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::app_credentials::{OAuthClient, PemFiles, Secret};
+use super::app_url::AppUrl;
 use super::listen::{DEFAULT_OUTBOUND, Listen};
 use super::openapi::{OpenApi, Operations};
-use crate::config::values::{Bind, Dial, MediaType};
+use crate::config::values::{Bind, MediaType};
 use crate::config::yaml::ConfigError;
 use crate::error::quoted;
-use crate::scalar::{self, keywords};
+use crate::scalar::keywords;
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct App {
-    /// `http://HOST:PORT`, or a port on localhost, over IPv4 or IPv6.
+    /// A port on localhost, over IPv4 or IPv6, or an `http://` or `https://` URL, which may have a base path.
     #[serde(default = "AppUrl::none", skip_serializing_if = "AppUrl::is_none")]
     pub url: AppUrl,
     /// In place of `url`: the agent is an MCP server on the standard input and output of the command after `run --`.
@@ -37,7 +38,7 @@ pub struct App {
     /// Which of those operations count, and where they are served.
     #[serde(default, skip_serializing_if = "Operations::is_default")]
     pub operations: Operations,
-    /// The `Host` that the agent sees: the caller's, or its own. The default is `own` for MCP.
+    /// The `Host` that the agent sees: the caller's, or its own. The default is `own` for MCP and for an outside agent.
     pub host: Option<HostMode>,
     /// A path that answers 2xx or 3xx while the agent is healthy. Without one, the port must accept connections.
     pub health: Option<String>,
@@ -52,6 +53,22 @@ pub struct App {
     /// How header names are spelled to the agent.
     #[serde(default)]
     pub header_case: HeaderCase,
+    /// For an outside agent: headers that every request gets, such as an API key. Callers never see them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, Secret>,
+    /// For an outside agent: how to get its access tokens.
+    pub oauth: Option<OAuthClient>,
+    /// Callers' credentials and mesh headers that an outside agent gets all the same. A name may end in `*`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pass_headers: Vec<String>,
+    /// A file with the authorities of the agent's HTTPS certificate, in PEM. By default the system's.
+    pub ca: Option<PathBuf>,
+    /// A file with a client certificate to show the agent, in PEM.
+    pub cert: Option<PathBuf>,
+    /// A file with that certificate's key.
+    pub key: Option<PathBuf>,
+    #[serde(skip)]
+    pub pem: PemFiles,
 }
 
 keywords! {
@@ -126,7 +143,8 @@ impl App {
             ));
         }
         // MCP servers reject a foreign `Host`, to guard against DNS rebinding.
-        self.host.get_or_insert(if self.speaks == Speaks::Mcp { HostMode::Own } else { HostMode::Preserve });
+        let needs_own_host = self.speaks == Speaks::Mcp || self.is_outside();
+        self.host.get_or_insert(if needs_own_host { HostMode::Own } else { HostMode::Preserve });
         if self.rpc_path.is_some() && !matches!(self.speaks, Speaks::A2a | Speaks::Mcp) {
             return Err(ConfigError::at(&["app", "rpc_path"], "needs `speaks: a2a` or `speaks: mcp`"));
         }
@@ -166,106 +184,5 @@ fn check_path(key: &str, path: Option<&str>, example: &str, unwanted: &[char]) -
             Err(ConfigError::at(&["app", key], format!("{} is not a path such as {example}", quoted(path))))
         }
         _ => Ok(()),
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct AppUrl {
-    pub address: Dial,
-    pub host: HeaderValue,
-    /// `localhost:PORT`, if only a port was given.
-    localhost: Option<Box<str>>,
-}
-
-impl AppUrl {
-    /// For an agent with no port. A user cannot write this address, and nothing can listen there.
-    fn none() -> Self {
-        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into();
-        Self { address, host: HeaderValue::from_static("localhost"), localhost: None }
-    }
-
-    fn is_none(&self) -> bool {
-        *self == Self::none()
-    }
-
-    /// What to connect to. A port alone is on localhost, in whichever address family the agent has chosen.
-    pub fn dial(&self) -> &str {
-        self.localhost.as_deref().unwrap_or(self.address.as_str())
-    }
-
-    fn reaches(&self, Bind(listener): Bind) -> bool {
-        if self.is_none() {
-            return false;
-        }
-        let Some(host) = self.dial().strip_suffix(&format!(":{}", listener.port())) else { return false };
-        let (v4, v6) = (IpAddr::from(Ipv4Addr::LOCALHOST), IpAddr::from(Ipv6Addr::LOCALHOST));
-        let ips = match self.dial().parse::<SocketAddr>().map(|address| address.ip().to_canonical()) {
-            Ok(ip) if ip.is_unspecified() => vec![if ip.is_ipv4() { v4 } else { v6 }],
-            Ok(ip) => vec![ip],
-            Err(_) if host == "localhost" => vec![v4, v6],
-            Err(_) => Vec::new(),
-        };
-        // A listener on `::` takes IPv4 too.
-        let own = listener.ip();
-        ips.iter().any(|ip| {
-            *ip == own || own.is_unspecified() && ip.is_loopback() && (own.is_ipv6() || ip.is_ipv4())
-        })
-    }
-}
-
-impl FromStr for AppUrl {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let invalid = || {
-            format!(
-                "{} is not the agent's address; write a port, or http://HOST:PORT with no path",
-                quoted(text)
-            )
-        };
-        let lower = text.to_ascii_lowercase();
-        let authority = lower.strip_prefix("http://").unwrap_or(&lower).trim_end_matches('/');
-        let address: Dial = match authority.parse::<u64>() {
-            Ok(port) => format!("127.0.0.1:{port}").parse(),
-            Err(_) if lower.starts_with("http://") => {
-                authority.parse().or_else(|_| format!("{authority}:80").parse())
-            }
-            Err(_) => authority.parse(),
-        }
-        .map_err(|_| invalid())?;
-        let localhost = authority.parse::<u16>().ok().map(|port| format!("localhost:{port}").into());
-        Ok(Self { host: address.as_str().parse().map_err(|_| invalid())?, address, localhost })
-    }
-}
-
-impl fmt::Display for AppUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_none() { f.write_str("stdio") } else { write!(f, "http://{}", self.address) }
-    }
-}
-
-impl<'de> Deserialize<'de> for AppUrl {
-    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        scalar::parse(from)
-    }
-}
-
-/// A port stays a port, as its URL would name one address family.
-impl Serialize for AppUrl {
-    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        match self.localhost.as_ref().and_then(|address| address.rsplit_once(':')?.1.parse().ok()) {
-            Some(port) => to.serialize_u16(port),
-            None => to.collect_str(self),
-        }
-    }
-}
-
-impl JsonSchema for AppUrl {
-    fn schema_name() -> std::borrow::Cow<'static, str> {
-        "AppUrl".into()
-    }
-
-    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        schemars::json_schema!({"type": ["string", "integer"], "examples": ["http://127.0.0.1:8080", 8080]})
     }
 }

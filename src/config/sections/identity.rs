@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::config::values::NameMap;
 use crate::config::yaml::ConfigError;
 
 pub const DEFAULT_TRUST_DOMAIN: &str = "a2a.local";
@@ -26,6 +27,9 @@ pub struct Identity {
     /// Certificates name agents as `spiffe://TRUST_DOMAIN/agent/NAME/VERSION`.
     #[serde(default = "default_trust_domain")]
     pub trust_domain: String,
+    /// The agents for SPIFFE ids of another shape, such as `spiffe://cluster.local/ns/shop/sa/{name}: "{name}"`.
+    #[serde(default, skip_serializing_if = "NameMap::is_empty")]
+    pub map: NameMap,
 }
 
 fn default_trust_domain() -> String {

@@ -6,6 +6,8 @@
 
 mod actions;
 mod app;
+mod app_credentials;
+mod app_url;
 mod brokers;
 mod delivery;
 mod discovery;
@@ -32,6 +34,8 @@ use serde_json::Value;
 
 pub use self::actions::*;
 pub use self::app::*;
+pub use self::app_credentials::*;
+pub use self::app_url::*;
 pub use self::brokers::{Broker, BrokerKind};
 pub use self::delivery::*;
 pub use self::discovery::*;
@@ -141,6 +145,7 @@ impl Config {
         if let Some(app) = &mut self.app {
             app.complete()?;
             app.complete_openapi(source_maps.folder_of(&["app", "openapi"]))?;
+            app.complete_credentials(source_maps)?;
             app.check_is_not_own_listener(&self.listen)?;
         }
         if let Some(identity) = &mut self.identity {
@@ -160,6 +165,7 @@ impl Config {
         for (name, workflow) in &mut self.workflows {
             workflow.complete(name, &self.actions, source_maps)?;
         }
+        self.check_routes_are_relative()?;
         self.delivery.check()?;
         brokers::complete(&mut self.brokers, &self.outbound, &self.topics, source_maps)?;
         let is_workflow =
@@ -181,6 +187,21 @@ impl Config {
     /// Whether others can call this sidecar: it has an agent, or a workflow that is a skill.
     pub fn takes_calls(&self) -> bool {
         self.app.is_some() || self.workflows.values().any(|workflow| workflow.allow.is_some())
+    }
+
+    /// A call loses the base path before it is matched, so a route that had it would match nothing.
+    fn check_routes_are_relative(&self) -> Result<(), ConfigError> {
+        let Some(app) = self.app.as_ref().filter(|app| !app.url.base.is_empty()) else { return Ok(()) };
+        let cause = format!("write it without {}, the base path of `app.url`", app.url.base);
+        if app.rpc_path.as_ref().is_some_and(|path| app.url.base.contains(path)) {
+            return Err(ConfigError::at(&["app", "rpc_path"], cause));
+        }
+        let has_base =
+            |action: &&Action| action.http.as_ref().is_some_and(|http| app.url.base.contains(&http.target));
+        self.actions
+            .iter()
+            .find(has_base)
+            .map_or(Ok(()), |action| Err(ConfigError::at(&["actions", &action.name, "http"], cause)))
     }
 
     pub fn speaks(&self) -> Speaks {
@@ -240,6 +261,7 @@ impl Config {
         self.identity
             .iter()
             .flat_map(Identity::files)
+            .chain(self.app.iter().flat_map(App::pem_files))
             .chain(self.inbound.files())
             .chain(self.actions.files())
             .chain(self.workflows.values().flat_map(|workflow| workflow.files.iter().cloned()))

@@ -78,6 +78,9 @@ pub struct Operations {
     /// What goes before each path, in place of the path of the description's first server. `/` is nothing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub base_path: Option<String>,
+    /// That of `app.url`, which is left out of each route.
+    #[serde(skip)]
+    pub app_base: crate::config::BasePath,
 }
 
 impl Operations {

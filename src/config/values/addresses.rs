@@ -4,6 +4,9 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
+use http::Uri;
+use http::uri::Authority;
+
 use crate::error::quoted;
 use crate::scalar::scalar;
 
@@ -59,7 +62,7 @@ impl FromStr for Dial {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let authority = text.parse::<http::uri::Authority>().ok();
+        let authority = text.parse::<Authority>().ok();
         match authority.filter(|a| {
             a.port_u16().is_some_and(|port| port > 0) && !a.host().is_empty() && !text.contains('@')
         }) {
@@ -73,6 +76,25 @@ impl fmt::Display for Dial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
+}
+
+pub fn is_loopback(host: &Authority) -> bool {
+    let name = host.host();
+    name == "127.0.0.1"
+        || name.eq_ignore_ascii_case("localhost")
+        || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+}
+
+/// A URL that keys or secrets may travel to. The error does not quote it, as it may hold one.
+pub fn secure_url(text: &str) -> Result<Uri, String> {
+    let url = text.trim().parse::<Uri>().ok();
+    let is_secure = |url: &Uri| match (url.scheme_str(), url.authority()) {
+        (_, Some(host)) if host.as_str().contains('@') => false,
+        (Some("https"), Some(_)) => true,
+        (Some("http"), Some(host)) => is_loopback(host),
+        _ => false,
+    };
+    url.filter(is_secure).ok_or("expected an https:// URL with no user, or http:// on loopback".into())
 }
 
 scalar!(Bind, {"type": ["string", "integer"], "examples": ["127.0.0.1:15001"]});

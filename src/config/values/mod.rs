@@ -1,14 +1,18 @@
 //! Value types that several sections use.
 
 mod addresses;
+mod base_path;
 mod encodings;
+mod name_map;
 mod quantities;
 mod rules;
 mod seal;
 mod template;
 
 pub use self::addresses::*;
+pub use self::base_path::*;
 pub use self::encodings::*;
+pub use self::name_map::*;
 pub use self::quantities::*;
 pub use self::rules::*;
 pub use self::seal::*;

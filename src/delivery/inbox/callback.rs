@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use http::uri::PathAndQuery;
 use http::{HeaderName, Response, Uri};
-use tokio::sync::OnceCell;
 
 use crate::config::Config;
 use crate::delivery::message::unreadable;
 use crate::error::{Code, Result};
 use crate::inbound::Inbound;
-use crate::transport::web::{self, WebClient};
+use crate::transport::outside::Dialer;
+use crate::transport::web;
 use crate::transport::{Body, Call, Head};
 
 /// On a task's notification, whose URL has passed a policy of its own. Its receiver gets no envelope.
@@ -19,13 +19,11 @@ pub const CHECKED_URL: HeaderName = HeaderName::from_static("sidecar-checked-url
 
 pub struct CallbackClient {
     inbound: Arc<Inbound>,
-    http: OnceCell<WebClient>,
-    https: OnceCell<WebClient>,
 }
 
 impl CallbackClient {
     pub fn new(inbound: Arc<Inbound>) -> Self {
-        Self { inbound, http: OnceCell::new(), https: OnceCell::new() }
+        Self { inbound }
     }
 
     pub async fn post(&self, config: &Config, endpoint: &str, call: &mut Call) -> Result<Response<Body>> {
@@ -46,9 +44,8 @@ impl CallbackClient {
                 .because("the callback's URL is no longer listed")
                 .key("delivery.callbacks"));
         }
-        let client = if url.scheme_str() == Some("https") { &self.https } else { &self.http };
-        let client = client.get_or_try_init(async || web::client(&url)).await?;
-        let sent = web::send(client, http::Method::POST, url, headers, body).await;
+        let dialer = Dialer::new(&url, None)?.without_proxy();
+        let sent = web::send(dialer, http::Method::POST, &url, headers, body).await;
         sent.map_err(|error| error.about("the callback's URL"))
     }
 }

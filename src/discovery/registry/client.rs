@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use super::wire::{self, REGISTRY_NAME};
 use crate::config::{HttpsUrl, Limits};
 use crate::error::{Class, Code, Error, Result};
-use crate::identity::Identity;
+use crate::identity::{Identity, Naming};
 use crate::timeout::within;
 use crate::transport::http2::client::{Connection, Lease, Pool};
 use crate::transport::{Body, BodyBuffer, tls};
@@ -122,9 +122,12 @@ impl RegistryClient {
                 let (io, session) = tls::connect(identity.credentials(), address, &registry).await?;
                 (io, Some(session))
             }
-            ClientAuth::Anonymous { client, trust_domain } => {
-                (tls::connect_with(client.clone(), trust_domain, address, &registry).await?.0, None)
-            }
+            ClientAuth::Anonymous { client, trust_domain } => (
+                tls::connect_with(client.clone(), &Naming::in_domain(trust_domain), address, &registry)
+                    .await?
+                    .0,
+                None,
+            ),
         };
         Connection::open(io, session, (&Limits::default()).into()).await
     }

@@ -8,13 +8,14 @@ use serde_json::{Map, Value};
 use url::{Host, Url};
 
 use super::client::SSE_PATH;
-use crate::config::{Config, Egress};
+use crate::config::Config;
 use crate::error::{Code, Result, quoted};
 use crate::inbound::app::AppClient;
 use crate::inbound::endpoint_cache::{AuthServer, EndpointInfo, EndpointQuery};
 use crate::protocol::mcp::well_known::{OPENID, RESOURCE, SERVER};
 use crate::protocol::paths;
 use crate::timeout;
+use crate::transport::outside::Dialer;
 use crate::transport::{Body, BodyBuffer, Head, web};
 
 const MAX_DOCUMENT: usize = 256 << 10;
@@ -189,13 +190,19 @@ impl MetadataClient<'_> {
     ) -> Result<Response<Body>> {
         const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
         let origin = url.origin().ascii_serialization();
-        if self.config.egress == Egress::Deny {
-            return Err(Code::Forbidden.because(format!("{origin} is outside the mesh")).key("egress"));
+        if !self
+            .config
+            .egress
+            .allows(url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(0))
+        {
+            return Err(Code::Forbidden
+                .because(format!("{origin} is outside the mesh"))
+                .key(self.config.egress.key()));
         }
         headers.extend(wants_json());
         let uri = url.as_str().parse().map_err(|error| Code::AppUnreachable.because(error))?;
         let exchange = async {
-            let mut response = web::send(&web::client(&uri)?, method, uri, headers, body).await?;
+            let mut response = web::send(Dialer::new(&uri, None)?, method, &uri, headers, body).await?;
             let buffered = self.buffer.peek(response.body_mut(), MAX_DOCUMENT).await?;
             buffered.map(|_| response).ok_or_else(|| Code::TooLarge.because("its response is over 256 KiB"))
         };

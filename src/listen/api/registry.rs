@@ -71,6 +71,9 @@ async fn register(
     };
     let url: AppUrl =
         url.parse().map_err(|cause| Code::InvalidRequest.because(format!("`endpoint`: {cause}")))?;
+    if !url.is_plain() {
+        return Err(Code::InvalidRequest.because("`endpoint`: write http://HOST:PORT with no path"));
+    }
     let speaks = speaks.unwrap_or(default_speaks);
     let is_in_force =
         || node.config.load().app.as_ref().is_some_and(|app| app.url == url && app.speaks == speaks);

@@ -4,9 +4,9 @@ use http::uri::Authority;
 use http::{HeaderValue, Method};
 
 use super::base_url::BASE;
-use crate::config::{Config, Egress};
+use crate::config::{self, Config};
 use crate::envelope::{ANY_VERSION, Agent, Topic};
-use crate::error::{Code, Error, Result, quoted};
+use crate::error::{Code, Result, quoted};
 use crate::listen::dispatch::FoundBy;
 use crate::listen::guard;
 use crate::protocol::mcp::well_known;
@@ -75,27 +75,29 @@ pub fn resolve(
         // `hosts` may map the sidecar's own address, and then it is an agent's like any other.
         (_, Some(agent)) => Ok(Destination::Agent(agent, FoundBy::Host, None)),
         (Entrypoint::MainPort, None) if is_proxied && !is_own_address(&head.host, own_port) => {
-            match config.egress {
-                Egress::Pass => Ok(Destination::Egress),
-                Egress::Deny => Err(egress_denied(&head.host)),
-            }
+            check_egress(config, &head.host).map(|()| Destination::Egress)
         }
         (_, None) => by_path(head),
     }
 }
 
 pub fn is_own_address(host: &Authority, own_port: u16) -> bool {
-    guard::is_loopback(host) && host.port_u16().unwrap_or(80) == own_port
+    config::is_loopback(host) && host.port_u16().unwrap_or(80) == own_port
 }
 
-pub fn egress_denied(host: &Authority) -> Error {
-    tracing::debug!("the host is outside the mesh, and `egress` is `deny`");
-    Code::Forbidden.because(format!("{} is outside the mesh", quoted(host.host()))).key("egress")
+pub fn check_egress(config: &Config, host: &Authority) -> Result<()> {
+    if config.egress.allows(host.host(), host.port_u16().unwrap_or(80)) {
+        return Ok(());
+    }
+    tracing::debug!("the host is outside the mesh, and `egress` does not allow it");
+    Err(Code::Forbidden
+        .because(format!("{} is outside the mesh", quoted(host.host())))
+        .key(config.egress.key()))
 }
 
 /// The agent behind `NAME.agent`, `VERSION.NAME.agent`, an entry of `hosts`, or a port of `listen.ports`.
 pub fn by_host(config: &Config, host: &Authority) -> Result<Option<Agent>> {
-    let (port, is_loopback) = (|| host.port_u16().unwrap_or(80), || guard::is_loopback(host));
+    let (port, is_loopback) = (|| host.port_u16().unwrap_or(80), || config::is_loopback(host));
     config.agent_for_host(host.host(), port, is_loopback).map_err(|cause| {
         Code::InvalidRequest.because(format!("{cause}; write VERSION.NAME.agent or NAME.agent"))
     })

@@ -7,8 +7,8 @@ use http::header::{COOKIE, Entry, LOCATION, SET_COOKIE};
 use http::uri::Authority;
 use http::{HeaderMap, HeaderValue};
 
+use crate::config::is_loopback;
 use crate::envelope::{ANY_VERSION, Agent, names};
-use crate::listen::guard;
 use crate::protocol::mcp::well_known;
 use crate::transport::Head;
 use crate::transport::headers::split_url;
@@ -26,7 +26,7 @@ pub fn base_path(agent: &Agent) -> String {
 /// A browser cannot log in at a host name that only this sidecar knows. So a request for OAuth metadata by host
 /// name tells the recipient its base URL here.
 pub fn offer_for_login(local_address: SocketAddr, agent: &Agent, head: &mut Head) {
-    if well_known::split(head.target.path()).is_some() && !guard::is_loopback(&head.host) {
+    if well_known::split(head.target.path()).is_some() && !is_loopback(&head.host) {
         let base = format!("http://{local_address}{}", base_path(agent));
         head.headers.extend(base.parse().map(|base: HeaderValue| (names::BASE_URL, base)));
     }

@@ -27,8 +27,8 @@ use super::exchange::{refuse_local, refuse_plain};
 use super::faces::Caller;
 use super::faces::mcp::{self, McpFace};
 use super::{Node, api, split_request};
+use crate::config::Config;
 use crate::config::mcp::LISTEN;
-use crate::config::{Config, Egress};
 use crate::envelope::{Agent, Envelope, Recipient, names};
 use crate::error::{Code, Result};
 use crate::payload::document;
@@ -224,10 +224,8 @@ impl LocalListener {
         let upgrade = upgrade.ok_or_else(|| Code::InvalidRequest.because("CONNECT needs HTTP/1.1"))?;
         let agent = addressing::by_host(config, &head.host)?;
         if agent.is_none() && !addressing::is_own_address(&head.host, self.node.local_address.port()) {
-            return match config.egress {
-                Egress::Pass => egress::tunnel(&head, upgrade, open_call()?).await,
-                Egress::Deny => Err(addressing::egress_denied(&head.host)),
-            };
+            addressing::check_egress(config, &head.host)?;
+            return egress::tunnel(&head, upgrade, open_call()?).await;
         }
         tracing::debug!(
             agent = agent.as_ref().map(Agent::as_str),

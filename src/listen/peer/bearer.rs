@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use http::header::WWW_AUTHENTICATE;
 use http::{HeaderValue, Request, Response};
 
@@ -10,7 +11,7 @@ use super::documents;
 use crate::config::Config;
 use crate::envelope::{Agent, MESSAGE_PATH};
 use crate::error::{Code, Error, Result};
-use crate::inbound::bearer::authenticate;
+use crate::inbound::bearer::{Credential, authenticate};
 use crate::listen::errors::{self, ErrorFormat};
 use crate::listen::exchange::refuse;
 use crate::telemetry::Side;
@@ -22,10 +23,19 @@ pub fn handle(
     mut request: Request<Body>,
 ) -> impl Future<Output = Response<Body>> {
     let config = connection.node.config.load_full();
+    let (credential, own, rules) =
+        (Credential::take(request.headers_mut()), connection.clone(), config.clone());
+    let mut authenticating = Box::pin(async move {
+        let sender = authenticate(&rules.inbound, &own.node.inbound.tokens, credential).await;
+        sender.inspect(|_| own.state.set_authenticated())
+    });
     // Before the future runs, so that the limits on unauthenticated connections are lifted at once.
-    let sender = authenticate(&config.inbound, request.headers_mut())
-        .inspect(|_| connection.state.set_authenticated());
+    let at_once = authenticating.as_mut().now_or_never();
     async move {
+        let sender = match at_once {
+            Some(sender) => sender,
+            None => authenticating.await,
+        };
         let sender = match sender {
             Ok(sender) => sender,
             Err(error) => return challenge(&connection, &error),

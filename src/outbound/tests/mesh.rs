@@ -20,7 +20,7 @@ use crate::context::{InstanceId, SharedContext};
 use crate::discovery::{Discovery, Endpoint};
 use crate::envelope::{Agent, Envelope, HeaderText, Recipient, names};
 use crate::error::{Code, Error, Result};
-use crate::identity::{CERTIFICATE_LIFETIME, CertificateAuthority, Credentials, Identity};
+use crate::identity::{CERTIFICATE_LIFETIME, CertificateAuthority, Credentials, Identity, Naming};
 use crate::outbound::Outbound;
 use crate::outbound::dialer::Connector;
 use crate::seal::Sealer;
@@ -296,7 +296,9 @@ fn identity(agent: &Agent) -> Arc<Identity> {
     let folder = tempfile::tempdir().unwrap();
     let authority = CertificateAuthority::open_or_init(&folder.path().join("ca")).unwrap();
     let pem = authority.issue(agent, DEFAULT_TRUST_DOMAIN, CERTIFICATE_LIFETIME).unwrap();
-    Arc::new(Identity::from_credentials(Credentials::new(agent, DEFAULT_TRUST_DOMAIN, pem).unwrap()))
+    Arc::new(Identity::from_credentials(
+        Credentials::new(agent, Naming::in_domain(DEFAULT_TRUST_DOMAIN), pem).unwrap(),
+    ))
 }
 
 /// A call to any version of `b`.

@@ -19,8 +19,9 @@ use crate::error::{Code, Delivered, Error, Result, with_sources};
 use crate::panics;
 use crate::transport::body::Source;
 use crate::transport::headers::{ParserLimits, strip_hop_by_hop};
+use crate::transport::outside::{Dialer, HTTP1};
 use crate::transport::socket::EarlyResponseStream;
-use crate::transport::{Body, BodyObserver};
+use crate::transport::{Body, BodyObserver, Io};
 
 /// Below gunicorn's 2 s, so the agent never closes first.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -28,9 +29,14 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Client {
-    address: String,
+    server: Server,
     builder: Builder,
     idle: Arc<Mutex<IdlePool>>,
+}
+
+enum Server {
+    Plain(String),
+    Outside(Dialer),
 }
 
 #[derive(Default)]
@@ -42,6 +48,14 @@ struct IdlePool {
 
 impl Client {
     pub fn new(address: &str, limits: ParserLimits, title_case: bool) -> Self {
+        Self::for_server(Server::Plain(address.to_owned()), limits, title_case)
+    }
+
+    pub fn outside(dialer: Dialer, limits: ParserLimits, title_case: bool) -> Self {
+        Self::for_server(Server::Outside(dialer), limits, title_case)
+    }
+
+    fn for_server(server: Server, limits: ParserLimits, title_case: bool) -> Self {
         let mut builder = Builder::new();
         builder
             .max_headers(limits.count)
@@ -50,7 +64,7 @@ impl Client {
             .title_case_headers(title_case)
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true);
-        Self { address: address.to_owned(), builder, idle: Arc::default() }
+        Self { server, builder, idle: Arc::default() }
     }
 
     /// Sends a request and waits for the response to start. Dropping the future closes the connection.
@@ -114,8 +128,14 @@ impl Client {
     }
 
     async fn connect(&self) -> Result<SendRequest<Body>> {
-        let stream = connect(&self.address).await?;
-        let handshake = self.builder.handshake(TokioIo::new(EarlyResponseStream(stream))).await;
+        match &self.server {
+            Server::Plain(address) => self.start(EarlyResponseStream(connect(address).await?)).await,
+            Server::Outside(dialer) => self.start(dialer.dial(&[HTTP1]).await?.0).await,
+        }
+    }
+
+    async fn start(&self, stream: impl Io) -> Result<SendRequest<Body>> {
+        let handshake = self.builder.handshake(TokioIo::new(stream)).await;
         let (sender, connection) = handshake.map_err(|error| failure(&error, Delivered::No))?;
         tokio::spawn(panics::contained(connection.with_upgrades()));
         Ok(sender)

@@ -2,6 +2,7 @@
 
 mod concurrency;
 mod credentials;
+mod jwt;
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::concurrency::*;
 pub use self::credentials::*;
+pub use self::jwt::*;
 use crate::config::values::{ConfigDuration, Rule, Seal, Senders};
 use crate::config::yaml::ConfigError;
 use crate::envelope::Agent;
@@ -88,17 +90,12 @@ impl InboundConfig {
     }
 
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
-        self.jwt.iter().map(|issuer| issuer.jwks.clone())
+        self.jwt.iter().filter_map(Jwt::file)
     }
 
-    /// Fails if a `jwks` file is missing, which `check` tolerates but a running sidecar cannot.
+    /// Fails if a file of an issuer is missing, which `check` tolerates but a running sidecar cannot.
     pub fn require_files(&self) -> anyhow::Result<()> {
-        match self.jwt.iter().find(|issuer| issuer.keys.is_empty()) {
-            Some(issuer) => {
-                anyhow::bail!("the `jwks` of `inbound.jwt`, {}, is not there", issuer.jwks.display())
-            }
-            None => Ok(()),
-        }
+        self.jwt.iter().try_for_each(|issuer| issuer.require_file("inbound.jwt"))
     }
 
     pub(super) fn complete(&mut self, folder: &Path) -> Result<(), ConfigError> {

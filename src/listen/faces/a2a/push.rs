@@ -13,11 +13,10 @@ use super::error::{A2aResult, Kind};
 use super::params::Params;
 use super::reply::{Answer, Form};
 use super::view::{self, Detail};
-use crate::config::{Config, Egress};
+use crate::config::{Config, is_loopback};
 use crate::delivery::{Notification, NotificationTarget, is_allowed_callback};
 use crate::envelope::new_id;
 use crate::error::{Code, Result, quoted};
-use crate::listen::guard::is_loopback;
 use crate::protocol::a2a::PushUrlPolicy;
 use crate::tasks::{Task, Watcher};
 use crate::transport::Head;
@@ -62,12 +61,12 @@ fn target(config: &Config, local_listener: SocketAddr, url: &str) -> Result<Noti
     let url =
         Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https")).ok_or_else(invalid)?;
     let uri: http::Uri = url.as_str().parse().map_err(|_| invalid())?;
-    if config.egress != Egress::Pass
+    if !config.egress.allows(url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(0))
         && !uri.authority().is_some_and(is_loopback)
         && !is_allowed_callback(config, &uri)
     {
         let cause = "the push notification URL is outside the mesh, and not under `delivery.callbacks`";
-        return Err(Code::Forbidden.because(cause).key("egress"));
+        return Err(Code::Forbidden.because(cause).key(config.egress.key()));
     }
     Ok(NotificationTarget::Url(url.into()))
 }

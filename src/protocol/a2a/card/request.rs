@@ -69,7 +69,8 @@ pub async fn forward_card_request<F: Future<Output = Result<Response<Body>>>>(
     let is_a2a = app.speaks == Speaks::A2a || serves_card.load(Relaxed) || head.headers.contains_key(VERSION);
     let is_common = || head.target.path().trim_end_matches('/').to_ascii_lowercase().ends_with("/card");
     let by_route = by_route && (is_a2a || !is_common());
-    let (rewriter, method, is_grpc) = (CardRewriter::for_request(&head), head.method.clone(), head.is_grpc());
+    let (rewriter, method, is_grpc) =
+        (CardRewriter::for_request(app, &head), head.method.clone(), head.is_grpc());
     if !by_route && !is_rpc_for_card(buffer, &head, &mut body).await? {
         let is_named = has_route(EXTENDED_CARD) || looks_like_card_path(head.target.path());
         let may_be_card = method == Method::GET && (is_named || routes.is_empty());

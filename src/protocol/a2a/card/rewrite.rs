@@ -9,7 +9,7 @@ use http_body::Frame;
 use http_body_util::StreamBody;
 
 use super::json::{edit_list, is_interfaces_key, normalize, path_of, split_url, url_and_binding};
-use crate::config::SignedCard;
+use crate::config::{App, SignedCard};
 use crate::envelope::json::{ObjectWriter, RawObject};
 use crate::envelope::{ANY_VERSION, names};
 use crate::error::{Code, Delivered, Error, Result};
@@ -33,17 +33,22 @@ const V1_FIELDS: CardFieldNumbers = CardFieldNumbers { main: None, interfaces: 3
 const V0_3_FIELDS: CardFieldNumbers =
     CardFieldNumbers { main: Some((3, 14)), interfaces: 15, signatures: 17 };
 
+const SECURITY_KEYS: [&str; 3] = ["securitySchemes", "securityRequirements", "security"];
+
 /// Rewrites a card for one caller.
 pub struct CardRewriter {
     host: Authority,
     /// `/agent/NAME/VERSION` if the caller used a base URL, or else empty.
     pub prefix: String,
     grpc: Option<CardFieldNumbers>,
+    /// Whether the sidecar has the agent's credentials, so that a caller needs none.
+    drops_security: bool,
 }
 
 impl CardRewriter {
-    pub fn for_request(head: &Head) -> Self {
+    pub fn for_request(app: &App, head: &Head) -> Self {
         Self {
+            drops_security: app.has_credentials(),
             host: head.host.clone(),
             prefix: forwarded_prefix(head.headers.get(names::FORWARDED_PREFIX)).into(),
             grpc: head.is_grpc().then(|| if methods::is_v0_3_grpc(head) { V0_3_FIELDS } else { V1_FIELDS }),
@@ -137,6 +142,10 @@ impl CardRewriter {
         }
         let (mut output, mut is_changed) = (ObjectWriter::with_capacity(1024), false);
         for (key, value) in card.0.iter().filter(|(key, _)| key != "signatures") {
+            if self.drops_security && SECURITY_KEYS.contains(&&**key) {
+                is_changed = true;
+                continue;
+            }
             let new = match key {
                 _ if key == "url" => url_and_binding(card).and_then(|(old, binding)| {
                     let new = self.rewrite_main_url(&old, &binding);
@@ -237,7 +246,7 @@ mod tests {
     use super::*;
 
     fn caller(host: &str, prefix: &str) -> CardRewriter {
-        CardRewriter { host: host.parse().unwrap(), prefix: prefix.into(), grpc: None }
+        CardRewriter { host: host.parse().unwrap(), prefix: prefix.into(), grpc: None, drops_security: false }
     }
 
     #[test]

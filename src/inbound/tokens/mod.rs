@@ -1,0 +1,144 @@
+//! Verifies JWTs.
+
+mod remote_keys;
+
+use std::sync::Arc;
+
+use jsonwebtoken::errors::ErrorKind;
+use jsonwebtoken::{Header, Validation};
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use self::remote_keys::KeyFetcher;
+use crate::config::{Jwt, JwtPublicKey, KeySet, KeySource};
+use crate::error::{Code, Error, Result};
+
+/// For an issuer whose clock differs a little, in seconds.
+const LEEWAY: u64 = 30;
+
+#[derive(Default)]
+pub struct TokenVerifier {
+    fetchers: Mutex<Vec<Arc<KeyFetcher>>>,
+}
+
+impl TokenVerifier {
+    /// Starts to fetch the keys of those `issuers` that are new, so that they are here if an issuer goes down.
+    pub fn configure<'a>(&self, issuers: impl Iterator<Item = &'a Jwt>) {
+        let mut fetchers = self.fetchers.lock();
+        let old = std::mem::take(&mut *fetchers);
+        for issuer in issuers {
+            if let KeySource::Remote(source) = &issuer.keys
+                && !fetchers.iter().any(|fetcher| fetcher.source == *source)
+            {
+                let known = old.iter().find(|fetcher| fetcher.source == *source).cloned();
+                fetchers.push(known.unwrap_or_else(|| KeyFetcher::start(source.clone()).into()));
+            }
+        }
+    }
+
+    /// Gives the claims to `accept`, with each of `issuers` whose token this is, until it takes them. `accept` and the
+    /// error say what is wrong as in "has expired". It waits only if keys must be fetched.
+    pub async fn verify<T>(
+        &self,
+        issuers: &[Jwt],
+        token: &str,
+        accept: impl Fn(&Jwt, Value) -> Result<T, String>,
+    ) -> Result<T> {
+        let header = jsonwebtoken::decode_header(token).map_err(|_| refusal("is malformed"))?;
+        // Only to choose whose keys to try.
+        let unproven: Value =
+            jsonwebtoken::dangerous::insecure_decode_claims(token).map_err(|_| refusal("is malformed"))?;
+        let mut outcome = Err(refusal("is from no issuer that is trusted here"));
+        for issuer in issuers.iter().filter(|issuer| unproven["iss"] == issuer.issuer) {
+            let claims = self.verify_by(issuer, token, &header).await;
+            outcome = claims.and_then(|claims| accept(issuer, claims).map_err(refusal));
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+
+    async fn verify_by(&self, issuer: &Jwt, token: &str, header: &Header) -> Result<Value> {
+        if !issuer.algorithms.contains(&header.alg) {
+            return Err(refusal(format!("is signed with {:?}, which is not among `algorithms`", header.alg)));
+        } else if header.crit.is_some() {
+            return Err(refusal("has a `crit` header, and no extension is known here"));
+        }
+        let fits = |key: &JwtPublicKey| {
+            (header.kid.is_none() || key.id.is_none() || key.id == header.kid)
+                && key.algorithm.is_none_or(|only| only == header.alg)
+                && key.key.family() == header.alg.family()
+        };
+        let keys = self.keys(issuer, fits).await?;
+        let claims = decode(token, header, keys.iter().filter(|key| fits(key))).map_err(refusal)?;
+        check_claims(issuer, &claims).map(|()| claims).map_err(refusal)
+    }
+
+    async fn keys(&self, issuer: &Jwt, fits: impl Fn(&JwtPublicKey) -> bool) -> Result<KeySet> {
+        let fetcher = match &issuer.keys {
+            KeySource::File(keys) => return Ok(keys.clone()),
+            KeySource::Remote(source) => {
+                self.fetchers.lock().iter().find(|known| known.source == *source).cloned()
+            }
+            KeySource::Missing => None,
+        };
+        fetcher.ok_or_else(|| refusal("is from an issuer whose keys are not here"))?.keys_with(fits).await
+    }
+}
+
+fn refusal(cause: impl std::fmt::Display) -> Error {
+    Code::Unauthenticated.because(format!("the JWT {cause}"))
+}
+
+fn decode<'a>(
+    token: &str,
+    header: &Header,
+    keys: impl Iterator<Item = &'a JwtPublicKey>,
+) -> Result<Value, String> {
+    let mut rules = Validation::new(header.alg);
+    (rules.validate_nbf, rules.validate_aud, rules.leeway) = (true, false, LEEWAY);
+    rules.set_required_spec_claims(&["exp"]);
+    for key in keys {
+        return match jsonwebtoken::decode(token, &key.key, &rules).map_err(|error| error.into_kind()) {
+            Ok(token) => Ok(token.claims),
+            Err(ErrorKind::ExpiredSignature) => Err("has expired".into()),
+            Err(ErrorKind::ImmatureSignature) => Err("is not valid yet".into()),
+            Err(ErrorKind::MissingRequiredClaim(claim) | ErrorKind::InvalidClaimFormat(claim)) => {
+                Err(format!("has no valid `{claim}`"))
+            }
+            Err(_) => continue,
+        };
+    }
+    Err("is signed by no key of its issuer".into())
+}
+
+fn check_claims(issuer: &Jwt, claims: &Value) -> Result<(), String> {
+    let audience = Value::from(&*issuer.audience);
+    match claims.get("aud") {
+        Some(audiences) if has(audiences, &audience) => {}
+        Some(_) => return Err("is for another audience".into()),
+        // Amazon Cognito's access tokens name only the client that they were issued to.
+        None if claims["client_id"] == audience => {}
+        None => return Err("has no valid `aud`, and its `client_id` is not `audience`".into()),
+    }
+    let is_met = |name: &str, wanted: &Value| {
+        let value = claim(claims, name);
+        // These are lists with spaces between their items.
+        let scopes = value.as_str().filter(|_| matches!(name, "scope" | "scp")).unwrap_or_default();
+        has(value, wanted) || scopes.split_whitespace().any(|scope| wanted == scope)
+    };
+    match issuer.require.iter().find(|(name, wanted)| !is_met(name, wanted)) {
+        Some((name, _)) => Err(format!("lacks the `{name}` that `require` asks for")),
+        None => Ok(()),
+    }
+}
+
+fn has(claim: &Value, wanted: &Value) -> bool {
+    claim == wanted || claim.as_array().is_some_and(|items| items.contains(wanted))
+}
+
+/// `name` is a claim's, or a JSON Pointer.
+pub fn claim<'a>(claims: &'a Value, name: &str) -> &'a Value {
+    if name.starts_with('/') { claims.pointer(name).unwrap_or(&Value::Null) } else { &claims[name] }
+}
