@@ -231,6 +231,10 @@ pub async fn check(app: &AppClient) -> Result<Option<TcpStream>> {
             connect(url.dial(), "app.grpc_url").await?;
         }
         let Some(path) = &app.config.health else {
+            // Someone else's server is not polled unasked, and a proxy may lie between.
+            if app.config.url.is_tls {
+                return Ok(None);
+            }
             return connect(app.config.url.dial(), "app.url").await.map(Some);
         };
         let (host, target) = (address.parse().map_err(invalid)?, path.parse().map_err(invalid)?);

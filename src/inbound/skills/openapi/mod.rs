@@ -79,7 +79,8 @@ pub async fn read(
         OpenApi::OnAgent(path) => fetch(app, path).await?,
         OpenApi::File(_) => Text::with_capacity(0),
     };
-    let (config, source, choice) = (config.clone(), source.clone(), app.config.operations.clone());
+    let choice = Operations { app_base: app.config.url.base.clone(), ..app.config.operations.clone() };
+    let (config, source) = (config.clone(), source.clone());
     let work = move || {
         let (text, location) = match &source {
             OpenApi::OnAgent(path) => (fetched, path.path()),
@@ -106,7 +107,7 @@ fn offer(
 ) -> Result<Arc<Offer>, String> {
     let Loaded { description, summary, skills, left_out, unused_patterns } =
         Description::parse(text, location, choice)?;
-    let routes = Routes::new(config, &description);
+    let routes = Routes::new(config, &description, &choice.app_base);
     let unused = unused_patterns.iter().map(|pattern| {
         Problem::Config("app.operations".into(), format!("{} stands for no operation", quoted(pattern)))
     });

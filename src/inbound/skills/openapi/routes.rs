@@ -1,6 +1,6 @@
 //! The config's `actions` merged over a description's operations, as the table that requests are matched against.
 
-use crate::config::{Action, Actions, Config, Speaks, Template, Unmatched};
+use crate::config::{Action, Actions, BasePath, Config, Speaks, Template, Unmatched};
 use crate::error::{nearest, nearest_hint};
 use crate::openapi::Description;
 
@@ -16,7 +16,7 @@ pub struct Routes {
 }
 
 impl Routes {
-    pub fn new(config: &Config, description: &Description) -> Self {
+    pub fn new(config: &Config, description: &Description, app_base: &BasePath) -> Self {
         let (mut actions, mut other_routes, mut stray_rules) = (Vec::new(), Vec::new(), Vec::new());
         for action in config.actions.iter() {
             if action.http.is_some() {
@@ -40,7 +40,7 @@ impl Routes {
                 action.payload.schema = None;
             }
             if action.allow.is_some() && config.inbound.unmatched == Unmatched::Allow {
-                let rule = |http| Action { http: Some(http), ..action.clone() };
+                let rule = |http| Action { http: Some(app_base.strip_from_route(http)), ..action.clone() };
                 other_routes.extend(operation.other_routes().map(rule));
             }
             actions.push(Action { http: Some(Template::clone(&operation.route)), ..action });
