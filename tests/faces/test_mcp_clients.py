@@ -130,9 +130,9 @@ def test_a_client_uses_agents_in_typescript(mesh, language):
     assert "image" in [block["type"] for block in image["content"]] and prompt[0]["role"] == "user"
 
 
-@pytest.mark.parametrize("version", [HANDSHAKE, STATELESS])
-def test_an_a2a_agents_question_is_answered_by_the_next_call(world, version):
-    client = Client(world.caller, version=version)
+@pytest.mark.parametrize(("version", "is_durable"), [(HANDSHAKE, "false"), (HANDSHAKE, "true"), (STATELESS, "false")])
+def test_an_a2a_agents_question_is_answered_by_the_next_call(world, version, is_durable):
+    client = Client(world.caller, version=version, headers={"envelope-requires-ack": is_durable})
     asked = client.call("shouter__shout", text=" ")["structuredContent"]
     handle = {"task_id": asked["task_id"]} if version == STATELESS else {}
     answer = client.call("shouter__message", text="now", **handle)["structuredContent"]
@@ -249,7 +249,22 @@ def test_stdio_outlives_a_restart_of_its_agent(mesh):
         studio.kill()
         studio.wait()
         mesh.spawn(sys.executable, APPS / "studio.py", port, port=port)
+        assert json.loads(server.process.stdout.readline())["method"] == "notifications/tools/list_changed"
         assert text(server.ask("tools/call", name="add", arguments={"a": 1, "b": 2})["result"]) == "3"
+
+
+def test_stdio_may_start_before_its_agent(mesh):
+    with Stdio(mesh, "stock") as server:
+        assert server.ask("tools/list")["result"]["tools"] == []
+        mesh.sidecar("stock", mesh.agent(), actions={"count": {}})
+        assert json.loads(server.process.stdout.readline())["method"] == "notifications/tools/list_changed"
+        assert [tool["name"] for tool in server.ask("tools/list")["result"]["tools"]] == ["count"]
+
+
+def test_a_request_that_outlasts_the_input_is_told_so(world, tmp_path):
+    params = {"name": "studio__hang", "arguments": {"marker": str(tmp_path / "marker")}}
+    done = world.cli("mcp", input=json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}))
+    assert "may have run" in json.loads(done.stdout)["error"]["message"]
 
 
 def test_piped_lines_are_all_answered_whatever_else_is_among_them(world):

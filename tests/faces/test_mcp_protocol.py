@@ -115,6 +115,13 @@ def test_a_batch_gets_a_response_for_each_request(agent):
     assert client.http("POST", [notification]).status == 202
 
 
+def test_a_batch_cannot_hold_a_stream_open(agent):
+    client = Client(agent.caller)
+    listen = client.message("subscriptions/listen", notifications={})
+    response = client.http("POST", [listen], {"mcp-method": "subscriptions/listen"})
+    assert (response.status, json.load(response)["error"]["code"]) == (400, -32600)
+
+
 def test_a_session_that_has_ended_or_never_was_is_not_found(agent):
     client = Client(agent.caller, version=HANDSHAKE)
     stream = client.listen()

@@ -1,10 +1,12 @@
 """Tool calls on a durable route: MCP's tasks extension, and the blocking call that other clients get."""
 
+import socket
+import sys
 import threading
 
 import pytest
 from faces.mcp_wire import STATELESS, TASKS, Client, messages, text
-from harness import Reply, wait_for
+from harness import ROOT, Reply, free_port, wait_for
 from harness.sdks import Sdk
 
 ACTIONS = {name: {"http": f"POST /{name}"} for name in ["pay", "quote"]}
@@ -106,3 +108,40 @@ def test_the_sdk_gets_its_result_after_the_callers_sidecar_is_killed(mesh, bank)
     bank.may_answer.set()
     done = sdk.run(mesh, "face_task", f"{bank.caller.start().url}/mcp", "wait", task["taskId"])
     assert (done["result"]["structuredContent"], len(bank.requests)) == ({"paid": {"n": 1}}, 1)
+
+
+def test_a_shortened_name_finds_its_skill_while_the_agent_is_away(mesh):
+    agent = mesh.agent()
+    bank = mesh.sidecar("bank", agent, actions={"pay.now": {"http": "POST /pay"}})
+    client = Client(mesh.sidecar("caller", outbound={"agent://bank": {"delivery": "durable"}}), capabilities=TASKS)
+    [name] = wait_for(client.tools)
+    bank.stop()
+    task = client.call(name)
+    bank.start()
+    assert end_of(client, task)["result"]["structuredContent"] == {"ok": True}
+
+
+def test_a_misspelt_agent_is_not_waited_for(bank):
+    client = Client(bank.caller, headers={"envelope-requires-ack": "true"}, capabilities=TASKS)
+    assert "`bank__pay`" in client.ask("tools/call", name="bnak__pay")["error"]["message"]
+
+
+@pytest.mark.parametrize("version", ["2025-11-25", STATELESS])
+def test_a_client_that_loses_its_connection_gets_the_result_by_its_key(bank, version):
+    client = Client(bank.caller, version=version, headers={"Idempotency-Key": "k1"})
+    client.open("tools/call", name="bank__pay", arguments={"n": 1})
+    wait_for(lambda: bank.requests)
+    client.connection.sock.shutdown(socket.SHUT_RDWR)
+    again = client.open("tools/call", name="bank__pay", arguments={"n": 1})
+    bank.may_answer.set()
+    assert (next(messages(again))["result"]["structuredContent"], len(bank.requests)) == ({"paid": {"n": 1}}, 1)
+
+
+def test_an_mcp_tools_whole_result_follows_its_progress_into_a_task(mesh):
+    port = free_port()
+    mesh.spawn(sys.executable, ROOT / "tests/faces/apps/studio.py", port, port=port)
+    mesh.sidecar("studio", port, app={"speaks": "mcp", "rpc_path": "/rpc"})
+    client = Client(mesh.sidecar("caller", outbound={"agent://studio": {"delivery": "durable"}}), capabilities=TASKS)
+    result = end_of(client, client.call("studio__draw"))["result"]
+    assert (result["content"][0]["type"], result["structuredContent"]) == ("image", {"layers": 2})
+    assert client.ask("resources/read", uri=result["content"][1]["uri"])["result"]["contents"][0]["text"] == "soup"

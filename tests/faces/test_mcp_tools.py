@@ -155,6 +155,21 @@ def test_a_reply_that_breaks_its_schema_still_reaches_the_model(mesh):
     assert result["isError"] and "The tool has run" in text(result) and '{"id": 7}' in text(result)
 
 
+def test_a_composed_schema_keeps_its_arguments(mesh):
+    schemas = {
+        "parts": {"properties": {"a": {}}, "allOf": [{"properties": {"b": {}}, "required": ["b"]}]},
+        "either": {"properties": {"a": {}, "b": {}}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        "list": {"anyOf": [{"$ref": "#/$defs/list"}, {"type": "null"}], "$defs": {"list": {"type": "array"}}},
+    }
+    for name, schema in schemas.items():
+        (mesh.folder / f"{name}.json").write_text(json.dumps(schema))
+    mesh.sidecar("x", mesh.agent(), actions={name: {"schema": f"{name}.json"} for name in schemas})
+    listed = {name: tool["inputSchema"] for name, tool in Client(mesh.sidecar("caller"), "/mcp/x/v1").tools().items()}
+    assert listed["parts"] == schemas["parts"] | {"type": "object"}
+    assert listed["either"] == {"properties": {"a": {}, "b": {}}, "type": "object"}
+    assert listed["list"]["required"] == ["payload"]
+
+
 def test_a_clients_credential_goes_only_to_the_one_agent_that_it_is_for(agent):
     trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
     headers = {"Authorization": "Bearer secret", "X-Api-Key": "key", "envelope-session-id": "s1"}

@@ -64,7 +64,10 @@ pub async fn relay_events(
     senders: &watch::Receiver<SenderState>,
 ) -> Result<Response<Body>> {
     if progress::is_stream(response.headers()) {
-        return relay_progress(ProgressReader::new(response, buffer), senders).await;
+        let form = response.headers().get(names::RESULT).cloned();
+        let mut reply = relay_progress(ProgressReader::new(response, buffer), senders).await?;
+        reply.headers_mut().extend(form.map(|form| (names::RESULT, form)));
+        return Ok(reply);
     }
     if !is_event_stream(response.headers()) {
         return Ok(response);

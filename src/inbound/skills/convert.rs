@@ -215,7 +215,9 @@ impl Inbound {
         let (head, envelope) = (Head::for_message(call.head.host.clone(), headers), call.envelope.clone());
         let (app, buffer, skills, state) =
             (self.app(config)?, self.buffer.clone(), self.skills.clone(), self.callers.clone());
-        reply::respond(progress::is_wanted(&envelope), |reporter| {
+        let form = envelope.passthrough.iter().find(|(name, form)| name == names::RESULT && form == "whole");
+        let form = form.filter(|_| config.speaks() == Speaks::Mcp).cloned();
+        let mut response = reply::respond(progress::is_wanted(&envelope), |reporter| {
             let (max_reply, rules) = (config.limits.held_body.0, self.mcp_rules.load_full());
             let call = SkillCall {
                 skill,
@@ -236,7 +238,12 @@ impl Inbound {
                 _ => std::future::ready(Err(offer.skills.unknown(&call.skill))).boxed(),
             }
         })
-        .await
+        .await?;
+        // The last event of a stream has no headers of its own.
+        if let Some((name, form)) = form.filter(|_| progress::is_stream(response.headers())) {
+            response.headers_mut().insert(name, form);
+        }
+        Ok(response)
     }
 
     /// Posts an action that is no skill to its default path. If the agent has no such route, it was a misspelling.

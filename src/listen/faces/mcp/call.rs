@@ -62,16 +62,17 @@ pub async fn run(server: &Server, request: &Request<'_>, responder: &Responder) 
         qualifies_uris,
         has_listed_schema: is_direct,
     };
-    let Tool { to, skill, .. } = &presenter.tool;
-    if server.is_durable_tool(to, &skill.name) {
-        let task = Box::pin(tasks::submit(server, to, call, skill.idempotent || skill.read_only)).await;
-        return task
-            .and_then(|task| tasks::reply(server, request, task, presenter, responder.clone()))
-            .or_else(failed);
-    }
     if presenter.tool.speaks == Some(Speaks::A2a) {
         // So that the next call answers a task that waits for input.
         exchange::join_session(server, &mut call);
+    }
+    let Tool { to, skill, .. } = &presenter.tool;
+    if server.is_durable_tool(to, &skill.name) {
+        let task =
+            Box::pin(tasks::submit(server, to, call, skill.idempotent || skill.read_only, is_direct)).await;
+        return task
+            .and_then(|started| tasks::reply(server, request, started, presenter, responder.clone()))
+            .or_else(failed);
     }
     let token = request.progress_token();
     if token.is_some() {

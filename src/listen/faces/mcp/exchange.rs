@@ -149,9 +149,11 @@ impl Answer {
             Self::Progress(reader) => match Box::pin(reader.next()).await? {
                 ProgressEvent::Progress(progress) => Ok(Step::Progress(progress)),
                 ProgressEvent::Result { status, payload } => {
-                    match serde_json::from_slice::<Error>(&payload) {
-                        Ok(error) if !status.is_success() => Err(error),
-                        _ => Ok(Step::End(SkillReply::new(status, &HeaderMap::new(), payload))),
+                    // An agent's own failure is always a 422.
+                    let is_sidecars = !status.is_success() && status != StatusCode::UNPROCESSABLE_ENTITY;
+                    match is_sidecars.then(|| serde_json::from_slice::<Error>(&payload).ok()).flatten() {
+                        Some(error) => Err(error.delivered(Delivered::Maybe)),
+                        None => Ok(Step::End(SkillReply::new(status, &HeaderMap::new(), payload))),
                     }
                 }
             },

@@ -53,6 +53,9 @@ const BATCH_CONCURRENCY: usize = 16;
 pub struct McpFace {
     node: Arc<Node>,
     sessions: Arc<Sessions>,
+    /// Whether an agent that is not there yet has no tools, in place of an error. A client that starts its own server
+    /// does not try again.
+    waits_for_agent: bool,
 }
 
 pub fn has_route(head: &Head) -> bool {
@@ -61,7 +64,7 @@ pub fn has_route(head: &Head) -> bool {
 
 impl McpFace {
     pub fn new(node: Arc<Node>) -> Self {
-        Self { node, sessions: Arc::default() }
+        Self { node, sessions: Arc::default(), waits_for_agent: false }
     }
 
     pub async fn handle(
@@ -79,7 +82,16 @@ impl McpFace {
         };
         let session = head.headers.get(SESSION).and_then(|id| self.sessions.find(&caller, id));
         let (node, sessions) = (self.node.clone(), self.sessions.clone());
-        let server = Server { node, sessions, config, caller, only, head, session };
+        let server = Server {
+            node,
+            sessions,
+            config,
+            caller,
+            only,
+            waits_for_agent: self.waits_for_agent,
+            head,
+            session,
+        };
         if let Some(to) = &server.only
             && let Some(response) = Box::pin(pass_through::try_agent(&server, to, &posted)).await
         {
@@ -152,6 +164,14 @@ async fn answer_batch(server: &Arc<Server>, posted: &Bytes) -> Result<Reply, Rpc
     let members =
         members.ok_or_else(|| invalid(format!("a batch must be a JSON array of 1 to {limit} messages")))?;
     server.check_session()?;
+    let stands_alone = |message: request::Request| {
+        message.method() == "initialize" || message.responder(&server.head.headers).is_stateless
+    };
+    if members.iter().any(|member| request::Request::parse(member).is_ok_and(stands_alone)) {
+        return Err(invalid(
+            "a batch can have neither `initialize` nor a request of version 2026-07-28".into(),
+        ));
+    }
     let is_one_way =
         |member: &Bytes| request::Request::parse(member).is_ok_and(|message| !message.is_request());
     let (one_way, requests): (Vec<_>, Vec<_>) = members.into_iter().partition(is_one_way);

@@ -28,6 +28,11 @@ pub fn tool_name<'a>(agent: Option<&str>, skill: &'a str) -> Cow<'a, str> {
     format!("{}_{hash}", readable.take(MAX_NAME - hash.len() - 1).collect::<String>()).into()
 }
 
+pub fn may_be_shortened(tool: &str) -> bool {
+    let is_hash = |end: &str| end.len() == 2 * HASH_BYTES && end.bytes().all(|byte| byte.is_ascii_hexdigit());
+    tool.rsplit_once('_').is_some_and(|(_, end)| is_hash(end))
+}
+
 fn is_allowed(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_' || c == '-'
 }

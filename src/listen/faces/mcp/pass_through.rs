@@ -50,7 +50,13 @@ async fn new_call(server: &Server, to: &Agent, posted: &Bytes) -> Result<Option<
     if may_be_durable || head.headers.get(SESSION).is_some_and(sessions::is_own) {
         return Ok(None);
     }
-    let entry = server.entry(to).await?;
+    let entry = match server.entry(to).await {
+        Err(error) if server.waits_for_agent && !head.headers.contains_key(SESSION) => {
+            tracing::warn!(agent = %to, cause = error.detail, "the agent has no tools until it can be reached");
+            return Ok(None);
+        }
+        entry => entry?,
+    };
     let path = match &entry.mcp {
         Some(endpoint) if is_understood(head, endpoint.transport) => endpoint.path.as_str(),
         // The agent may want a login first, and will say so.

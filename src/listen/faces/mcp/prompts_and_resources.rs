@@ -137,7 +137,7 @@ async fn ask(
 ) -> Result<Value, RpcError> {
     let mut call = exchange::new_call(server, request, to.clone(), method, params.to_string().into())?;
     let reply = match server.is_durable(to, &[method]) {
-        true => tasks::wait(server, tasks::submit(server, to, call, true).await?)?.await?,
+        true => tasks::wait(server, tasks::submit(server, to, call, true, false).await?)?.await?,
         false => exchange::send(server, &mut call).await?.reply().await?,
     };
     let result: Value = serde_json::from_slice(&reply.body).unwrap_or_default();

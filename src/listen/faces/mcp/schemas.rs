@@ -7,10 +7,47 @@ use crate::skills::Schema;
 
 /// A tool's arguments are an object, so any other payload is this one argument.
 pub const PAYLOAD: &str = "payload";
+const COMBINATORS: [&str; 7] = ["allOf", "anyOf", "oneOf", "not", "if", "then", "else"];
+const MAX_REFERENCES: u32 = 16;
 
 /// Whether the schema rules out an object.
 pub fn needs_wrapping(schema: &Schema) -> bool {
-    root_type(schema).is_some_and(|kind| !kind.contains(r#""object""#))
+    match root_type(schema) {
+        Some(kind) => !kind.contains(r#""object""#),
+        None => {
+            let root = schema.to_value();
+            rules_out_object(&root, &root, &mut { MAX_REFERENCES })
+        }
+    }
+}
+
+/// `budget` counts down the references that are followed, as they may form a cycle.
+fn rules_out_object(root: &Value, schema: &Value, budget: &mut u32) -> bool {
+    if let Some(kind) = schema.get("type") {
+        return !kind.to_string().contains(r#""object""#);
+    }
+    let target = schema["$ref"].as_str().and_then(|reference| root.pointer(reference.strip_prefix('#')?));
+    if let Some(target) = target.filter(|_| *budget > 0) {
+        *budget -= 1;
+        return rules_out_object(root, target, budget);
+    }
+    let alternatives = schema["anyOf"].as_array().or(schema["oneOf"].as_array());
+    alternatives.is_some_and(|all| all.iter().all(|one| rules_out_object(root, one, budget)))
+}
+
+/// Whether `part` of a root says nothing of properties that the root does not list.
+fn adds_no_property(listed: &Value, part: &Value) -> bool {
+    match part {
+        Value::Array(parts) => parts.iter().all(|part| adds_no_property(listed, part)),
+        Value::Object(keywords) => {
+            let mut names = part["properties"].as_object().into_iter().flat_map(Map::keys);
+            let mut inner = COMBINATORS.iter().filter_map(|key| keywords.get(*key));
+            !keywords.contains_key("$ref")
+                && names.all(|name| listed.get(name).is_some())
+                && inner.all(|part| adds_no_property(listed, part))
+        }
+        _ => true,
+    }
 }
 
 /// Before 2026-07-28 an output schema must say that it is an object's.
@@ -32,10 +69,10 @@ pub fn input(schema: &Schema, is_of_tool: bool) -> Value {
         root = kept.into_iter().flatten().chain(wrapper).collect();
     }
     // Some model APIs refuse these at the root. The agent's sidecar still checks them.
-    if !is_of_tool && root.contains_key("properties") && !root.contains_key("unevaluatedProperties") {
-        root.retain(|key, _| {
-            !matches!(key.as_str(), "allOf" | "anyOf" | "oneOf" | "not" | "if" | "then" | "else")
-        });
+    if let Some(listed) = root.get("properties").filter(|_| !is_of_tool)
+        && COMBINATORS.iter().filter_map(|key| root.get(*key)).all(|part| adds_no_property(listed, part))
+    {
+        root.retain(|key, _| !COMBINATORS.contains(&key.as_str()));
     }
     root.insert("type".into(), "object".into());
     // Some clients refuse the whole list for a property whose schema is a boolean, and some model APIs for no `properties`.

@@ -12,7 +12,7 @@ use super::sessions::{Session, Sessions};
 use crate::config::mcp::CALL;
 use crate::config::{Config, Mode};
 use crate::envelope::{Agent, names::REQUIRES_ACK};
-use crate::error::{Code, Result};
+use crate::error::{Class, Code, Result};
 use crate::listen::Node;
 use crate::listen::catalog::{Entry, Snapshot};
 use crate::listen::faces::Caller;
@@ -29,6 +29,8 @@ pub struct Server {
     pub caller: Caller,
     /// `None` for the whole mesh.
     pub only: Option<Agent>,
+    /// See `McpFace`.
+    pub waits_for_agent: bool,
     pub head: Head,
     pub session: Option<Session>,
 }
@@ -45,7 +47,16 @@ impl Server {
     }
 
     pub async fn entry(&self, to: &Agent) -> Result<Arc<Entry>> {
-        match self.node.catalog.agent(to).await {
+        self.if_visible(to, self.node.catalog.agent(to).await)
+    }
+
+    /// Like `entry`, but an agent that has left the mesh has the skills that it last had.
+    pub async fn last_entry(&self, to: &Agent) -> Result<Arc<Entry>> {
+        self.if_visible(to, self.node.catalog.agent_or_last_known(to).await)
+    }
+
+    fn if_visible(&self, to: &Agent, entry: Result<Arc<Entry>>) -> Result<Arc<Entry>> {
+        match entry {
             Ok(entry) if self.caller.may_see(&entry.agent) => Ok(entry),
             Err(error) if self.caller.may_see(to) => Err(error),
             _ => Err(Code::UnknownAgent.because(format!("{to} is not served here"))),
@@ -55,8 +66,10 @@ impl Server {
     /// The agents whose skills are tools, by name.
     pub async fn entries(&self) -> Result<Vec<Arc<Entry>>> {
         let Some(to) = &self.only else { return Ok(self.listed(&*self.node.catalog.all().await).await) };
-        let entry = self.entry(to).await?;
-        entry.check_known().map(|()| vec![entry])
+        match self.entry(to).await.and_then(|entry| entry.check_known().map(|()| vec![entry])) {
+            Err(error) if self.waits_for_agent && error.code.class() != Class::Business => Ok(Vec::new()),
+            entries => entries,
+        }
     }
 
     /// Of each agent in `snapshot`, the version that a call which names none would go to.

@@ -10,18 +10,18 @@ use http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
 use http::uri::{Authority, PathAndQuery};
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::reply::{Message, Responder, RpcError, on_one_line};
+use super::reply::{Message, Responder, RpcError, notification, on_one_line};
 use super::request::{METHOD_HEADER, NAME_HEADER, Request};
 use super::sessions::id_key;
 use super::{McpFace, PATH, names};
 use crate::config::mcp::{CALL, SUBSCRIPTIONS};
 use crate::envelope::json::{RawObject, without_bom};
 use crate::envelope::{ANY_VERSION, Agent};
-use crate::error::{Code, Error, Result, quoted};
+use crate::error::{Code, Delivered, Error, Result, quoted};
 use crate::listen::Node;
 use crate::listen::faces::Caller;
 use crate::panics;
@@ -53,15 +53,22 @@ pub async fn serve(node: Arc<Node>, only: Option<Agent>) -> anyhow::Result<()> {
     let target = Head::target(path.as_deref().unwrap_or(PATH))?;
     let (mut input, (output, written)) = (read_lines(limits.held_body.0)?, write_lines());
     let (handshake, renewing) = Default::default();
-    let bridge = Arc::new(Bridge { face: McpFace::new(node), only, target, output, handshake, renewing });
+    let bridge = Arc::new(Bridge {
+        face: McpFace { waits_for_agent: true, ..McpFace::new(node) },
+        only,
+        target,
+        output,
+        handshake,
+        renewing,
+    });
     let (mut requests, mut listening) = (JoinSet::new(), JoinSet::new());
-    let mut open = HashMap::<Box<str>, AbortHandle>::default();
+    let mut open = HashMap::<Box<str>, (AbortHandle, Responder)>::default();
     while let Some(line) = tokio::select! { line = input.recv() => line, () = bridge.output.closed() => None }
     {
         while requests.try_join_next().or_else(|| listening.try_join_next()).is_some() {}
         // In bulk, so that each line costs the same however many requests are open.
         if open.len() > 2 * (requests.len() + listening.len()) {
-            open.retain(|_, task| !task.is_finished());
+            open.retain(|_, (task, _)| !task.is_finished());
         }
         let line = match line {
             Ok(line) => line,
@@ -83,26 +90,36 @@ pub async fn serve(node: Arc<Node>, only: Option<Agent>) -> anyhow::Result<()> {
             }
             ("notifications/cancelled", Some(request)) => {
                 let task = request.params.get("requestId").and_then(|id| open.remove(&id_key(id)));
-                task.iter().for_each(AbortHandle::abort);
+                task.iter().for_each(|(task, _)| task.abort());
                 // With a handshake, a closed connection does not cancel a request.
                 if bridge.handshake.lock().is_some() {
                     requests.spawn(relay);
                 }
             }
+            (_, Some(request)) if request.is_request() && requests.len() >= limits.streams => {
+                let error = Code::Overloaded.because("too many requests are open").key("limits.streams");
+                bridge.write(request.responder(&HeaderMap::new()).message(Err(error.into()))).await;
+            }
             _ => {
-                if requests.len() >= limits.streams {
-                    requests.join_next().await;
-                }
                 let task =
                     if method == SUBSCRIPTIONS { listening.spawn(relay) } else { requests.spawn(relay) };
-                let id = request.filter(Request::is_request).and_then(|request| request.id);
-                open.extend(id.map(|id| (id_key(id), task)));
+                if let Some(request) = request.as_ref().filter(|request| request.is_request()) {
+                    let responder = request.responder(&HeaderMap::new());
+                    open.extend(request.id.map(|id| (id_key(id), (task, responder))));
+                }
             }
         }
     }
     listening.shutdown().await;
+    let _ = tokio::time::timeout(END_GRACE, async { while requests.join_next().await.is_some() {} }).await;
+    open.retain(|_, (task, _)| !task.is_finished());
+    requests.shutdown().await;
     let finish = async {
-        while requests.join_next().await.is_some() {}
+        for (_, responder) in open.into_values() {
+            let error =
+                Code::Timeout.because("the input has ended, and the request was given up. It may have run");
+            bridge.write(responder.message(Err(error.delivered(Delivered::Maybe).into()))).await;
+        }
         if bridge.session_headers().contains_key(SESSION) {
             bridge.send(Method::DELETE, bridge.session_headers(), Bytes::new()).await;
         }
@@ -254,6 +271,7 @@ impl Bridge {
             if self.keep_handshake(&initialize, session.clone(), &event.data) {
                 events.finish();
                 self.send(Method::POST, self.session_headers(), INITIALIZED.into()).await;
+                self.write(notification("notifications/tools/list_changed", json!({}))).await;
                 return true;
             }
         }
@@ -263,7 +281,12 @@ impl Bridge {
     /// Keeps the `GET` stream open, on which a server sends what belongs to no request.
     async fn listen(self: Arc<Self>) {
         loop {
-            let response = self.send(Method::GET, self.session_headers(), Bytes::new()).await;
+            let headers = self.session_headers();
+            let session = headers.get(SESSION).cloned();
+            let response = self.send(Method::GET, headers, Bytes::new()).await;
+            if let Some(lost) = session.filter(|_| response.status() == StatusCode::NOT_FOUND) {
+                self.renew_session(&lost).await;
+            }
             match response.status() {
                 StatusCode::METHOD_NOT_ALLOWED => return,
                 StatusCode::OK => {

@@ -7,6 +7,8 @@ use std::time::{Duration, SystemTime};
 use futures_util::{FutureExt, StreamExt, stream};
 use http::Response;
 use serde_json::json;
+use sha2::{Digest, Sha256};
+use tokio_util::sync::CancellationToken;
 
 use super::call::ProgressWriter;
 use super::content::Presenter;
@@ -29,38 +31,60 @@ const POLL_INTERVAL_MS: u64 = 500;
 /// How long a task's result waits for its tool's output schema.
 const SCHEMA_WAIT: Duration = Duration::from_secs(1);
 
+/// The first byte of a task's input says whether its client holds the result to the tool's output schema.
+const LISTED: u8 = b'L';
+const UNLISTED: u8 = b'U';
+
+pub struct Started {
+    task: Task,
+    /// Whether its client can come back to it by repeating the call.
+    has_key: bool,
+}
+
 /// Stores `call` as a task. One that repeats an earlier call's id gets that call's task.
-pub async fn submit(server: &Server, to: &Agent, call: Call, is_repeatable: bool) -> Result<Task> {
+pub async fn submit(
+    server: &Server,
+    to: &Agent,
+    call: Call,
+    is_repeatable: bool,
+    is_listed: bool,
+) -> Result<Started> {
     let mut input = Input::new(server.caller.owner(), to.clone());
     input.key = match call.envelope.has_generated_id {
         true => call.head.headers.get(IDEMPOTENCY_KEY).map(|key| HeaderText::from(key.clone()).to_string()),
         false => Some(call.envelope.message_id.to_string()),
     };
-    if input.key.is_some() {
+    let (has_key, mut content) = (input.key.is_some(), vec![if is_listed { LISTED } else { UNLISTED }]);
+    if has_key {
         let payload = call.body.whole().cloned().unwrap_or_default();
-        input.content = [call.label().encoded(), b"\n", &payload].concat().into();
+        let hash =
+            Sha256::new().chain_update(call.label().encoded()).chain_update(b"\n").chain_update(payload);
+        content.extend_from_slice(&hash.finalize());
     }
+    input.content = content.into();
     let run = SkillRun { call, is_repeatable, reports_state: false };
-    server.node.tasks()?.submit(&server.config, input, Step::Run(Box::new(run))).await
+    let task = server.node.tasks()?.submit(&server.config, input, Step::Run(Box::new(run))).await?;
+    Ok(Started { task, has_key })
 }
 
 /// The reply to the `tools/call` that has started `task`.
 pub fn reply(
     server: &Server,
     request: &Request,
-    task: Task,
+    started: Started,
     presenter: Presenter,
     responder: Responder,
 ) -> Result<Reply> {
     if responder.is_stateless && request.declares_extension(EXTENSION) {
-        let mut result = describe(server, &task);
+        let mut result = describe(server, &started.task);
         result.kind = "task";
         return Ok(responder.reply(Ok(result)));
     }
-    let updates = server.node.tasks()?.updates(&task);
+    let updates = server.node.tasks()?.updates(&started.task);
+    let cancelled = cancel_on_notification(server, request, &started.task)?;
     let progress = request.progress_token().map(ProgressWriter::new);
     let end =
-        wait(server, task)?.map(move |outcome| responder.message(Ok(presenter.present(outcome)))).boxed();
+        wait(server, started)?.map(move |outcome| responder.message(Ok(presenter.present(outcome)))).boxed();
     let messages = stream::unfold(Some((end, updates, progress)), async |state| {
         let (mut end, mut updates, mut progress) = state?;
         let update = tokio::select! {
@@ -78,13 +102,35 @@ pub fn reply(
         let written = steps.into_iter().filter_map(|step| Some(progress.as_mut()?.write(step))).collect();
         Some((written, Some((end, updates, progress))))
     });
-    Ok(Reply::Stream(messages.flat_map(stream::iter).boxed()))
+    Ok(Reply::Stream(messages.flat_map(stream::iter).take_until(cancelled.cancelled_owned()).boxed()))
 }
 
-/// Waits for the task's reply. Dropping this cancels the task, as its client has no other way to it.
-pub fn wait(server: &Server, task: Task) -> Result<impl Future<Output = Result<SkillReply>> + Send + use<>> {
+/// In a session only a notification cancels a request, and it may come after the request's connection has closed.
+fn cancel_on_notification(server: &Server, request: &Request, task: &Task) -> Result<CancellationToken> {
+    let token = CancellationToken::new();
+    let Some(session) = server.session else { return Ok(token) };
+    let (cancellation, cancelled) = (server.sessions.open(session, request.id), token.clone());
+    let (tasks, owner, id) =
+        (server.node.tasks()?.clone(), server.caller.owner().to_owned(), task.id.clone());
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = tasks.wait(&owner, &id, None) => return,
+            () = cancellation => cancelled.cancel(),
+        }
+        drop(tasks.cancel(&owner, &id).await);
+    });
+    Ok(token)
+}
+
+/// Waits for the task's reply. Dropping this cancels the task, unless its client has a session or a key.
+pub fn wait(
+    server: &Server,
+    Started { task, has_key }: Started,
+) -> Result<impl Future<Output = Result<SkillReply>> + Send + use<>> {
     let (tasks, owner) = (server.node.tasks()?.clone(), server.caller.owner().to_owned());
-    let guard = CancelOnDrop(Some((tasks.clone(), owner.clone(), task.id.clone())));
+    let guard = CancelOnDrop(
+        (!has_key && server.session.is_none()).then(|| (tasks.clone(), owner.clone(), task.id.clone())),
+    );
     let buffer = server.node.buffer.clone();
     Ok(async move {
         let ended = tasks.wait(&owner, &task.id, None).await;
@@ -130,7 +176,7 @@ async fn outcome(task: Task, buffer: &BodyBuffer) -> Result<SkillReply> {
             Answer::new(response, buffer).reply().await
         }
         (None, Some(error)) => Err(error.delivered(delivered)),
-        (None, None) => Err(Code::AgentFailed.because(cause).delivered(delivered)),
+        (None, None) => Err(Code::AgentFailed.because(cause.trim_end_matches('.')).delivered(delivered)),
     }
 }
 
@@ -156,8 +202,7 @@ pub async fn run(server: &Server, request: &Request<'_>) -> Result<RpcResult, Rp
         "tasks/update" => Ok(RpcResult::new()),
         _ if status(&task) != "completed" => Ok(describe(server, &task)),
         _ => {
-            let (mut described, presenter) =
-                (describe(server, &task), presenter(server, to, &task.skill).await);
+            let (mut described, presenter) = (describe(server, &task), presenter(server, to, &task).await);
             let result = presenter.present(outcome(task, &server.node.buffer).await);
             described.members.raw("result", &result.finish(true));
             Ok(described)
@@ -165,11 +210,13 @@ pub async fn run(server: &Server, request: &Request<'_>) -> Result<RpcResult, Rp
     }
 }
 
-async fn presenter(server: &Server, to: Agent, name: &str) -> Presenter {
-    let entry = tokio::time::timeout(SCHEMA_WAIT, server.entry(&to)).await.ok().and_then(Result::ok);
-    let skill = entry.and_then(|entry| entry.skills.get(name).cloned()).unwrap_or_else(Arc::<Skill>::default);
+async fn presenter(server: &Server, to: Agent, task: &Task) -> Presenter {
+    let entry = tokio::time::timeout(SCHEMA_WAIT, server.last_entry(&to)).await.ok().and_then(Result::ok);
+    let skill =
+        entry.and_then(|entry| entry.skills.get(&task.skill).cloned()).unwrap_or_else(Arc::<Skill>::default);
     let tool = Tool { to, skill, speaks: None };
-    Presenter { tool, is_stateless: true, qualifies_uris: server.only.is_none(), has_listed_schema: true }
+    let has_listed_schema = task.history.first().is_some_and(|input| input.starts_with(&[LISTED]));
+    Presenter { tool, is_stateless: true, qualifies_uris: server.only.is_none(), has_listed_schema }
 }
 
 /// `failed` is only for JSON-RPC errors, and a tool's failure is a result.

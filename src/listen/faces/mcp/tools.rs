@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 use super::reply::RpcResult;
 use super::server::Server;
 use super::{names, schemas, search};
-use crate::config::Speaks;
+use crate::config::{Speaks, mcp};
 use crate::envelope::Agent;
-use crate::error::{Code, Error, Result, nearest_hint, quoted, similar};
+use crate::error::{Code, Result, nearest_hint, quoted, similar};
 use crate::listen::catalog::Entry;
 use crate::skills::{Schema, Skill};
 
@@ -80,30 +80,35 @@ fn name(server: &Server, entry: &Entry, skill: &Skill) -> String {
 
 /// Fails with `unknown_action` if there is no such tool, and with another code if that cannot be known.
 pub async fn find(server: &Server, name: &str) -> Result<Tool> {
-    let target = server.split_name(name);
-    let mut failure = None;
-    if let Some((to, skill)) = &target {
-        match server.entry(to).await {
-            Ok(entry) => match entry.skills.get(skill) {
-                Some(skill) => return Ok(Tool::new(server, &entry, skill)),
-                None => failure = entry.check_known().err(),
-            },
-            Err(error) => failure = Some(error),
-        }
+    let Some((to, skill)) = server.split_name(name) else {
+        return Box::pin(find_by_listed_name(server, name, None)).await;
+    };
+    let entry = server.last_entry(&to).await;
+    if let Ok(entry) = &entry
+        && let Some(skill) = entry.skills.get(skill)
+    {
+        return Ok(Tool::new(server, entry, skill));
     }
-    // A durable message waits for an agent that is down, and whose skills are therefore unknown.
-    if let Some((to, skill)) = target.filter(|(to, skill)| {
-        failure.is_some() && server.caller.may_see(to) && server.is_durable_tool(to, skill)
-    }) {
-        let skill = Arc::new(Skill { name: skill.into(), ..Skill::default() });
-        return Ok(Tool { to, skill, speaks: None });
+    let failure = entry.as_ref().map_or_else(|error| Some(error.clone()), |entry| entry.check_known().err());
+    let error = match Box::pin(find_by_listed_name(server, name, entry.ok())).await {
+        Ok(tool) => return Ok(tool),
+        Err(error) => error,
+    };
+    if let Some(tool) = failure.as_ref().and_then(|_| Tool::of_absent_agent(server, to, name, skill)) {
+        return Ok(tool);
     }
-    Box::pin(find_by_listed_name(server, name, failure)).await
+    match failure {
+        Some(failure) if !matches!(failure.code, Code::UnknownAgent | Code::NotFound) => Err(failure),
+        _ => Err(error),
+    }
 }
 
-/// For a name that was shortened, or is wrong.
-async fn find_by_listed_name(server: &Server, wanted: &str, failure: Option<Error>) -> Result<Tool> {
-    let entries = server.entries().await?;
+/// For a name that was shortened, or is wrong. `last` is the agent that it names, which may have left the mesh.
+async fn find_by_listed_name(server: &Server, wanted: &str, last: Option<Arc<Entry>>) -> Result<Tool> {
+    let mut entries = Vec::from_iter(last);
+    if server.only.is_none() || entries.is_empty() {
+        entries.extend(server.entries().await?);
+    }
     let is_owner =
         |entry: &&Arc<Entry>| server.only.is_some() || names::may_belong_to(wanted, entry.agent.name());
     let owners = Vec::from_iter(entries.iter().filter(is_owner).cloned());
@@ -117,13 +122,27 @@ async fn find_by_listed_name(server: &Server, wanted: &str, failure: Option<Erro
         }
     }
     let hint = nearest_hint(&similar(wanted, known.iter().map(String::as_str)));
-    Err(match failure {
-        Some(failure) if !matches!(failure.code, Code::UnknownAgent | Code::NotFound) => failure,
-        _ => Code::UnknownAction.because(format!("there is no tool {}{hint}", quoted(wanted))),
-    })
+    Err(Code::UnknownAction.because(format!("there is no tool {}{hint}", quoted(wanted))))
 }
 
 impl Tool {
+    /// A durable message waits for an agent that is away, even if its skills were never seen. But a model's
+    /// misspelling must not, so the URL or a route has to name the agent.
+    fn of_absent_agent(server: &Server, to: Agent, wanted: &str, skill: &str) -> Option<Self> {
+        let (routes, route) = (&server.config.outbound, server.config.outbound.get(&to));
+        let is_named = server.only.is_some() || !std::ptr::eq(route, routes.default_route());
+        let mut routed =
+            route.actions.keys().map(|action| mcp::split(action).map_or(&**action, |(_, tool)| tool));
+        let routed = routed.find(|action| names::tool_name(server.prefix(&to), action) == wanted);
+        let name = routed.or(Some(skill).filter(|_| !names::may_be_shortened(wanted)))?;
+        let skill = Arc::new(Skill { name: name.into(), ..Skill::default() });
+        (is_named && server.caller.may_see(&to) && server.is_durable_tool(&to, name)).then_some(Self {
+            to,
+            skill,
+            speaks: None,
+        })
+    }
+
     fn new(server: &Server, entry: &Entry, skill: &Arc<Skill>) -> Self {
         Self { to: server.recipient(entry), skill: skill.clone(), speaks: entry.speaks.parse().ok() }
     }
