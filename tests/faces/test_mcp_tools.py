@@ -282,3 +282,15 @@ def test_a_large_mesh_is_two_tools(mesh):
     ]:
         result = client.call(tool, **arguments)
         assert result["isError"] and words in text(result)
+
+
+def test_a_reply_is_held_only_to_the_schema_that_the_client_is_shown(mesh):
+    schema = {"type": "object", "properties": {"id": {"type": "string", "pattern": "^P"}}}
+    get = {"operationId": "get", "responses": {"200": {"content": {"application/json": {"schema": schema}}}}}
+    (mesh.folder / "api.json").write_text(json.dumps({"openapi": "3.1.0", "paths": {"/": {"get": get}}}))
+    agent = mesh.agent(lambda request: {"id": "other"})
+    mesh.sidecar("stock", agent, app={"openapi": "api.json"})
+    client = Client(mesh.sidecar("caller"), "/mcp/stock/v1")
+    assert client.call("get")["structuredContent"] == {"id": "other"}
+    agent.answer = lambda request: {"id": 7}
+    assert "not as its output schema says" in text(client.call("get"))

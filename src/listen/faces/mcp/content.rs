@@ -7,15 +7,16 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::exchange::SkillReply;
-use super::names;
 use super::reply::{RpcResult, SERVER_INFO_KEY};
 use super::request::member_object;
 use super::tools::{self, Tool};
+use super::{names, schemas};
 use crate::config::Speaks;
 use crate::envelope::json::{RawObject, without_bom};
 use crate::envelope::payload::PayloadForm;
 use crate::error::Error;
 use crate::listen::errors;
+use crate::skills::Schema;
 
 /// An embedded resource needs a URI, even if it can be read nowhere else.
 const REPLY_URI: &str = "urn:a2a-sidecar:reply";
@@ -93,6 +94,8 @@ impl Presenter {
         let value = serde_json::from_slice(json).map_err(|error| error.to_string())?;
         schema
             .check(&skill.name, &value)
+            // Clients are shown a looser one, which is compiled only for a reply that needs it.
+            .or_else(|_| Schema::from(&schemas::output(schema)).check(&skill.name, &value))
             .map_err(|error| error.into_error("it does not fit", None).detail.clone())
     }
 
