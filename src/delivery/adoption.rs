@@ -12,6 +12,7 @@ use crate::store::{OrphanScanner, OrphanStore, SqlResult, StoreOpenError, Tx};
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 const DELAY_AFTER_FAILURE: Duration = Duration::from_secs(30);
+const TASKS: &str = "SELECT 1 FROM tasks";
 const OPEN_RUNS: &str = "SELECT 1 FROM runs WHERE state IN ('running', 'failed')";
 
 #[derive(Clone)]
@@ -46,7 +47,8 @@ impl Adopter {
         runtime: &tokio::runtime::Handle,
     ) -> Result<(), StoreOpenError> {
         // Only a store that has something that someone may be waiting for is taken over.
-        let claimed = orphans.claim(&format!("{} UNION ALL {OPEN_RUNS}", outbox::open_messages_query()))?;
+        let claimed = orphans
+            .claim(&format!("{} UNION ALL {OPEN_RUNS} UNION ALL {TASKS}", outbox::open_messages_query()))?;
         if claimed.is_empty() {
             return Ok(());
         }

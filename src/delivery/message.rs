@@ -49,6 +49,10 @@ pub struct StoredMessage {
     pub needs_admission: bool,
     #[prost(bool, tag = 11)]
     pub is_callback: bool,
+    /// In place of `method`, for a message that runs at most once. A release that would repeat it finds no method, and
+    /// so refuses it.
+    #[prost(string, optional, tag = 12)]
+    method_if_once: Option<String>,
 }
 
 impl StoredMessage {
@@ -57,8 +61,10 @@ impl StoredMessage {
         let (Call { envelope, head, body }, mut fields) = (call, HeaderMap::new());
         envelope.write_for_peer(&mut fields);
         let timeout = fields.remove(names::TIMEOUT_MS).and_then(|ms| ms.to_str().ok()?.parse::<u64>().ok());
+        let is_once = fields.get(names::TASK).is_some_and(|mode| mode == super::TASK_ONCE);
         Self {
-            method: head.method.to_string(),
+            method: if is_once { String::new() } else { head.method.to_string() },
+            method_if_once: is_once.then(|| head.method.to_string()),
             host: head.host.to_string(),
             target: head.target.to_string(),
             // Admission may have put a field of the envelope among the headers.
@@ -115,7 +121,7 @@ impl StoredMessage {
             max_id,
         )?;
         let head = Head {
-            method: self.method.parse().map_err(unreadable)?,
+            method: self.method_if_once.unwrap_or(self.method).parse().map_err(unreadable)?,
             host: self.host.parse().map_err(unreadable)?,
             target: Head::target(&self.target).map_err(unreadable)?,
             headers,

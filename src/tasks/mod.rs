@@ -26,8 +26,8 @@ use self::updates::UpdateHub;
 pub use self::updates::{Update, Updates};
 use crate::config::Config;
 use crate::delivery::{
-    Delivery, Notification, Services, StreamUpdate, TASK_ONCE, TASK_REPEATABLE, TaskMessage, TaskOutcome,
-    TaskOwner, millis,
+    Delivery, MessageRef, Notification, Services, StreamUpdate, TASK_ONCE, TASK_REPEATABLE, TaskMessage,
+    TaskOutcome, TaskOwner, millis,
 };
 use crate::envelope::{Agent, HeaderText, names, new_id};
 use crate::error::{Code, Result, quoted};
@@ -81,7 +81,7 @@ pub struct SkillRun {
     pub call: Call,
     /// Otherwise it runs at most once.
     pub is_repeatable: bool,
-    /// Whether the reply's payload has the `state` of a task of the agent's own, as an A2A agent's does.
+    /// Whether the task takes the state of an A2A agent's own, and so may come to need input.
     pub reports_state: bool,
 }
 
@@ -105,11 +105,11 @@ impl Input {
     }
 
     /// A key always gives the same id, so that the agent's sidecar also knows a repeat from another replica of this one.
-    fn task_id(&self) -> String {
+    fn task_id(&self, own: &Agent) -> String {
         match (&self.task, &self.key) {
             (Some(id), _) => id.clone(),
             (None, Some(key)) => {
-                let hash = digest(&[self.owner.as_bytes(), self.agent.name().as_bytes(), key.as_bytes()]);
+                let hash = digest(&[own.name(), &self.owner, self.agent.name(), key].map(str::as_bytes));
                 uuid::Builder::from_custom_bytes(hash).into_uuid().to_string()
             }
             (None, None) => new_id().to_string(),
@@ -132,7 +132,7 @@ impl Tasks {
                 return Err(Code::TooLarge.because(cause).key("limits.id"));
             }
         }
-        let (id, mut record) = (input.task_id(), TaskRecord::new(&input));
+        let (id, mut record) = (input.task_id(&config.agent), TaskRecord::new(&input));
         let mut run = match step {
             Step::Run(run) => run,
             Step::Ask { question, skill } => {
@@ -224,7 +224,8 @@ impl Tasks {
 
     /// The task of an earlier input that `input` repeats, for a caller that cannot make its `Step` any more.
     pub async fn find_repeat(self: &Arc<Self>, input: &Input) -> Option<Task> {
-        let (id, owner, input) = (input.task_id(), input.owner.clone(), input.clone());
+        let id = input.task_id(&self.delivery.services.config.load().agent);
+        let (owner, input) = (input.owner.clone(), input.clone());
         let found = self.with_row(&owner, &id, move |tasks, tx, row| match row.record.is_repeat(&input) {
             Ok(true) => tasks.load(tx, row, true).map(|task| Ok(Some(task))),
             _ => Ok(Ok(None)),
@@ -262,7 +263,11 @@ impl Tasks {
     /// agent's sidecar is out of reach.
     pub async fn cancel(self: &Arc<Self>, owner: &str, id: &str) -> Result<Task> {
         let cancel = |tasks: &Self, tx: &mut Tx, mut row: TaskRow| match row.state {
-            TaskState::Working => tasks.delivery.outbox.cancel_for_task(tx, &row.record.message_id).map(Ok),
+            TaskState::Working => tasks
+                .delivery
+                .outbox
+                .cancel_task_message(tx, &row.record.agent, &row.record.message_id)
+                .map(Ok),
             state if state.awaits_input() => {
                 row.record.forget_step();
                 tasks.change_state(tx, &mut row, TaskState::Cancelled).map(Ok)
@@ -306,8 +311,10 @@ impl Tasks {
                 return Ok(Err(error));
             }
             let added = row.record.watchers.len() - 1;
-            tasks.notify(tx, &mut row, added)?;
-            row.save(tx).map(Ok)
+            match tasks.notify(tx, &mut row, Some(added))? {
+                Ok(()) => row.save(tx).map(Ok),
+                full => Ok(full),
+            }
         };
         self.with_row(owner, id, add).await
     }
@@ -317,7 +324,7 @@ impl Tasks {
         let remove = move |tasks: &Self, tx: &mut Tx, mut row: TaskRow| {
             let removed: Vec<_> = row.record.watchers.extract_if(.., |known| known.id == watcher).collect();
             for id in removed.iter().flat_map(|watcher| &watcher.notifications) {
-                tasks.delivery.outbox.cancel_for_task(tx, id)?;
+                tasks.delivery.outbox.cancel_in_transaction(tx, &MessageRef { id: id.clone(), seq: None })?;
             }
             row.save(tx).map(Ok)
         };
@@ -350,7 +357,7 @@ impl Tasks {
 
     fn change_state(&self, tx: &mut Tx, row: &mut TaskRow, state: TaskState) -> SqlResult<()> {
         row.set_state(tx, state);
-        self.notify(tx, row, 0)?;
+        let _ = self.notify(tx, row, None)?;
         let (outbox, updates, id) = (self.delivery.outbox.clone(), self.updates.clone(), row.id.clone());
         tx.after_commit(move || {
             tracing::debug!(task_id = id, ?state, "the task has changed");
@@ -360,19 +367,23 @@ impl Tasks {
         row.save(tx)
     }
 
-    /// Tells the watchers from the `first` on of a task that has ended or needs input.
-    fn notify(&self, tx: &mut Tx, row: &mut TaskRow, first: usize) -> SqlResult<()> {
+    /// Tells the watchers of a task that has ended or needs input. For `only` one that was just added, this needs space.
+    fn notify(&self, tx: &mut Tx, row: &mut TaskRow, only: Option<usize>) -> SqlResult<Result<()>> {
         if row.record.watchers.is_empty() || row.state == TaskState::Working {
-            return Ok(());
+            return Ok(Ok(()));
         }
         let (task, config) = (self.load(tx, row.clone(), false)?, self.delivery.services.config.load());
-        for watcher in row.record.watchers.iter_mut().skip(first) {
+        for watcher in row.record.watchers.iter_mut().skip(only.unwrap_or(0)) {
             let Some(notification) = (self.notifier)(&config, &task, &watcher.config) else { continue };
             let (id, session) = (new_id().to_string(), derived_id(&task.id, &watcher.id));
-            self.delivery.outbox.send_notification(tx, &id, &session, notification)?;
+            if let Err(full) =
+                self.delivery.outbox.send_notification(tx, &id, &session, notification, only.is_some())?
+            {
+                return Ok(Err(full));
+            }
             watcher.notifications.push(id);
         }
-        Ok(())
+        Ok(Ok(()))
     }
 }
 
@@ -386,7 +397,10 @@ impl TaskOwner for Tasks {
     ) -> SqlResult<()> {
         let row = table::find_any(tx, task_of(message_id))?;
         let Some(mut row) = row.filter(|row| row.record.message_id == message_id) else { return Ok(()) };
-        row.record.may_have_run = may_have_run;
+        row.record.may_have_run = may_have_run && outcome.reply.is_none();
+        // Only the agent's sidecar knows that a payload is an A2A agent's task.
+        let result = outcome.reply.as_ref().and_then(|reply| reply.headers.get(names::RESULT));
+        row.record.reports_state &= result.is_some_and(|result| result == "task");
         let state = TaskState::after(&outcome, &row.record);
         self.change_state(tx, &mut row, state)
     }
@@ -396,7 +410,11 @@ impl TaskOwner for Tasks {
     }
 
     fn delete_expired(&self, tx: &mut Tx, limit: usize) -> SqlResult<usize> {
-        table::delete_idle(tx, millis(self.delivery.services.config.load().delivery.dedup_window.0), limit)
+        let retention = millis(self.delivery.services.config.load().delivery.dedup_window.0);
+        let (deleted, outbox) = (table::delete_idle(tx, retention, limit)?, self.delivery.outbox.clone());
+        let count = deleted.len();
+        tx.after_commit(move || deleted.iter().for_each(|id| outbox.notify_changed(id)));
+        Ok(count)
     }
 
     fn adopt(&self, tx: &mut Tx, orphan: &OrphanStore, shift: i64) -> SqlResult<()> {

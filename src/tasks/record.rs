@@ -104,8 +104,10 @@ impl TaskRecord {
     }
 
     /// It becomes the last one, and replaces one with its id.
-    pub fn add_watcher(&mut self, watcher: Watcher, limit: usize) -> Result<()> {
-        self.watchers.retain(|known| known.id != watcher.id);
+    pub fn add_watcher(&mut self, mut watcher: Watcher, limit: usize) -> Result<()> {
+        // So that its removal also stops the notifications of the one that it replaces.
+        let replaced = self.watchers.extract_if(.., |known| known.id == watcher.id);
+        watcher.notifications = replaced.flat_map(|replaced| replaced.notifications).collect();
         if self.watchers.len() >= limit {
             return Err(Code::TooLarge.because(format!("a task notifies at most {limit} addresses")));
         }

@@ -178,14 +178,14 @@ pub fn count(
     tx.query_row(select, params, |row| row.get(0)).map(Option::unwrap_or_default)
 }
 
-/// Deletes up to `limit` tasks that have ended, or have waited for input, for `retention` ms. Returns how many.
-pub fn delete_idle(tx: &mut Tx, retention: i64, limit: usize) -> SqlResult<usize> {
+/// Deletes up to `limit` tasks that have ended, or have waited for input, for `retention` ms. Returns their ids.
+pub fn delete_idle(tx: &mut Tx, retention: i64, limit: usize) -> SqlResult<Vec<String>> {
     let delete =
         "DELETE FROM tasks WHERE seq IN (SELECT seq FROM tasks WHERE idle_since <= ? LIMIT ?) RETURNING *";
-    let account = |row: &Row| Ok(TaskRow::from_row(row)?.map(|row| (row.record.agent, row.size)));
+    let account = |row: &Row| Ok(TaskRow::from_row(row)?.map(|row| (row.record.agent, row.size, row.id)));
     let deleted = tx.query_rows(delete, [tx.now - retention, limit as i64], account)?;
-    for (agent, size) in deleted.iter().flatten() {
+    for (agent, size, _) in deleted.iter().flatten() {
         tx.add_to_totals(agent, AccountTotals { bytes: -size, ..AccountTotals::default() });
     }
-    Ok(deleted.len())
+    Ok(deleted.into_iter().flatten().map(|(.., id)| id).collect())
 }

@@ -6,7 +6,7 @@ use super::record::{TaskRecord, Watcher};
 use super::table::TaskRow;
 use crate::delivery::{TaskOutcome, TaskReply};
 use crate::envelope::json::{self, RawObject};
-use crate::error::{Class, Error};
+use crate::error::{Class, Code, Error};
 use crate::protocol::progress::Progress;
 
 /// The numbers are stored in the column `state`.
@@ -138,6 +138,11 @@ impl Task {
             ),
             (Some(reply), _) => reply.failure.clone().filter(|_| self.state.has_ended()),
             (None, Some(error)) if self.state == TaskState::Working => Some(format!("it waits: {error}")),
+            (None, Some(error)) if error.code == Code::InvalidEnvelope && !self.is_repeatable => {
+                Some(format!(
+                    "{error}. If the agent's sidecar is of 0.1.0, upgrade it: it cannot run a task at most once"
+                ))
+            }
             (None, Some(error)) => Some(error.to_string()),
             (None, None) if self.is_fate_unknown => {
                 Some("it was cancelled after it may have reached the agent".into())

@@ -119,9 +119,13 @@ def test_tasks_work_on_a_volatile_store(mesh):
     assert result(pair.caller.send({"n": 1}, "pay")) == [{"data": {"n": 1}}]
 
 
-def test_a_replica_takes_over_the_tasks_of_one_that_does_not_return(mesh):
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_replica_takes_over_the_tasks_of_one_that_does_not_return(mesh, has_ended):
     pair = Pair(mesh)
     survivor, task = A2aCaller(mesh.sidecar("orders")), pair.start("pay")
+    if has_ended:
+        pair.release()
+        pair.caller.end_of(task)
     pair.orders.kill()
     pair.release()
     wait_for(lambda: "result" in survivor.rpc("GetTask", id=task["id"]), "the takeover", seconds=60)
@@ -147,6 +151,15 @@ def test_results_that_were_read_make_room_and_ended_tasks_are_forgotten(mesh):
     assert pair.caller.refusal("GetTask", id=tasks[-1]["id"])[0] == -32001
 
 
+def test_notifications_that_are_asked_for_do_not_fill_the_store(mesh):
+    pair, hook = Pair(mesh, limits={"store": "2MiB"}), mesh.agent()
+    hook.stop()
+    pair.agent.answer = lambda request: {"text": "x" * 100_000}
+    push = {"taskId": pair.caller.send({}, "pay")["id"], "id": "p", "url": f"http://127.0.0.1:{hook.port}/"}
+    answers = [pair.caller.rpc("CreateTaskPushNotificationConfig", **push) for _ in range(12)]
+    assert "store_full" in answers[-1]["error"]["message"]
+
+
 def test_a_stream_ends_when_its_sidecar_stops(mesh):
     pair = Pair(mesh)
     events = pair.caller.stream("SendStreamingMessage", message=message("which?"))
@@ -162,7 +175,8 @@ def test_a_push_notification_outlives_a_crash_and_a_receiver_that_is_down(mesh):
     push = {"url": f"http://127.0.0.1:{hook.port}/hook?a=1", "token": "t"}
     push["authentication"] = {"scheme": "Bearer", "credentials": "s3cret"}
     task = pair.caller.send("which?", configuration={"taskPushNotificationConfig": push})
-    pair.caller.ask("CreateTaskPushNotificationConfig", taskId=task["id"], id="gone", url=f"{push['url']}&gone")
+    for name in ["replaced", "gone"]:
+        pair.caller.ask("CreateTaskPushNotificationConfig", taskId=task["id"], id="gone", url=f"{push['url']}&{name}")
     pair.caller.ask("DeleteTaskPushNotificationConfig", taskId=task["id"], id="gone")
     pair.caller.start({"n": 1}, "pay", taskId=task["id"])
     wait_for(lambda: pair.agent.requests, "the call")
@@ -189,6 +203,8 @@ def test_a_push_url_follows_the_policy(mesh):
         "agent://stock/v1/pay": "inbound.push_targets",
         f"{pair.orders.url}/topic/orders": "inbound.push_targets",
         f"{pair.stock.url}/call/audit/v1/wipe": "inbound.push_targets",
+        f"{pair.stock.url}/a2a/audit/v1/tasks/7:cancel": "inbound.push_targets",
+        f"{pair.stock.url}/mcp": "inbound.push_targets",
         f"http://127.0.0.1:{own.port}/hook": "agent://orders/v1/PATH",
         "http://hooks.invalid/": "egress",
         "ftp://127.0.0.1/": "http, https or agent://",

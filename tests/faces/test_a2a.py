@@ -134,6 +134,16 @@ def test_a_message_that_fits_no_skill_is_asked_about(caller, stock):
     assert len(caller.ask("GetTask", id=task["id"], historyLength=1)["history"]) == 1
 
 
+def test_a_skills_name_runs_the_latest_payload_or_asks_for_it(caller):
+    task = caller.send({"amount": 1000})
+    caller.send({"amount": 10}, "ehco", taskId=task["id"])
+    assert result(caller.send("echo", taskId=task["id"])) == [{"data": {"amount": 10}}]
+    task = caller.send("first")
+    caller.send("second", taskId=task["id"])
+    assert state(caller.send("echo", taskId=task["id"])) == "INPUT_REQUIRED"
+    assert result(caller.send("third", taskId=task["id"])) == [{"data": {"text": "third"}}]
+
+
 def test_a_task_can_shrink(caller, stock):
     task, url = caller.send("which?"), f"http://127.0.0.1:{stock.agent.port}/echo"
     for token in ["x" * 5000, "x"]:
@@ -210,7 +220,8 @@ def test_a_task_is_seen_only_by_its_caller_and_at_its_agent(world, caller):
         for method in ["GetTask", "CancelTask", "SubscribeToTask"]:
             assert stranger.refusal(method, id=task["id"])[0] == -32001
         assert stranger.ask("ListTasks")["tasks"] == []
-    assert result(other.send({"own": 1}, "echo", id="mine")) == [{"data": {"own": 1}}]
+    theirs = other.send({"own": 1}, "echo", id="mine")
+    assert (result(theirs), theirs["id"] != task["id"]) == ([{"data": {"own": 1}}], True)
 
 
 def test_a_list_is_filtered_and_paged_with_the_newest_first(caller):

@@ -30,6 +30,7 @@ def world(tmp_path_factory):
     with Mesh(tmp_path_factory.mktemp("matrix")) as mesh:
         ports = {kind: free_port() for kind in ["http", "mcp", "a2a"]}
         mesh.spawn(sys.executable, Path(__file__).with_name("a2a_backends.py"), *ports.values(), port=ports["a2a"])
+        mesh.a2a_port = ports["a2a"]
         mesh.sidecar("http", ports["http"], app={"openapi": "/openapi.json"})
         mesh.sidecar("mcp", ports["mcp"], app={"speaks": "mcp"})
         mesh.sidecar("a2a", ports["a2a"], app={"speaks": "a2a"})
@@ -72,6 +73,23 @@ def test_an_a2a_agents_question_is_answered_in_the_same_task(world):
     asked = caller.send("ask")
     assert (state(asked), remark(asked)) == ("INPUT_REQUIRED", "what?")
     assert result(caller.send("this", taskId=asked["id"])) == [{"text": "ASK THIS"}]
+
+
+def test_only_a_message_that_names_a_task_answers_its_question(world):
+    caller = A2aCaller(world[1], "a2a/v1")
+    asked = caller.send("ask", contextId="c")
+    assert result(caller.send("hello", contextId="c")) == [{"text": "HELLO"}]
+    assert result(caller.send("this", taskId=asked["id"])) == [{"text": "ASK THIS"}]
+
+
+def test_only_an_a2a_agents_own_reply_sets_the_state(world):
+    mesh, _ = world
+    app, step = {"url": mesh.a2a_port, "speaks": "a2a"}, {"call": "agent://http", "when": "false", "action": "add"}
+    caller = A2aCaller(mesh.sidecar("impatient", outbound={"default": {"timeouts": {"wait": "0s"}}}), "late/v1")
+    unseen = caller.start({"text": "ask"}, "message")
+    mesh.sidecar("late", app=app, workflows={"same": {"allow": ["*"], "steps": {"none": step}, "output": "input"}})
+    wait_for(lambda: state(caller.get(unseen)) == "INPUT_REQUIRED", "the question")
+    assert result(caller.send({"state": "rejected"}, "same")) == [{"data": {"state": "rejected"}}]
 
 
 def test_an_a2a_agents_message_stays_a_message(world):

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 from brokers.servers import Nats
 from durable.support import STOCK, dead_letters, marks, payloads, post, post_all, reaches
+from faces.a2a_caller import A2aCaller, remark, state
 from harness import Reply, wait_for
 from registry.support import Registry
 from upgrade.support import (
@@ -167,3 +168,9 @@ def test_a_workflow_undoes_its_steps_after_a_refusal(pair):
     run = Run(pair.sender, 7, name="refuse").ends("compensated")
     assert [request.target for request in pair.stock.requests] == ["/reserve", "/refuse", "/release"]
     assert pair.stock.requests[-1].headers["envelope-compensates"] == run["steps"]["reserve"]["calls"][0]["message_id"]
+
+
+def test_the_release_refuses_a_task_that_it_could_repeat(mesh, release):
+    stock = mesh.using(release).serve("stock", echo, actions={"fail": {}})
+    task = A2aCaller(mesh.sidecar("orders")).send({}, "fail")
+    assert (state(task), "upgrade it" in remark(task), stock.requests) == ("REJECTED", True, [])

@@ -16,7 +16,7 @@ use super::pending::{PendingMessage, SenderState};
 use super::redirect::{self, MAX_REDIRECTS};
 use super::table;
 use super::task::{self, Handling};
-use crate::config::Config;
+use crate::config::{Config, Speaks};
 use crate::delivery::attempt_report::{AttemptReport, ErrorReply};
 use crate::delivery::message::{IDEMPOTENCY_KEY, Outcome, StoredMessage, unreadable};
 use crate::delivery::services::Services;
@@ -250,7 +250,8 @@ impl AgentCaller {
             // Not `timeout::until`: a reply that is whole is kept even past the deadline, or its message would run again.
             let (buffering, left) =
                 (self.buffer_reply(response, followers), deadline.map(|at| at - Instant::now()));
-            let response = timeout::within_or(left.unwrap_or(Duration::MAX), buffering, timed_out).await?;
+            let mut response =
+                timeout::within_or(left.unwrap_or(Duration::MAX), buffering, timed_out).await?;
             // The response to a callback is not in the agent's protocol.
             let speaks = if post_to.is_empty() { config.speaks() } else { Default::default() };
             let method = call.envelope.action.as_ref().map(HeaderText::encoded);
@@ -261,6 +262,14 @@ impl AgentCaller {
                     outcome::classify_stored(&request, response.status(), response.headers(), response.body())
                 }
             };
+            let is_converted = response.extensions().get::<KnownOutcome>().is_some();
+            if followers.is_some()
+                && is_converted
+                && speaks == Speaks::A2a
+                && !crate::inbound::runs_workflow(call)
+            {
+                response.headers_mut().insert(names::RESULT, HeaderValue::from_static("task"));
+            }
             failure.into_iter().for_each(|failure| record.agent_failed(failure.into()));
             return Ok(match failure {
                 Some(ReplyFailure::Status(_)) if status.is_redirection() => {

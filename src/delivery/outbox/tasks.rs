@@ -19,7 +19,7 @@ use crate::delivery::inbox::CHECKED_URL;
 use crate::delivery::message::{Outcome, StoredMessage};
 use crate::delivery::wire::StreamUpdate;
 use crate::envelope::{Agent, Envelope, HeaderText, Recipient};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::store::{OrphanStore, SqlResult, Tx};
 use crate::transport::{Call, Head};
 
@@ -119,15 +119,19 @@ impl Outbox {
                 self.table.read_replies.add(&self.services.store, is_read.then_some(seq).into_iter());
                 (&Outcome::read(tx.blob(outcome)?)).into()
             }
+            None => {
+                let forgotten =
+                    Code::NotFound.because("its result has been forgotten").key("delivery.dedup_window");
+                TaskOutcome { reply: None, error: Some(forgotten) }
+            }
             _ => TaskOutcome::default(),
         })
     }
 
-    /// Cancels a task's message or notification, if it is open.
-    pub fn cancel_for_task(&self, tx: &mut Tx, id: &str) -> SqlResult<()> {
-        let newest = "SELECT max(seq) FROM outbox WHERE id = ?";
-        let seq = tx.query_row(newest, [id], |row| row.get(0))?.flatten();
-        self.cancel_in_transaction(tx, &MessageRef { id: id.to_owned(), seq }).map(drop)
+    /// Cancels the message `id` in `queue`, if it is open.
+    pub fn cancel_task_message(&self, tx: &mut Tx, queue: &str, id: &str) -> SqlResult<()> {
+        let Some((seq, ..)) = find(tx, queue, id)? else { return Ok(()) };
+        self.cancel_in_transaction(tx, &MessageRef { id: id.to_owned(), seq: Some(seq) }).map(drop)
     }
 
     /// Adds a message that is treated like a callback. Those of one `session` keep their order.
@@ -137,7 +141,8 @@ impl Outbox {
         id: &str,
         session: &str,
         Notification { to, mut headers, body }: Notification,
-    ) -> SqlResult<()> {
+        needs_space: bool,
+    ) -> SqlResult<Result<()>> {
         let own = self.services.config.load().agent.clone();
         headers.insert(http::header::CONTENT_LENGTH, body.len().into());
         let (recipient, target, queue, post_to) = match to {
@@ -161,12 +166,18 @@ impl Outbox {
         let call = Call { envelope, head, body: body.into() };
         let mut message = StoredMessage::from_call(&call);
         (message.is_callback, message.post_to) = (true, post_to);
-        self.table.insert(tx, &NewMessage::new(&call, &message, vec![queue])).map(drop)
+        let new = NewMessage::new(&call, &message, vec![queue.clone()]);
+        if needs_space && let Err(full) = tx.ensure_space([queue.as_str()], new.row_size()) {
+            return Ok(Err(full));
+        }
+        self.table.insert(tx, &new).map(|_| Ok(()))
     }
 }
 
 /// A message's row, its state, whether its recipient has it, and the blob of its outcome.
-fn find(tx: &Tx, queue: &str, id: &str) -> SqlResult<Option<(i64, MessageState, bool, Option<i64>)>> {
+type FoundRow = (i64, MessageState, bool, Option<i64>);
+
+fn find(tx: &Tx, queue: &str, id: &str) -> SqlResult<Option<FoundRow>> {
     let select = "SELECT seq, state, acked, outcome FROM outbox WHERE id = ? AND +lane = ? ORDER BY seq DESC";
     tx.query_row(select, [id, queue], |row| row.try_into())
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::envelope::{Envelope, HeaderText};
+use http::HeaderName;
+
+use crate::envelope::{Envelope, HeaderText, names};
 use crate::error::{Code, Result};
 use crate::inbound::skills::owners::{Owner, OwnerTable};
 
@@ -32,9 +34,15 @@ impl Conversations {
     /// That of the task which the message names, or else that of its session.
     pub fn find(&self, envelope: &Envelope, named_task: Option<&str>) -> Result<Conversation> {
         let waiting = |id: &str| self.by_task.get(&owner(envelope, &HeaderText::new(id)));
-        let Some(id) = named_task else {
+        let field = |name: HeaderName| {
+            envelope.passthrough.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+        };
+        let answered = field(names::A2A_TASK_ID).map(|id| HeaderText::from(id.clone()).decode().into_owned());
+        let Some(id) = named_task.or(answered.as_deref()) else {
             let last = self.by_session.get(&owner(envelope, envelope.session())).unwrap_or_default();
-            return Ok(Conversation { task_id: last.task_id.filter(|id| waiting(id).is_some()), ..last });
+            // A caller that has tasks of its own says which one it answers.
+            let task_id = last.task_id.filter(|id| field(names::TASK).is_none() && waiting(id).is_some());
+            return Ok(Conversation { task_id, ..last });
         };
         let cause = "`task_id` names no task that waits for this sender's input";
         waiting(id).ok_or_else(|| Code::InvalidPayload.because(cause).path("/task_id".into()))

@@ -10,7 +10,7 @@ use super::params::Params;
 use super::reply::Form;
 use super::{Face, card, push, view};
 use crate::config::Speaks;
-use crate::envelope::HeaderText;
+use crate::envelope::{HeaderText, names};
 use crate::error::{Class, quoted};
 use crate::listen::catalog::Entry;
 use crate::listen::faces::skill_call;
@@ -77,7 +77,7 @@ async fn next_step(
                 (&message.skill, message::data(&message.json), is_refused)
             {
                 let skill = Skill { name: name.clone(), ..Skill::default() };
-                return run(face, input, &skill, data, unknown.is_ok_and(|entry| is_a2a(&entry)));
+                return run(face, input, &skill, data, earlier);
             }
             let entry = unknown?;
             entry.check_known().map(|()| entry)?
@@ -87,13 +87,15 @@ async fn next_step(
     let Some(skill) = name.as_deref().and_then(|name| entry.skills.get(name)) else {
         return Ok(Step::Ask { question: choices(&entry, name.as_deref()), skill: String::new() });
     };
-    let content = content.as_ref().unwrap_or(&message.json);
+    let Some(content) = &content else {
+        return Ok(Step::Ask { question: card::usage(skill), skill: skill.name.clone() });
+    };
     if let Some(data) = message::data(content) {
         skill.check_payload(data)?;
-        return run(face, input, skill, data, is_a2a(&entry));
+        return run(face, input, skill, data, earlier);
     }
     match message::payload_from_text(skill, &message::text(content)) {
-        Ok(payload) => run(face, input, skill, &payload, is_a2a(&entry)),
+        Ok(payload) => run(face, input, skill, &payload, earlier),
         Err(error) => {
             let question = format!("Text alone is not enough: {}. {}", error.detail, card::usage(skill));
             Ok(Step::Ask { question, skill: skill.name.clone() })
@@ -105,7 +107,7 @@ fn is_a2a(entry: &Entry) -> bool {
     entry.speaks == Speaks::A2a.as_str()
 }
 
-/// The skill's name. If `message` only answers which skill was meant, also the earlier message that has the payload.
+/// The skill's name, and the message that has its payload. That is an earlier one if `message` only names the skill.
 fn choose(entry: &Entry, message: &Message, earlier: Option<&Task>) -> (Option<String>, Option<Value>) {
     // A message that was too large to keep has to be sent again.
     if let Some(task) = earlier.filter(|task| task.skill.is_empty() && task.is_history_whole)
@@ -113,15 +115,17 @@ fn choose(entry: &Entry, message: &Message, earlier: Option<&Task>) -> (Option<S
         && let Some(skill) = entry.skills.get(message::text(&message.json).trim())
         && message.skill.as_ref().is_none_or(|named| *named == skill.name)
     {
-        let first = task.history.first().and_then(|first| serde_json::from_slice(first).ok());
-        return (Some(skill.name.clone()), first);
+        // A later text may have been meant as a name or as a new payload, so then the payload is asked for.
+        let last = task.history.last().and_then(|last| serde_json::from_slice::<Value>(last).ok());
+        let last = last.filter(|last| task.history.len() == 1 || message::data(last).is_some());
+        return (Some(skill.name.clone()), last);
     }
     let so_far = earlier.map(|task| task.skill.clone()).filter(|skill| !skill.is_empty());
     let default = match entry.skills.iter().as_slice() {
         [only] => Some(only),
         _ => entry.skills.get(ANY_MESSAGE).filter(|_| is_a2a(entry)),
     };
-    (message.skill.clone().or(so_far).or(default.map(|skill| skill.name.clone())), None)
+    (message.skill.clone().or(so_far).or(default.map(|skill| skill.name.clone())), Some(message.json.clone()))
 }
 
 fn choices(entry: &Entry, unknown: Option<&str>) -> String {
@@ -143,7 +147,13 @@ fn choices(entry: &Entry, unknown: Option<&str>) -> String {
     text
 }
 
-fn run(face: &Face, input: &Input, skill: &Skill, payload: &Value, reports_state: bool) -> A2aResult<Step> {
+fn run(
+    face: &Face,
+    input: &Input,
+    skill: &Skill,
+    payload: &Value,
+    earlier: Option<&Task>,
+) -> A2aResult<Step> {
     let (mut headers, payload) = (face.head.headers.clone(), bytes::Bytes::from(payload.to_string()));
     // These are about the request to this face.
     remove_where(&mut headers, |name| {
@@ -151,6 +161,9 @@ fn run(face: &Face, input: &Input, skill: &Skill, payload: &Value, reports_state
     });
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     headers.insert(CONTENT_LENGTH, payload.len().into());
+    let asked = earlier.filter(|task| task.reports_state).and_then(|task| task.reply.as_ref());
+    let asked = asked.and_then(|reply| serde_json::from_slice::<Value>(&reply.body).ok()).unwrap_or_default();
+    headers.extend(asked["task_id"].as_str().map(|id| (names::A2A_TASK_ID, HeaderText::new(id).into())));
     headers.extend(input.key.as_deref().map(|id| (CALLER_ID, HeaderText::new(id).into())));
     let call = skill_call(
         face.config,
@@ -163,6 +176,6 @@ fn run(face: &Face, input: &Input, skill: &Skill, payload: &Value, reports_state
     Ok(Step::Run(Box::new(SkillRun {
         call,
         is_repeatable: skill.idempotent || skill.read_only,
-        reports_state,
+        reports_state: true,
     })))
 }

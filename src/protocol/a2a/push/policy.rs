@@ -129,7 +129,9 @@ fn is_sidecar_route(path: &str) -> bool {
     paths::readings(path).iter().any(|reading| {
         let path = reading.segments.join("/") + "/";
         let names_agent = path.starts_with("agent/") && reading.segments.len() > 2;
-        let names_skill = path.starts_with("call/") && reading.segments.len() > 3;
+        let face = |start, segments| path.starts_with(start) && reading.segments.len() >= segments;
+        let names_skill =
+            face("call/", 4) || face("a2a/", 3) || face("mcp/", 3) || path.trim_end_matches('/') == "mcp";
         names_agent || names_skill || SIDECAR_ROUTES.iter().any(|route| path.starts_with(route))
     })
 }
