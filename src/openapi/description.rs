@@ -257,9 +257,10 @@ fn skill(source: &Source, place: Place) -> Skill {
         let place = place.clone();
         Schema::on_demand(move || place.render(render).unwrap_or(Value::Bool(true)))
     };
-    let prose = [source.operation, source.item]
-        .into_iter()
-        .find_map(|level| prose(level, ["summary", "description"]));
+    let prose = prose(source.operation, ["description"])
+        .filter(|_| is_summary_only_a_name(source.operation))
+        .or_else(|| prose(source.operation, ["summary", "description"]))
+        .or_else(|| prose(source.item, ["summary", "description"]));
     let warning = if source.operation["deprecated"] == true { "Deprecated. " } else { "" };
     let is_safe = method.is_safe() || method == "QUERY";
     Skill {
@@ -274,6 +275,14 @@ fn skill(source: &Source, place: Place) -> Skill {
         idempotent: is_safe || method.is_idempotent(),
         ..Skill::default()
     }
+}
+
+/// FastAPI makes a summary and an id of the handler's name, and lists show only a description's first paragraph.
+fn is_summary_only_a_name(operation: &Value) -> bool {
+    let words = |key: &str| {
+        format!("{}_", operation[key].as_str().unwrap_or_default().to_lowercase().replace(' ', "_"))
+    };
+    words("operationId").starts_with(&words("summary"))
 }
 
 /// Where an operation is in its document, so that it can be read again.

@@ -1,18 +1,31 @@
 //! Checks a payload against a JSON Schema.
 
+use jsonschema::ValidationError;
 use jsonschema::error::ValidationErrorKind as Kind;
-use jsonschema::{ValidationError, Validator};
 
 use super::error::{PayloadError, Result};
+use crate::config::{Explainer, SchemaValidator};
 
 /// `json` has been through a codec, so it is within the limits and has no key twice. Empty, it is `null`.
-pub fn check(schema: &Validator, json: &[u8]) -> Result<()> {
+pub fn check(schema: &SchemaValidator, json: &[u8]) -> Result<()> {
     let json = if json.is_empty() { b"null" } else { json };
     check_value(schema, &serde_json::from_slice(json).map_err(PayloadError::new)?)
 }
 
-pub fn check_value(schema: &Validator, payload: &serde_json::Value) -> Result<()> {
-    schema.validate(payload).map_err(|failure| to_payload_error(&failure))
+pub fn check_value(schema: &SchemaValidator, payload: &serde_json::Value) -> Result<()> {
+    match &schema.explainer {
+        None => schema.validator.validate(payload).map_err(|failure| to_payload_error(&failure)),
+        Some(_) if schema.validator.is_valid(payload) => Ok(()),
+        Some(explainer) => Err(explain(Some(explainer), payload)),
+    }
+}
+
+/// For a payload that is known not to fit.
+pub fn explain(explainer: Option<&Explainer>, payload: &serde_json::Value) -> PayloadError {
+    match explainer.and_then(|explainer| explainer.explain(payload)) {
+        Some(failure) => to_payload_error(&failure),
+        None => PayloadError::new("it is not valid under the schema"),
+    }
 }
 
 fn to_payload_error(failure: &ValidationError) -> PayloadError {

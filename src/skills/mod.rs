@@ -1,6 +1,5 @@
 //! Skills: what an agent can do, in one form whatever protocol it speaks.
 
-mod explain;
 mod listing;
 mod schema;
 mod search;

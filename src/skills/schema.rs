@@ -9,8 +9,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
-use super::explain::Explainer;
-use crate::payload::PayloadError;
+use crate::config::Explainer;
+use crate::payload::{self, PayloadError};
 
 /// A self-contained schema. It is kept as text and compiled on first use, since an agent may have thousands of skills
 /// of which few are ever called.
@@ -60,8 +60,7 @@ impl Schema {
         }
         let explainer =
             self.0.explainer.get_or_init(|| Explainer::new(options(), self.to_value()).map(Box::new));
-        let cause = explainer.as_ref().and_then(|explainer| explainer.explain(value));
-        Err(cause.unwrap_or_else(|| PayloadError::new("it is not valid under the schema")))
+        Err(payload::explain(explainer.as_deref(), value))
     }
 
     /// `None` if the schema is not valid, or refers to another document. `skill` is for the log.

@@ -145,7 +145,7 @@ def test_the_catalog_has_its_operations_with_schemas_that_stand_alone(stock):
     entry = wait_for(listed)
     skills = {skill["name"]: skill for skill in entry["skills"]}
     assert entry["description"] == "Knows what is in the warehouse"
-    assert skills["count"]["description"] == "Count\n\nHow many of a product are left."
+    assert skills["count"]["description"] == "How many of a product are left."
     assert list(skills["count"]["input_schema"]["properties"]) == ["sku", "site", "exact", "x-request-tag"]
     assert skills["reserve"]["input_schema"]["required"] == ["sku", "quantity"]
     safety = {name: (skills[name]["read_only"], skills[name]["idempotent"]) for name in ["count", "arrange", "add"]}

@@ -93,6 +93,20 @@ def test_an_actions_schema_is_as_strict_with_a_skill_call_as_with_a_plain_one(me
     assert api.sent("reserve", {"sku": "2030-01-31"}).target == "/stock/2030-01-31/hold"
 
 
+@pytest.mark.parametrize("root", ["term.json", "outer.json"])
+def test_a_fault_deep_in_a_payload_is_named_under_an_actions_recursive_schema(mesh, root):
+    of = {"type": "array", "items": {"$ref": "#"}}
+    choices = [{"type": "object", "properties": {"of": of, "op": {"const": name}}} for name in ["and", "or"]]
+    (mesh.folder / "term.json").write_text(json.dumps({"anyOf": [*choices, {"type": "integer"}]}))
+    (mesh.folder / "outer.json").write_text(json.dumps({"$ref": "term.json"}))
+    mesh.sidecar("api", mesh.agent(), actions={"query": {"schema": root}})
+    caller, valid, invalid = mesh.sidecar("orders"), 1, "one"
+    for _ in range(25):
+        valid, invalid = ({"of": [term], "op": "or"} for term in (valid, invalid))
+    assert plain(caller, "POST", "/query", json=valid).status == 200
+    assert plain(caller, "POST", "/query", json=invalid).json["path"] == "/of/0" * 25
+
+
 def test_without_rules_a_plain_call_does_not_wait_for_a_description_that_hangs(mesh):
     released = threading.Event()
 

@@ -3,6 +3,7 @@
 mod action;
 mod matchable;
 mod schemas;
+mod validator;
 
 use std::path::PathBuf;
 
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 pub use self::action::Action;
 pub(super) use self::schemas::json_schema;
 pub use self::schemas::{AvroSchema, PayloadSchemas};
+pub use self::validator::{Explainer, SchemaValidator};
 use super::app::App;
 use super::inbound::Unmatched;
 use crate::config::values::{Table, Template, TemplateSegment};

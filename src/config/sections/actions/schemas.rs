@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use apache_avro::schema::{Name, ResolvedSchema, Schema};
-use jsonschema::{Retrieve, Uri, Validator};
+use jsonschema::{Retrieve, Uri};
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, percent_decode_str, utf8_percent_encode};
 use prost_reflect::{DescriptorPool, MessageDescriptor};
@@ -17,6 +17,7 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 
+use super::validator::{Explainer, SchemaValidator, limit_references};
 use crate::config::values::PATH_SEGMENT;
 use crate::error::{nearest, nearest_hint};
 
@@ -58,7 +59,7 @@ pub struct ProtobufTypes {
 /// The compiled schemas of a payload or of a reply.
 #[derive(Clone, Debug, Default)]
 pub struct PayloadSchemas {
-    pub schema: Option<Validator>,
+    pub schema: Option<SchemaValidator>,
     /// `schema` with what it refers to written in, for the catalog.
     pub schema_text: Option<Box<RawValue>>,
     pub protobuf: Option<MessageDescriptor>,
@@ -114,7 +115,7 @@ pub(super) fn read_json(file: &Path) -> Result<Value> {
 pub(in crate::config) fn json_schema(
     file: &Path,
     read: &mut Vec<PathBuf>,
-) -> Result<(Validator, Box<RawValue>)> {
+) -> Result<(SchemaValidator, Box<RawValue>)> {
     const IN_PATH: &AsciiSet = &PATH_SEGMENT.remove(b'/');
     let (path, referenced) = (std::path::absolute(file)?, LocalRefRetriever::default());
     let options = jsonschema::options()
@@ -127,7 +128,23 @@ pub(in crate::config) fn json_schema(
         "" => anyhow!("not a valid JSON Schema: {error}"),
         path => anyhow!("not a valid JSON Schema at {path}: {error}"),
     })?;
-    Ok((validator, to_raw_value(&options.dereference(&schema)?)?))
+    let text = to_raw_value(&options.dereference(&schema)?)?;
+    // Only the references of a cycle are left in the text.
+    let is_recursive =
+        [r#""$ref""#, r#""$dynamicRef""#, r#""$recursiveRef""#].iter().any(|key| text.get().contains(key));
+    let explainer =
+        is_recursive.then(|| Explainer::new(options.with_retriever(ForExplainer(referenced)), schema));
+    Ok((SchemaValidator { validator, explainer: explainer.flatten() }, text))
+}
+
+struct ForExplainer(LocalRefRetriever);
+
+impl Retrieve for ForExplainer {
+    fn retrieve(&self, uri: &Uri<String>) -> Result<Value, Box<dyn std::error::Error + Send + Sync>> {
+        let mut schema = self.0.retrieve(uri)?;
+        limit_references(&mut schema);
+        Ok(schema)
+    }
 }
 
 /// Follows a `$ref` to another file, and to nothing else. It notes the files, so that they are watched.

@@ -9,7 +9,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use http::uri::Authority;
 
 use super::Api;
-use crate::config::{Action, Config, Speaks, allows_unconditionally};
+use crate::config::{Action, Config, SchemaValidator, Speaks, allows_unconditionally};
 use crate::envelope::{Agent, HeaderText};
 use crate::error::{Code, Error, Result, quoted};
 use crate::inbound::skills::Offer;
@@ -243,7 +243,7 @@ impl Api {
 const AMBIGUOUS: &str =
     "the request's parameters could be read in several ways; call the operation as a skill";
 
-fn configured_schema<'a>(config: &'a Config, operation: &Action) -> Option<&'a jsonschema::Validator> {
+fn configured_schema<'a>(config: &'a Config, operation: &Action) -> Option<&'a SchemaValidator> {
     config.actions.get(&operation.name)?.payload.schema.as_ref()
 }
 

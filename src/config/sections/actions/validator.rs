@@ -1,4 +1,4 @@
-//! Finds the field in which a value does not fit its schema, with bounded work.
+//! A compiled JSON Schema, which finds the field that does not fit it with bounded work.
 //!
 //! The library decides quickly whether a value fits. But to say why not, it collects the errors of every alternative of
 //! an `anyOf`, which under a recursive schema multiplies with each level of the value. So the schema is rewritten to
@@ -9,8 +9,6 @@ use std::cell::Cell;
 use jsonschema::{Keyword, ValidationError, ValidationOptions, Validator};
 use serde_json::{Value, json};
 
-use crate::payload::{self, PayloadError};
-
 /// Enough to reach the bottom of the deepest payload.
 const MAX_REFERENCES: usize = 500;
 
@@ -19,6 +17,14 @@ thread_local! {
     static REMAINING: Cell<usize> = const { Cell::new(0) };
 }
 
+#[derive(Clone, Debug)]
+pub struct SchemaValidator {
+    pub validator: Validator,
+    /// Only a recursive schema needs one.
+    pub explainer: Option<Explainer>,
+}
+
+#[derive(Clone, Debug)]
 pub struct Explainer(Validator);
 
 impl Explainer {
@@ -30,14 +36,15 @@ impl Explainer {
         options.build(&schema).ok().map(Self)
     }
 
-    pub fn explain(&self, value: &Value) -> Option<PayloadError> {
+    pub fn explain<'a>(&'a self, value: &'a Value) -> Option<ValidationError<'a>> {
         REMAINING.set(MAX_REFERENCES);
-        payload::check_value(&self.0, value).err()
+        self.0.validate(value).err()
     }
 }
 
-/// Every subschema stays in its place, as a reference may point to it.
-fn limit_references(schema: &mut Value) {
+/// Also for each document that an `Explainer` retrieves. Every subschema stays in its place, as a reference may point
+/// to it.
+pub fn limit_references(schema: &mut Value) {
     match schema {
         Value::Array(items) => items.iter_mut().for_each(limit_references),
         Value::Object(members) => {
