@@ -12,7 +12,7 @@ use super::request::{Fault, Layout, Location, Request};
 use super::reserved::{Reserved, field_name};
 use super::servers::Servers;
 use super::{Result, Text, path, payload_schema, read_back};
-use crate::config::{Operations, Table, Template, TemplateSegment};
+use crate::config::{BasePath, Operations, Table, Template, TemplateSegment};
 use crate::envelope::json::RawObject;
 use crate::error::{Error, quoted};
 use crate::payload::PayloadError;
@@ -52,7 +52,7 @@ struct Shared {
 
 pub struct Operation {
     pub name: String,
-    /// With its base path.
+    /// With its server's base path, and without that of `app.url`.
     pub route: Arc<Template>,
     /// Whether `app.operations` lets it count.
     pub is_chosen: bool,
@@ -79,7 +79,7 @@ impl Description {
         let servers = Servers::new(&document, location, choice.base_path.as_deref())?;
         let info = document.get("/info").unwrap_or_default();
         let shared = Arc::new(Shared { reserved: Reserved::new(&document), document });
-        let (found, mut left_out) = find_operations(&shared, &servers);
+        let (found, mut left_out) = find_operations(&shared, &servers, &choice.app_base);
 
         let names = names::assign(found.iter().map(|found| &found.labels));
         let is_used =
@@ -160,11 +160,12 @@ impl Operation {
 
     /// Other routes that may reach the same handler: under each of its base paths, and with several segments for a
     /// parameter. A description need not declare that, so it is assumed of the last.
-    pub fn other_routes(&self) -> impl Iterator<Item = Template> {
+    pub fn other_routes(&self, app_base: &BasePath) -> impl Iterator<Item = Template> {
         let rebased = self
             .other_bases
             .iter()
-            .filter_map(|base| path::template(&self.route.method, base, &self.path).ok());
+            .filter_map(|base| path::template(&self.route.method, base, &self.path).ok())
+            .map(|route| app_base.strip_from_route(route));
         let routes = rebased.chain([Template::clone(&self.route)]);
         let declared = self.layout.as_ref().and_then(Layout::segments_after_multi_segment);
         routes.map(move |mut route| {
@@ -181,7 +182,11 @@ impl Operation {
     }
 }
 
-fn find_operations(shared: &Arc<Shared>, servers: &Servers) -> (Vec<Found>, Vec<LeftOut>) {
+fn find_operations(
+    shared: &Arc<Shared>,
+    servers: &Servers,
+    app_base: &BasePath,
+) -> (Vec<Found>, Vec<LeftOut>) {
     let (resolver, mut found, mut left_out) = (Resolver::new(&shared.document), Vec::new(), Vec::new());
     for (path, pointer) in shared.document.paths().filter(|(path, _)| !path.starts_with("x-")) {
         let item = shared
@@ -199,7 +204,7 @@ fn find_operations(shared: &Arc<Shared>, servers: &Servers) -> (Vec<Found>, Vec<
             let Ok(method) = key.to_uppercase().parse::<Method>() else { continue };
             let (request, mut bases) = (format!("{method} {path}"), servers.base_paths(&item, operation));
             let route = match path::template(&method, &bases.remove(0), &path) {
-                Ok(route) => Arc::new(route),
+                Ok(route) => Arc::new(app_base.strip_from_route(route)),
                 Err(cause) => {
                     left_out.push(LeftOut { operation: request, cause });
                     continue;

@@ -20,12 +20,14 @@ pub struct Field {
     pub is_required: bool,
 }
 
+/// A body, with its shape if it is an object.
+pub type BodyField = (Field, Option<Shape>);
+
 pub struct Inputs {
     pub layout: Layout,
     /// One for each of the layout's parameters.
     pub parameters: Vec<Field>,
-    /// With its shape, if it is an object.
-    pub body: Option<(Field, Option<Shape>)>,
+    pub body: Option<BodyField>,
 }
 
 /// An operation, with the item of `paths` that it is in.
@@ -146,11 +148,7 @@ impl Source<'_> {
         Ok((Parameter { field: name.clone(), name, location, style, value_type }, field))
     }
 
-    fn body(
-        &self,
-        declared: &[Value],
-        parameters: &[Parameter],
-    ) -> Result<Option<(Body, (Field, Option<Shape>))>> {
+    fn body(&self, declared: &[Value], parameters: &[Parameter]) -> Result<Option<(Body, BodyField)>> {
         let body = match self.operation.get("requestBody") {
             Some(body) => self.resolver.resolve(body.clone())?,
             None => self.swagger_body(declared),

@@ -73,6 +73,19 @@ def test_with_unmatched_calls_allowed_a_rule_guards_a_parameter_of_several_segme
     assert [plain(api.caller, "GET", target).status for target in targets] == [403, 403, 403, 200]
 
 
+@pytest.mark.parametrize("unmatched", ["deny", "allow"])
+def test_a_rule_holds_under_the_base_path_of_the_agents_url(mesh, unmatched):
+    (mesh.folder / "api.json").write_text(json.dumps(warehouse(servers=[{"url": "https://api.example/v2"}])))
+    agent, orders, stranger = mesh.agent(), mesh.sidecar("orders"), mesh.sidecar("stranger")
+    app = {"url": f"http://127.0.0.1:{agent.port}/v2", "openapi": "api.json"}
+    mesh.sidecar("api", agent, app=app, actions={"reserve": ORDERS}, inbound={"unmatched": unmatched})
+    for path in ["/stock/P1/hold", "/v2/stock/P1/hold", "/stock/a/b/hold"]:
+        assert plain(stranger, "POST", path, json={}).status == 403, path
+    assert plain(orders, "POST", "/stock/P1/hold", json={}).status == 200
+    assert orders.call("POST", "/call/api/v1/reserve", json={"sku": "P1"}).status == 200
+    assert [request.target for request in agent.requests] == ["/v2/stock/P1/hold"] * 2
+
+
 @pytest.mark.parametrize("schema", [{"type": "object"}, {"properties": {"role": {}}}])
 def test_a_plain_call_cannot_hide_an_exploded_object_from_a_condition(mesh, schema):
     parameters = [{"name": "filter", "in": "query", "schema": schema}, parameter("page", type="integer")]

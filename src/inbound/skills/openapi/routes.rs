@@ -40,8 +40,8 @@ impl Routes {
                 action.payload.schema = None;
             }
             if action.allow.is_some() && config.inbound.unmatched == Unmatched::Allow {
-                let rule = |http| Action { http: Some(app_base.strip_from_route(http)), ..action.clone() };
-                other_routes.extend(operation.other_routes().map(rule));
+                let rule = |http| Action { http: Some(http), ..action.clone() };
+                other_routes.extend(operation.other_routes(app_base).map(rule));
             }
             actions.push(Action { http: Some(Template::clone(&operation.route)), ..action });
         }
