@@ -55,6 +55,7 @@ use crate::error::{Code, Delivered, Result};
 use crate::payload;
 use crate::protocol::affinity::{AffinityLearner, OnAffinityKey};
 use crate::protocol::{self, ResolvedAction};
+use crate::store::Store;
 use crate::telemetry::{CallRecord, Gauges, debug_call};
 use crate::timeout;
 use crate::transport::greeting::Greeting;
@@ -98,6 +99,7 @@ impl Inbound {
     pub fn new(
         config: &Config,
         instance: InstanceId,
+        store: Option<Store>,
         buffer: BodyBuffer,
         local_listener: SocketAddr,
         command: AgentCommand,
@@ -109,7 +111,7 @@ impl Inbound {
             workflows: WorkflowSkills::default(),
             rule_audit: RuleAudit::default(),
             skills: Arc::default(),
-            callers: Arc::default(),
+            callers: CallerState::new(store).into(),
             tokens: TokenVerifier::default(),
             app: ArcSwapOption::empty(),
             stdio: config
@@ -305,7 +307,7 @@ impl Inbound {
                     Queueing::Bypass => self.limiter.acquire_over_limit(),
                 };
                 let active = self.chains.serve(&call.envelope, chain, &mut call.head.headers);
-                record.started(app.config.url.address.as_str());
+                record.started(if app.stdio.is_some() { "stdio" } else { app.config.url.address.as_str() });
                 reached_agent.store(true, Relaxed);
                 let (is_get, upload) = (call.head.method == Method::GET, Upload::of(&mut call.body));
                 let exchange = pin!(self.forward(&app, config, call));

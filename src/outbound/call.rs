@@ -256,6 +256,16 @@ impl<'a> OutboundCall<'a> {
         {
             pin_session(&self.resources.context.conversations, to, context.as_bytes(), &instance);
         }
+        // A skill call without a session starts one, in which its sender may answer the task's question.
+        if speaks == Speaks::A2a && self.call.head.is_for_message() && self.call.envelope.session_id.is_none()
+        {
+            pin_session(
+                &self.resources.context.conversations,
+                to,
+                self.call.envelope.session().encoded(),
+                &instance,
+            );
+        }
         match AffinityLearner::for_request(speaks, &self.call.head, &info.actions) {
             Some(learner) => learner.watch(response, self.pin_to(&instance)),
             None => response,

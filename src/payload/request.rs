@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderValue, Method};
 use super::codec::Codec;
 use super::error::PayloadError;
 use super::headers::{check_unambiguous, content_type, media_type, replace_body};
-use super::json_view::{json_view, no_schema};
+use super::json_view::{json_view, no_schema, parsed_json_view};
 use super::{codecs, hop, reply, schema};
 use crate::config::{Action, Config, Encoding, MediaType, Speaks};
 use crate::envelope::names;
@@ -121,10 +121,7 @@ pub async fn read_json(
         // It is read as JSON, so the agent must not read it as anything else.
         call.head.headers.insert(CONTENT_TYPE, HeaderValue::from_static(MediaType::JSON.name));
     }
-    let json =
-        json_view(&call.head.headers, &body, Some(&action.payload), &config.limits).map_err(unreadable)?;
-    let value = serde_json::from_slice(&json).map_err(|error| unreadable(PayloadError::new(error)))?;
-    Ok((json, value))
+    parsed_json_view(&call.head.headers, &body, Some(&action.payload), &config.limits).map_err(unreadable)
 }
 
 pub fn is_binary(headers: &HeaderMap) -> bool {

@@ -10,7 +10,7 @@ use super::mcp::McpDialect;
 use super::plain_http::HttpDialect;
 use super::wire::request::has_json_content_type;
 use super::wire::{compression, jsonrpc};
-use crate::config::Speaks;
+use crate::config::{Speaks, a2a, mcp};
 use crate::error::Result;
 use crate::transport::{BodyBuffer, Call, Head};
 
@@ -36,7 +36,9 @@ pub async fn inspect(speaks: Speaks, buffer: &BodyBuffer, call: &mut Call) -> Re
     match speaks {
         Speaks::Http | Speaks::Envelope => RequestInfo::default(),
         // A skill's payload may have a `method` of its own, which says nothing about the call.
-        _ if call.head.is_for_message() && !call.body.whole().is_some_and(|body| is_json_rpc(body)) => {
+        _ if call.head.is_for_message()
+            && !call.body.whole().is_some_and(|body| has_json_rpc_method(body, |_| true)) =>
+        {
             RequestInfo::default()
         }
         _ if has_json_content_type(&call.head) && compression::is_compressed(&call.head.headers) => {
@@ -46,9 +48,18 @@ pub async fn inspect(speaks: Speaks, buffer: &BodyBuffer, call: &mut Call) -> Re
     }
 }
 
-/// Whether an envelope's payload is itself a request in the agent's protocol, and so is passed through.
-pub fn is_json_rpc(payload: &[u8]) -> bool {
-    let is_request = |message: &jsonrpc::RpcMessage| message.has_version && message.method.is_some();
+/// Whether an envelope's payload is itself a request of MCP or A2A, and so is passed through. Other JSON-RPC may be a
+/// skill's payload.
+pub fn is_protocol_request(payload: &[u8]) -> bool {
+    has_json_rpc_method(payload, |method| {
+        mcp::is_method(method) || method.starts_with("notifications/") || a2a::is_method(method)
+    })
+}
+
+fn has_json_rpc_method(payload: &[u8], is_wanted: impl Fn(&str) -> bool) -> bool {
+    let is_request = |message: &jsonrpc::RpcMessage| {
+        message.has_version && message.method.as_deref().is_some_and(&is_wanted)
+    };
     str::from_utf8(payload).is_ok_and(|text| text.contains(r#""jsonrpc""#))
         && jsonrpc::parse(payload).is_ok_and(|messages| messages.iter().any(is_request))
 }

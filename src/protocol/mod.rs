@@ -30,7 +30,7 @@ mod wire;
 pub use self::client::{ClientProtocol, JsonRpcCall, JsonRpcRequest};
 pub use self::dialect::RequestInfo;
 pub use self::forward::forward_to_agent;
-pub use self::inspect::{has_idempotent_method, inspect, is_json_rpc};
+pub use self::inspect::{has_idempotent_method, inspect, is_protocol_request};
 pub use self::plain_http::{is_guarded_route, matching_routes};
 pub use self::resolve::{ResolvedAction, resolve_action};
 pub use self::wire::event_reader::EventReader;

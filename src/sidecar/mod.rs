@@ -188,7 +188,9 @@ fn assemble(
     let instance = store.as_ref().map_or_else(|_| InstanceId::random(), |store| store.id);
     let command =
         AgentCommand { command: command.to_vec(), variables: agent_variables(&config, addresses.outbound) };
-    let inbound = Arc::new(Inbound::new(&config, instance, buffer.clone(), addresses.outbound, command));
+    let own_store = store.as_ref().ok().cloned();
+    let inbound =
+        Arc::new(Inbound::new(&config, instance, own_store, buffer.clone(), addresses.outbound, command));
     let server = Server::new(
         &config.limits,
         config.app.as_ref().is_some_and(|app| app.header_case == HeaderCase::Title),

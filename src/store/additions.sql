@@ -31,3 +31,16 @@ CREATE TABLE IF NOT EXISTS tasks (
 CREATE UNIQUE INDEX IF NOT EXISTS tasks_by_id ON tasks (id);
 CREATE INDEX IF NOT EXISTS tasks_by_update ON tasks (scope, updated_unix, seq, state, context);
 CREATE INDEX IF NOT EXISTS tasks_idle ON tasks (idle_since) WHERE idle_since IS NOT NULL;
+
+-- Where a sender's next skill call to this sidecar's A2A agent goes. See inbound::skills::a2a::conversations.
+CREATE TABLE IF NOT EXISTS conversations (
+    seq INTEGER PRIMARY KEY,
+    sender TEXT NOT NULL,
+    is_task INTEGER NOT NULL,               -- whether `id` is that of a task, and not of a session
+    id TEXT NOT NULL,
+    context TEXT,
+    task TEXT,                              -- set while it waits for input
+    message TEXT NOT NULL,
+    updated INTEGER NOT NULL,
+    UNIQUE (sender, is_task, id)
+) STRICT;

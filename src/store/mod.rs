@@ -36,6 +36,7 @@ use crate::error::{Code, Delivered, Result};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
+#[derive(Clone)]
 pub struct Store {
     pub id: InstanceId,
     /// Bounded by its users, each of which waits for its job.

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import queue
+from collections.abc import Iterator
 
 import msgpack
 import pytest
@@ -99,6 +100,30 @@ def test_a_callers_headers_choose_neither_the_tool_nor_the_session(mesh, caller)
     caller.call("POST", "/agent/tools/v1/other", json={}, headers={"sidecar-skill": "wipe"})
     assert len(server.got("tools/call")) == 2
     assert "/other" in [request.target for request in server.agent.requests]
+
+
+@pytest.mark.parametrize("header", ["X-Api-Key", "Cookie"])
+def test_users_with_other_credentials_share_no_session(mesh, caller, header):
+    server = Server(mesh)
+    for user in ["ann", "bob", "ann"]:
+        assert caller.call("POST", "/call/tools/v1/add", json={}, headers={header: f"u={user}"}).status == 200
+    assert [request.headers["mcp-session-id"] for request in server.got("tools/call")] == ["1", "2", "1"]
+
+
+def test_each_kind_of_json_value_is_checked_as_it_is_written(mesh, caller):
+    value = [None, True, -1, 2**64 - 1, 2**70, 0.1, 1e300, "é\n", {"a": []}]
+    server = Server(mesh)
+    server.tools[0]["inputSchema"] = {"properties": {"all": {"const": value}}}
+    assert call(caller, "tools", "add", {"all": value}).json == {"all": value}
+    assert call(caller, "tools", "add", {"all": [*value[:3], 2**64 - 2, *value[4:]]}).json["path"] == "/all"
+
+
+def test_a_tools_arguments_may_be_json_rpc(mesh, caller):
+    server, arguments = Server(mesh), {"jsonrpc": "2.0", "id": 1, "method": "eth_call"}
+    assert call(caller, "tools", "add", arguments).json == arguments
+    server.answers["tools/call"] = lambda request: None
+    assert call(caller, "tools", "add", arguments).json["delivered"] == "maybe"
+    assert len(server.got("tools/call")) == 2
 
 
 def test_declared_routes_and_envelopes_with_json_rpc_reach_their_paths(mesh, caller):
@@ -201,6 +226,17 @@ def test_a_server_that_wants_a_login_is_called_with_the_callers_token(mesh, call
     refused = call(caller, "tools", "add")
     assert (refused.status, refused.headers["www-authenticate"]) == (401, "Bearer")
     assert caller.call("POST", "/call/tools/v1/add", json={"a": 1}, headers={"Authorization": "t"}).json == {"a": 1}
+    assert "only after a login" in listed(caller, "tools")["error"]
+
+
+def test_a_server_that_wants_a_login_keeps_the_route_of_its_subscription(mesh, caller):
+    def answer(request):
+        return {} if request.target == "/news" else Reply(401)
+
+    agent = mesh.serve("tools", answer, app={"speaks": "mcp"}, subscribe={"topic://news": None})
+    event = caller.send("topic://news", "wipe", {"n": 1})
+    [copy] = caller.call("GET", f"{event.headers['location']}?wait=30s").json["copies"]
+    assert (copy["state"], agent.requests[-1].target, agent.requests[-1].json) == ("completed", "/news", {"n": 1})
 
 
 def test_a_server_at_another_path_needs_rpc_path(mesh, caller):
@@ -238,13 +274,14 @@ def test_a_step_whose_tool_failed_is_compensated(mesh):
 
 
 def a2a_agent(mesh, answers, **config):
-    """An agent of A2A 1.0 that streams. `answers` has its result for each method."""
+    """An agent of A2A 1.0 that streams. `answers` has its result for each method, or an iterator of them."""
 
     def answer(request):
         if request.method == "GET":
             interface = {"url": "http://a/rpc", "protocolBinding": "JSONRPC", "protocolVersion": "1.0"}
             return {"supportedInterfaces": [interface], "capabilities": {"streaming": True}}
         result = answers[request.json["method"]]
+        result = next(result) if isinstance(result, Iterator) else result
         return result if isinstance(result, Reply) else {"jsonrpc": "2.0", "id": 1, "result": result}
 
     agent = mesh.serve("writer", answer, app={"speaks": "a2a"}, **config)
@@ -253,7 +290,7 @@ def a2a_agent(mesh, answers, **config):
 
 
 def task(state):
-    return {"id": "t", "status": {"state": f"TASK_STATE_{state}"}}
+    return {"id": "t", "contextId": "c", "status": {"state": f"TASK_STATE_{state}"}}
 
 
 def test_the_rule_of_send_message_guards_an_a2a_agents_skills(mesh, caller):
@@ -276,6 +313,45 @@ def test_a_task_whose_stream_breaks_is_polled_and_one_that_is_lost_is_cancelled(
     answers |= {"GetTask": Reply(500), "CancelTask": task("CANCELED")}
     assert call(caller, "writer", "message", "hi").json["delivered"] == "maybe"
     wait_for(lambda: agent.methods()[-1] == "CancelTask", "the cancellation")
+
+
+def test_a_task_outlasts_polls_that_its_agent_is_too_busy_for(mesh, caller):
+    polls = iter([Reply(429), Reply(503), Reply(429), task("COMPLETED")])
+    agent = a2a_agent(mesh, {"SendStreamingMessage": stream({"result": {"task": task("WORKING")}}), "GetTask": polls})
+    reply = caller.call("POST", "/call/writer/v1/message", json="hi", headers={"Idempotency-Key": "k"})
+    assert reply.json["state"] == "completed"
+    # With the message's key, an agent that honours it would give each poll the first answer.
+    assert [request.headers["idempotency-key"] for request in agent.requests if request.body] == ["k", *[None] * 4]
+
+
+def test_a_question_and_its_context_outlive_the_agents_sidecar(mesh, caller):
+    states = iter({"task": task(state)} for state in ["INPUT_REQUIRED", "COMPLETED", "COMPLETED"])
+    agent = a2a_agent(mesh, {"SendStreamingMessage": states})
+    for said in ["buy", "yes", "more"]:
+        assert call(caller, "writer", "message", said, session_id="s").status == 200
+        agent.sidecar.kill()
+        agent.sidecar.start()
+    sent = [request.json["params"]["message"] for request in agent.requests if request.body]
+    assert [(one.get("contextId"), one.get("taskId")) for one in sent] == [(None, None), ("c", "t"), ("c", None)]
+
+
+def test_a_repeated_message_does_not_answer_its_own_question(mesh, caller):
+    agent = a2a_agent(
+        mesh, {"SendStreamingMessage": {"task": task("INPUT_REQUIRED")}, "GetTask": task("INPUT_REQUIRED")}
+    )
+    for _ in range(2):
+        assert call(caller, "writer", "message", "buy", message_id="m").json["state"] == "input_required"
+    assert agent.methods() == ["SendStreamingMessage", "GetTask"]
+
+
+def test_an_answer_reaches_the_replica_that_asked(mesh, caller):
+    replicas = [a2a_agent(mesh, {"SendStreamingMessage": {"task": task("INPUT_REQUIRED")}}) for _ in range(2)]
+    wait_for(lambda: call(caller, "writer", "message", "hi") and all(one.methods() for one in replicas), "both")
+    for _ in range(12):
+        session = caller.send("agent://writer/v1", "message", "buy").json["header"]["session_id"]
+        call(caller, "writer", "message", "yes", session_id=session)
+    sent = [request.json["params"]["message"] for one in replicas for request in one.requests if request.body]
+    assert [one.get("taskId") for one in sent if one["parts"] == [{"text": "yes"}]] == ["t"] * 12
 
 
 def test_a_step_that_asks_for_input_has_not_completed(mesh):

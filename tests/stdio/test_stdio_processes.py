@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 from harness import fetch, wait_for
@@ -53,6 +54,16 @@ def test_at_the_limit_the_longest_idle_process_makes_room(serve, caller):
     assert server.metric("stdio_processes") == 3
     assert sessions[0].start("echo").response.status == 404
     assert sessions[2].pid == pids[2]
+
+
+def test_a_sender_with_many_sessions_makes_room_with_its_own(serve, caller):
+    server, busy = serve(limits={"stdio_processes": 3}), caller("busy")
+    quiet = Client(caller("quiet")).initialize()
+    pid, sessions = quiet.pid, [Client(busy).initialize() for _ in range(2)]
+    # A process may be ended only once it has been idle for 2 s, and nothing shows that it has.
+    time.sleep(2.5)
+    Client(busy).initialize()
+    assert (quiet.pid, sessions[0].start("echo").response.status, server.metric("stdio_processes")) == (pid, 404, 3)
 
 
 def test_one_sender_cannot_keep_all_processes_but_open_calls_are_never_cut(serve, caller, mesh):

@@ -22,18 +22,24 @@ use crate::inbound::mcp::McpRules;
 use crate::inbound::{Admitted, Inbound, access, events};
 use crate::payload;
 use crate::protocol::{self, progress};
+use crate::store::Store;
 use crate::telemetry::{CallRecord, debug_call};
 use crate::transport::headers::remove_where;
 use crate::transport::{Body, BodyBuffer, Call, Head};
 
+pub(super) const IDEMPOTENCY_KEY: &str = "idempotency-key";
+
 /// What the sidecar keeps at its agent for each caller.
-#[derive(Default)]
 pub struct CallerState {
     pub(super) sessions: mcp::Sessions,
     pub(super) conversations: a2a::Conversations,
 }
 
 impl CallerState {
+    pub fn new(store: Option<Store>) -> Self {
+        Self { sessions: mcp::Sessions::default(), conversations: a2a::Conversations::new(store) }
+    }
+
     /// A session in use ends with its last call.
     pub fn end_sessions(&self) {
         self.sessions.clear();
@@ -65,6 +71,13 @@ impl SkillCall {
         headers
     }
 
+    /// For a request after the first, which the agent must not take for a repeat of that.
+    pub fn follow_up_headers(&self) -> HeaderMap {
+        let mut headers = self.headers();
+        headers.remove(IDEMPOTENCY_KEY);
+        headers
+    }
+
     pub fn field(&self, name: HeaderName) -> Option<&HeaderValue> {
         self.envelope.passthrough.iter().find(|(own, _)| *own == name).map(|(_, value)| value)
     }
@@ -93,12 +106,16 @@ impl Inbound {
             // Such an entry is only the method's rule.
             action.http.is_some() || config.speaks() != Speaks::Mcp || !mcp::is_read(&action.name)
         });
-        if is_declared || protocol::is_json_rpc(&self.buffer.read_request(&mut call.body).await?) {
+        if is_declared || protocol::is_protocol_request(&self.buffer.read_request(&mut call.body).await?) {
             return Ok(None);
         }
         let offer = self.offer_with(config, &first.0, call).await?;
-        let (name, is_subscribed) = names.iter().find(|(name, _)| offer.runs(name)).unwrap_or(first).clone();
-        if !offer.runs(&name) {
+        // A server that hides its tools may have any, which must not take a subscription from its route.
+        let must_be_listed = may_be_for_route(config, call);
+        let runs =
+            |name: &str| if must_be_listed { offer.skills.get(name).is_some() } else { offer.runs(name) };
+        let (name, is_subscribed) = names.iter().find(|(name, _)| runs(name)).unwrap_or(first).clone();
+        if !runs(&name) {
             let is_event = matches!(call.envelope.recipient, Recipient::Topic(_));
             if !config.actions.is_empty() && !is_event {
                 return Err(offer.unknown(config, call, &name));
@@ -144,12 +161,8 @@ impl Inbound {
 
     async fn offer_with(&self, config: &Config, name: &str, call: &Call) -> Result<Arc<Offer>> {
         let offer = self.skills.get().await.map_err(|error| error.delivered(Delivered::No))?;
-        // The events of a subscription that names no skill may all be for a route, and must not each cause a load.
-        let may_be_route = matches!(
-            &call.envelope.recipient,
-            Recipient::Topic(topic) if matches!(config.subscribe.get(topic), Some(None))
-        );
-        if offer.runs(name) || may_be_route {
+        // Events for a route must not each cause a load.
+        if offer.runs(name) || may_be_for_route(config, call) {
             return Ok(offer);
         }
         let offer = self.skills.get_with(name).await;
@@ -283,6 +296,11 @@ impl Offer {
             _ => error,
         }
     }
+}
+
+/// Whether the call is an event of a subscription that names neither a skill nor a route.
+fn may_be_for_route(config: &Config, call: &Call) -> bool {
+    matches!(&call.envelope.recipient, Recipient::Topic(topic) if matches!(config.subscribe.get(topic), Some(None)))
 }
 
 const JSON: HeaderValue = HeaderValue::from_static("application/json");

@@ -8,8 +8,8 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use super::Offer;
 use super::permissions::workflows_for;
+use super::{Offer, Source};
 use crate::config::{Config, SharedConfig};
 use crate::envelope::Agent;
 use crate::error::{Code, Result};
@@ -89,7 +89,7 @@ impl Inbound {
                 .unwrap_or_default(),
             speaks: config.speaks().to_string(),
             up: self.is_up() || config.app.is_none(),
-            error: self.skills.error().map(|error| error.detail.clone()),
+            error: self.skills.error().map(|error| error.detail.clone()).or_else(|| offer?.why_hidden()),
             skills: with_workflows(
                 config,
                 sender,
@@ -172,6 +172,12 @@ fn version(offer: Option<&Offer>, listing: &Listing) -> String {
 }
 
 impl Offer {
+    fn why_hidden(&self) -> Option<String> {
+        matches!(&self.source, Source::Mcp(server) if server.needs_login()).then(|| {
+            "the MCP server lists its tools only after a login; call one by name, with a token".into()
+        })
+    }
+
     fn digest(&self) -> u64 {
         *self.digest.get_or_init(|| {
             let mut hasher = DefaultHasher::new();

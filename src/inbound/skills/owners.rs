@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use http::HeaderValue;
+use http::{HeaderName, HeaderValue};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -16,8 +16,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 pub struct Owner {
     pub sender: Agent,
     pub session: Option<HeaderValue>,
-    /// A sender may act for several users, each with a token of their own.
-    pub credential: Option<HeaderValue>,
+    /// A sender may act for several users, each with a token, a key or a cookie of their own.
+    pub credentials: Vec<(HeaderName, HeaderValue)>,
 }
 
 type Entries<V> = HashMap<Owner, (Instant, V)>;
@@ -97,7 +97,11 @@ mod tests {
     use super::*;
 
     fn owner(name: &str, session: usize) -> Owner {
-        Owner { sender: Agent::new(name, None).unwrap(), session: Some(session.into()), credential: None }
+        Owner {
+            sender: Agent::new(name, None).unwrap(),
+            session: Some(session.into()),
+            credentials: Vec::new(),
+        }
     }
 
     #[tokio::test(start_paused = true)]

@@ -1,5 +1,6 @@
 //! The server's processes: whose each one is, and what happens at their limit.
 
+use std::cmp::Reverse;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -142,8 +143,8 @@ fn find(servers: &[Arc<Server>], owner: &Owner, purpose: &Purpose) -> Option<Arc
     servers.iter().filter(is_it).find(|server| server.connection.touch()).cloned()
 }
 
-/// Ends the process that has been idle for longest. One whose client listens is taken only from an owner who holds
-/// more than `wanting` then will, so that one sender cannot keep all the others out.
+/// Ends the longest idle process of the owner who holds the most, so that one sender's many sessions do not cost the
+/// others their state. One whose client listens is taken only from an owner who holds more than `wanting` then will.
 fn make_room(servers: &[Arc<Server>], wanting: &Owner) {
     if servers.iter().any(|server| server.connection.has_ended()) {
         return;
@@ -157,7 +158,9 @@ fn make_room(servers: &[Arc<Server>], wanting: &Owner) {
         Activity::Busy => false,
     };
     let candidates = servers.iter().map(|server| (server, server.connection.activity())).filter(can_end);
-    if let Some((server, _)) = candidates.min_by_key(|(_, activity)| *activity) {
+    let first = candidates
+        .min_by_key(|(server, (activity, since))| (*activity, Reverse(held_by(&server.owner)), *since));
+    if let Some((server, _)) = first {
         let peer = server.owner.as_ref().and_then(|owner| owner.to_str().ok());
         tracing::info!(
             peer,

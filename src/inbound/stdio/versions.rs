@@ -2,9 +2,7 @@
 
 use serde_json::{Value, json};
 
-/// The last version with a handshake, and the first without.
-pub const WITH_HANDSHAKE: &str = "2025-11-25";
-pub const STATELESS: &str = "2026-07-28";
+pub use crate::protocol::mcp::{STATELESS, WITH_HANDSHAKE};
 
 /// Each list's capability, its key in the filter of `subscriptions/listen`, and the notification of its change.
 pub const LISTS: [(&str, &str, &str); 3] = [

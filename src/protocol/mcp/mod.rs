@@ -21,3 +21,7 @@ pub use self::headers::{
 };
 pub(super) use self::probe::probe_request;
 pub use self::rules::ActionMatches;
+
+/// The last version with a handshake, and the first without.
+pub const WITH_HANDSHAKE: &str = "2025-11-25";
+pub const STATELESS: &str = "2026-07-28";

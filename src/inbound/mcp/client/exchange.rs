@@ -74,7 +74,7 @@ pub struct Exchange {
 }
 
 pub(super) enum Source {
-    Unsent(Option<Request>),
+    Unsent(Option<Box<Request>>),
     Response(EventReader),
     Channel(Subscription),
 }
@@ -88,7 +88,7 @@ impl From<EventReader> for Source {
 impl Exchange {
     pub(super) fn new(session: &Arc<McpSession>, request: Request) -> Self {
         let mut exchange = Self::listening(session, Source::Unsent(None));
-        (exchange.id, exchange.source) = (request.id, Source::Unsent(Some(request)));
+        (exchange.id, exchange.source) = (request.id, Source::Unsent(Some(request.into())));
         exchange
     }
 
@@ -130,7 +130,7 @@ impl Exchange {
     async fn read(&mut self) -> Result<Message> {
         if let Source::Unsent(request) = &mut self.source
             && let Some(request) = request.take()
-            && let Some(refusal) = self.start(request).await?
+            && let Some(refusal) = self.start(*request).await?
         {
             return Ok(Message::Answer(refusal));
         }

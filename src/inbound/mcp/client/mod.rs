@@ -19,14 +19,11 @@ use crate::error::Result;
 use crate::inbound::app::AppClient;
 use crate::inbound::rpc::{self, Answer};
 use crate::protocol::EventReader;
-use crate::protocol::mcp::SESSION;
+use crate::protocol::mcp::{SESSION, STATELESS, WITH_HANDSHAKE};
 pub use crate::skills::McpTransport as Transport;
 use crate::transport::headers::is_event_stream;
 use crate::transport::{Body, BodyBuffer, Head};
 
-/// The last version with a handshake, and the first without.
-const WITH_HANDSHAKE: &str = "2025-11-25";
-const STATELESS: &str = "2026-07-28";
 const CLIENT_INFO: &str = concat!(r#"{"name":"a2a-sidecar","version":""#, env!("CARGO_PKG_VERSION"), r#""}"#);
 const EVENTS: HeaderValue = HeaderValue::from_static("text/event-stream");
 const MAX_PAGES: usize = 100;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
-use http::{HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::Value;
 use tokio::sync::oneshot;
 
@@ -33,7 +33,7 @@ const MAX_FAILED_POLLS: u32 = 3;
 /// The work is a task of its own, which outlives a cancelled call long enough to cancel the agent's task.
 pub async fn run(agent: Arc<A2aAgent>, call: SkillCall) -> Result<Reply> {
     let (sender, outcome) = oneshot::channel();
-    tokio::spawn(panics::contained(Follower::new(agent, call)?.run(sender)));
+    tokio::spawn(panics::contained(Follower::new(agent, call).await?.run(sender)));
     outcome.await.unwrap_or_else(|_| Err(rpc::unanswered()))
 }
 
@@ -54,9 +54,9 @@ enum Start {
 }
 
 impl Follower {
-    fn new(agent: Arc<A2aAgent>, call: SkillCall) -> Result<Self> {
+    async fn new(agent: Arc<A2aAgent>, call: SkillCall) -> Result<Self> {
         let named_task = Outgoing::new(&call.skill, &call.payload, &call.envelope).named_task;
-        let conversation = call.state.conversations.find(&call.envelope, named_task.as_deref())?;
+        let conversation = call.state.conversations.find(&call.envelope, named_task.as_deref()).await?;
         let mut task = Task::new(agent.interface.form, call.max_reply);
         (task.id, task.context_id) = (conversation.task_id.clone(), conversation.context_id.clone());
         Ok(Self { agent, call, conversation, task, reported: None })
@@ -76,7 +76,7 @@ impl Follower {
                 reply = self.follow(update, *reader) => reply,
                 () = outcome.closed() => return self.cancel().await,
             },
-            Ok(Start::Refused(answer)) => self.refused(answer),
+            Ok(Start::Refused(answer)) => self.refused(answer).await,
             Err(error) => Err(error),
         };
         // Another attempt would start a second task beside this one.
@@ -88,19 +88,29 @@ impl Follower {
     }
 
     async fn start(&mut self) -> Result<Start> {
-        let mut message = Outgoing::new(&self.call.skill, &self.call.payload, &self.call.envelope);
-        (message.context_id, message.task_id) = (self.task.context_id.as_deref(), self.task.id.as_deref());
-        let request = self.agent.interface.send(&message, self.agent.can_stream)?;
-        Ok(match self.ask(request, self.agent.can_stream).await? {
+        let is_repeat = self.conversation.message_id == self.call.envelope.message_id.decode();
+        let answered = match &self.task.id {
+            // The task has had this message, which must not be taken for the answer to its own question.
+            Some(id) if is_repeat => self.follow_up(self.agent.interface.get_task(id)).await?,
+            _ => self.send_message().await?,
+        };
+        Ok(match answered {
             (Answer::Result(json), Some(reader)) => Start::Accepted(self.task.apply(&json)?, reader.into()),
             (answer, _) => Start::Refused(answer),
         })
     }
 
-    fn refused(&self, answer: Answer) -> Result<Reply> {
+    async fn send_message(&self) -> Result<(Answer, Option<EventReader>)> {
+        let mut message = Outgoing::new(&self.call.skill, &self.call.payload, &self.call.envelope);
+        (message.context_id, message.task_id) = (self.task.context_id.as_deref(), self.task.id.as_deref());
+        let request = self.agent.interface.send(&message, self.agent.can_stream)?;
+        self.ask(request, self.call.headers(), self.agent.can_stream).await
+    }
+
+    async fn refused(&self, answer: Answer) -> Result<Reply> {
         // The task may have ended or been forgotten, and must not keep the session from starting another.
         if !matches!(answer.status().as_u16(), 401 | 403 | 408 | 429 | 502..) && self.task.id.is_some() {
-            self.remember(None);
+            self.remember(None).await;
         }
         Reply::refused(answer)
     }
@@ -119,14 +129,14 @@ impl Follower {
         while self.task.state == State::Working {
             match self.next_answer(&mut reader).await {
                 Ok(Some(Answer::Result(json))) => drop(self.task.apply(&json)?),
-                Ok(Some(answer)) => return Reply::refused(answer).map(|reply| self.end(reply.after_start())),
+                Ok(Some(answer)) => return Ok(self.end(Reply::refused(answer)?.after_start()).await),
                 Err(error) if !rpc::is_broken_stream(&error) => return Err(error),
                 Ok(None) | Err(_) => self.poll().await?,
             }
             self.report().await;
         }
         reader.finish();
-        Ok(self.end(self.task.reply()))
+        Ok(self.end(self.task.reply()).await)
     }
 
     /// Asks for the task until it is no longer working.
@@ -136,11 +146,16 @@ impl Follower {
         while self.task.state == State::Working {
             tokio::time::sleep(pause).await;
             pause = pause.mul_f32(1.5).min(LAST_POLL);
-            let error = match self.ask(self.agent.interface.get_task(&id), false).await {
+            let error = match self.follow_up(self.agent.interface.get_task(&id)).await {
                 Ok((Answer::Result(json), _)) => {
                     self.task.apply(&json)?;
                     self.report().await;
                     failures = 0;
+                    continue;
+                }
+                // The agent is busy, perhaps with this very task. The call's time limit ends the wait.
+                Ok((answer, _)) if matches!(answer.status().as_u16(), 408 | 429 | 503) => {
+                    pause = LAST_POLL;
                     continue;
                 }
                 Ok((answer, _)) => rpc::unreadable(format_args!("`GetTask` was answered with {answer}")),
@@ -163,33 +178,40 @@ impl Follower {
         }
     }
 
-    fn end(&self, reply: Reply) -> Reply {
+    async fn end(&self, reply: Reply) -> Reply {
         debug_call!(self.call.envelope.message_id, state = self.task.state.as_str(), "the task has stopped");
-        self.remember(self.task.id.clone().filter(|_| self.task.state.is_interrupted()));
+        self.remember(self.task.id.clone().filter(|_| self.task.state.is_interrupted())).await;
         reply
     }
 
-    fn remember(&self, task_id: Option<String>) {
-        let after = Conversation { context_id: self.task.context_id.clone(), task_id };
-        self.call.state.conversations.update(&self.call.envelope, &self.conversation, after);
+    async fn remember(&self, task_id: Option<String>) {
+        let message_id = self.call.envelope.message_id.decode().into_owned();
+        let after = Conversation { context_id: self.task.context_id.clone(), task_id, message_id };
+        self.call.state.conversations.update(&self.call.envelope, &self.conversation, after).await;
     }
 
     async fn cancel(&self) {
         if let Some(id) = self.task.id.as_ref().filter(|_| self.task.state == State::Working) {
             debug_call!(self.call.envelope.message_id, "cancelling the agent's task");
-            self.remember(None);
-            let _ = tokio::time::timeout(
-                BACKGROUND_TIMEOUT,
-                self.ask(self.agent.interface.cancel_task(id), false),
-            )
-            .await;
+            self.remember(None).await;
+            let cancelling = self.follow_up(self.agent.interface.cancel_task(id));
+            let _ = tokio::time::timeout(BACKGROUND_TIMEOUT, cancelling).await;
         }
     }
 
+    async fn follow_up(&self, request: Request) -> Result<(Answer, Option<EventReader>)> {
+        self.ask(request, self.call.follow_up_headers(), false).await
+    }
+
     /// The first answer to `request`, and the reader of any others.
-    async fn ask(&self, request: Request, is_stream: bool) -> Result<(Answer, Option<EventReader>)> {
+    async fn ask(
+        &self,
+        request: Request,
+        mut headers: HeaderMap,
+        is_stream: bool,
+    ) -> Result<(Answer, Option<EventReader>)> {
         const JSON: &str = "application/json";
-        let (Request { method, target, body }, mut headers) = (request, self.call.headers());
+        let Request { method, target, body } = request;
         headers.insert(a2a::VERSION, self.agent.interface.version());
         headers.insert(ACCEPT, HeaderValue::from_static(if is_stream { "text/event-stream" } else { JSON }));
         if !body.is_empty() {

@@ -1,15 +1,22 @@
 //! Remembers each session's context at the agent, and the tasks that wait for their sender's input.
+//!
+//! Calls read them from memory. The store has a copy, so that after a restart an answer still reaches its question.
 
 use std::time::Duration;
 
 use http::HeaderName;
+use rusqlite::{Row, params};
+use tokio::sync::OnceCell;
 
-use crate::envelope::{Envelope, HeaderText, names};
+use crate::envelope::{Agent, Envelope, HeaderText, names};
 use crate::error::{Code, Result};
 use crate::inbound::skills::owners::{Owner, OwnerTable};
+use crate::store::{SqlResult, Store, Tx};
 
 const CAPACITY: usize = 10_000;
 const MAX_IDLE: Duration = Duration::from_secs(24 * 3600);
+/// How many rows are written between two removals of old ones.
+const PRUNE_INTERVAL: i64 = 256;
 
 /// Where a message goes.
 #[derive(Clone, Default)]
@@ -17,49 +24,126 @@ pub struct Conversation {
     pub context_id: Option<String>,
     /// The task that waits for input.
     pub task_id: Option<String>,
+    /// The id of the sender's last message.
+    pub message_id: String,
+}
+
+#[derive(Clone)]
+struct Key {
+    sender: Agent,
+    /// Whether `id` is that of a task, and not of a session.
+    is_task: bool,
+    id: String,
 }
 
 pub struct Conversations {
     by_session: OwnerTable<Conversation>,
     by_task: OwnerTable<Conversation>,
-}
-
-impl Default for Conversations {
-    fn default() -> Self {
-        Self { by_session: OwnerTable::new(CAPACITY, MAX_IDLE), by_task: OwnerTable::new(CAPACITY, MAX_IDLE) }
-    }
+    store: Option<Store>,
+    restored: OnceCell<()>,
 }
 
 impl Conversations {
+    pub fn new(store: Option<Store>) -> Self {
+        let table = || OwnerTable::new(CAPACITY, MAX_IDLE);
+        Self { by_session: table(), by_task: table(), store, restored: OnceCell::new() }
+    }
+
     /// That of the task which the message names, or else that of its session.
-    pub fn find(&self, envelope: &Envelope, named_task: Option<&str>) -> Result<Conversation> {
-        let waiting = |id: &str| self.by_task.get(&owner(envelope, &HeaderText::new(id)));
+    pub async fn find(&self, envelope: &Envelope, named_task: Option<&str>) -> Result<Conversation> {
+        self.restored.get_or_init(|| self.restore()).await;
+        let get = |key: Key| self.table(&key).get(&key.owner());
+        let waiting = |id: &str| get(Key::task(envelope, id));
         let field = |name: HeaderName| {
             envelope.passthrough.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
         };
         let answered = field(names::A2A_TASK_ID).map(|id| HeaderText::from(id.clone()).decode().into_owned());
         let Some(id) = named_task.or(answered.as_deref()) else {
-            let last = self.by_session.get(&owner(envelope, envelope.session())).unwrap_or_default();
+            let last = get(Key::session(envelope)).unwrap_or_default();
             // A caller that has tasks of its own says which one it answers.
-            let task_id = last.task_id.filter(|id| field(names::TASK).is_none() && waiting(id).is_some());
-            return Ok(Conversation { task_id, ..last });
+            let task = last.task_id.as_deref().filter(|_| field(names::TASK).is_none()).and_then(waiting);
+            return Ok(task.unwrap_or(Conversation { task_id: None, ..last }));
         };
         let cause = "`task_id` names no task that waits for this sender's input";
         waiting(id).ok_or_else(|| Code::InvalidPayload.because(cause).path("/task_id".into()))
     }
 
     /// Records how the message in `envelope` has left a conversation that was as `before`.
-    pub fn update(&self, envelope: &Envelope, before: &Conversation, after: Conversation) {
-        let of_task = |id: &String| owner(envelope, &HeaderText::new(id));
-        before.task_id.iter().for_each(|id| self.by_task.remove(&of_task(id)));
-        after.task_id.iter().for_each(|id| self.by_task.insert(&of_task(id), after.clone()));
+    pub async fn update(&self, envelope: &Envelope, before: &Conversation, after: Conversation) {
+        let ended = before.task_id.as_deref().map(|id| Key::task(envelope, id));
+        let waiting = after.task_id.as_deref().map(|id| Key::task(envelope, id));
         // A message without a session starts one, which its reply names.
-        if after.task_id.is_some() || envelope.session_id.is_some() {
-            self.by_session.insert(&owner(envelope, envelope.session()), after);
+        let session = (waiting.is_some() || envelope.session_id.is_some()).then(|| Key::session(envelope));
+        let keys = Vec::from_iter(waiting.into_iter().chain(session));
+        ended.iter().for_each(|key| self.by_task.remove(&key.owner()));
+        keys.iter().for_each(|key| self.table(key).insert(&key.owner(), after.clone()));
+        if let Some(store) = self.store.as_ref().filter(|_| ended.is_some() || !keys.is_empty()) {
+            let write = move |tx: &mut Tx| {
+                ended.iter().try_for_each(|key| delete(tx, key))?;
+                keys.iter().try_for_each(|key| save(tx, key, &after))
+            };
+            // The store logs its failure, and the call goes on with what is in memory.
+            let _ = store.run(write).await;
         }
+    }
+
+    async fn restore(&self) {
+        let Some(store) = &self.store else { return };
+        for (key, conversation) in store.run(load).await.into_iter().flatten() {
+            self.table(&key).insert(&key.owner(), conversation);
+        }
+    }
+
+    fn table(&self, key: &Key) -> &OwnerTable<Conversation> {
+        if key.is_task { &self.by_task } else { &self.by_session }
     }
 }
 
-fn owner(envelope: &Envelope, key: &HeaderText) -> Owner {
-    Owner { sender: envelope.sender.clone(), session: Some(key.header()), credential: None }
+impl Key {
+    fn task(envelope: &Envelope, id: &str) -> Self {
+        Self { sender: envelope.sender.clone(), is_task: true, id: id.into() }
+    }
+
+    fn session(envelope: &Envelope) -> Self {
+        Self { sender: envelope.sender.clone(), is_task: false, id: envelope.session().decode().into_owned() }
+    }
+
+    fn owner(&self) -> Owner {
+        let session = Some(HeaderText::new(&self.id).header());
+        Owner { sender: self.sender.clone(), session, credentials: Vec::new() }
+    }
+}
+
+/// The oldest first.
+fn load(tx: &mut Tx) -> SqlResult<Vec<(Key, Conversation)>> {
+    let read = |row: &Row| -> SqlResult<_> {
+        let (sender, is_task, id) =
+            (row.get::<_, String>(0)?.parse::<Agent>().ok(), row.get(1)?, row.get(2)?);
+        let conversation =
+            Conversation { context_id: row.get(3)?, task_id: row.get(4)?, message_id: row.get(5)? };
+        Ok(sender.map(|sender| (Key { sender, is_task, id }, conversation)))
+    };
+    prune(tx)?;
+    let sql = "SELECT sender, is_task, id, context, task, message FROM conversations ORDER BY seq";
+    Ok(tx.query_rows(sql, [], read)?.into_iter().flatten().collect())
+}
+
+fn save(tx: &Tx, key: &Key, conversation: &Conversation) -> SqlResult<()> {
+    let Conversation { context_id, task_id, message_id } = conversation;
+    let seq = tx.insert(
+        "INSERT OR REPLACE INTO conversations VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
+        params![key.sender.as_str(), key.is_task, key.id, context_id, task_id, message_id, tx.now],
+    )?;
+    if seq % PRUNE_INTERVAL == 0 { prune(tx) } else { Ok(()) }
+}
+
+fn delete(tx: &Tx, key: &Key) -> SqlResult<()> {
+    let sql = "DELETE FROM conversations WHERE sender = ? AND is_task = ? AND id = ?";
+    tx.execute(sql, params![key.sender.as_str(), key.is_task, key.id]).map(drop)
+}
+
+fn prune(tx: &Tx) -> SqlResult<()> {
+    let sql = "DELETE FROM conversations
+               WHERE updated < ? OR seq <= (SELECT seq FROM conversations ORDER BY seq DESC LIMIT 1 OFFSET ?)";
+    tx.execute(sql, [tx.now - MAX_IDLE.as_millis() as i64, 2 * CAPACITY as i64]).map(drop)
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::AUTHORIZATION;
 use tokio::sync::OnceCell;
 
 use super::changes::LIST_CHANGED;
@@ -14,11 +13,11 @@ use crate::envelope::{HeaderText, names};
 use crate::error::{Delivered, Error, Result};
 use crate::inbound::mcp::client::{Connector, McpSession, Message, Request, Transport};
 use crate::inbound::rpc::{self, Answer};
-use crate::inbound::skills::convert::SkillCall;
+use crate::inbound::skills::convert::{IDEMPOTENCY_KEY, SkillCall};
 use crate::inbound::skills::owners::{Owner, OwnerTable};
 use crate::inbound::skills::reply::Reply;
 use crate::protocol::mcp::header_value;
-use crate::telemetry::debug_call;
+use crate::telemetry::{debug_call, is_secret};
 
 const MAX_SESSIONS: usize = 1024;
 const MAX_IDLE: Duration = Duration::from_secs(30 * 60);
@@ -97,10 +96,12 @@ async fn caller_session(
     if let Some(shared) = server.session().filter(|own| own.transport == Transport::Stateless) {
         return Ok(Ok(shared.clone()));
     }
+    // A server may read them only when the session opens.
+    let credentials = call.head.headers.iter().filter(|(name, _)| is_secret(name.as_str()));
     let owner = Owner {
         sender: call.envelope.sender.clone(),
         session: call.envelope.session_id.as_ref().map(HeaderText::header),
-        credential: call.head.headers.get(AUTHORIZATION).cloned(),
+        credentials: credentials.map(|(name, value)| (name.clone(), value.clone())).collect(),
     };
     let is_usable = |slot: &Slot| {
         slot.get().is_none_or(|session| {
@@ -117,7 +118,7 @@ async fn caller_session(
 async fn open(server: &McpServer, call: &SkillCall) -> Result<Arc<McpSession>, Result<Answer, Error>> {
     let mut head = call.head.clone();
     head.headers.remove(names::TRACESTATE);
-    head.headers.remove("idempotency-key");
+    head.headers.remove(IDEMPOTENCY_KEY);
     head.headers.insert(names::SENDER, call.envelope.sender.header());
     let connector = Connector { app: &call.app, buffer: &call.buffer, head };
     let opened = match server.session() {
@@ -134,7 +135,8 @@ fn tool_request(
     state: Option<&str>,
 ) -> Result<Request> {
     let method = if is_read(&call.skill) { &call.skill } else { CALL };
-    let (mut request, mut headers) = (Request::new(method), call.headers());
+    let mut request = Request::new(method);
+    let mut headers = if state.is_some() { call.follow_up_headers() } else { call.headers() };
     let tool = server.tools.get(&call.skill);
     write_params(&call.skill, &call.payload, &mut request.params)?;
     state.into_iter().for_each(|state| request.params.string("requestState", state));

@@ -11,10 +11,10 @@ use super::tasks;
 use crate::config::mcp::{CALL, PROMPT, READ};
 use crate::envelope::json::{self, RawObject};
 use crate::error::quoted;
-use crate::protocol::mcp::{VERSION, check_header};
+use crate::protocol::mcp::{STATELESS, VERSION, WITH_HANDSHAKE, check_header};
 
 /// Newest first. All but the first have a handshake.
-pub const VERSIONS: [&str; 5] = ["2026-07-28", "2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"];
+pub const VERSIONS: [&str; 5] = [STATELESS, WITH_HANDSHAKE, "2025-06-18", "2025-03-26", "2024-11-05"];
 pub const METHOD_HEADER: &str = "mcp-method";
 pub const NAME_HEADER: &str = "mcp-name";
 const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
