@@ -30,8 +30,8 @@ import payloads
 import scale
 import stdio
 import streams
-import tools
 import tasks
+import tools
 import workflows
 from rig import CPUS, LOAD_CPU, ROOT, Failed, Rig
 
