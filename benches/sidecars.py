@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from http.client import HTTPConnection
+from typing import Any
 
 from rig import PROXY_CPU, Pair, Rig, free_port, wait_for
 
@@ -49,7 +50,7 @@ class SidecarPair(Pair):
         callee: str = "callee",
         wrapper: Sequence[str] = (),
         accepts: object = (),
-        **sections: object,
+        **sections: Any,
     ) -> None:
         self.receiver = Sidecar(rig, callee, wrapper, app={"url": agent, "accepts": accepts}, **sections)
         self.sender = Sidecar(rig, f"{callee}-caller", wrapper, **sections)

@@ -132,7 +132,7 @@ def test_a_busy_port_that_was_asked_for_is_an_error(mesh):
     [
         ([], "--agent"),
         (["--agent", "two words"], "DNS label"),
-        (["--agent", "a", "--app", "https://127.0.0.1:1/x"], "http://HOST:PORT"),
+        (["--agent", "a", "--app", "ftp://127.0.0.1:1/x"], "http://HOST:PORT"),
         (["--agent", "a", "--speaks", "morse"], "envelope"),
         (["--agent", "a", "--speaks", "envelope"], "--app"),
         (["--agent", "a", "--outbound", "0.0.0.0:0"], "loopback"),

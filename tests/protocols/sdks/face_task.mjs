@@ -4,7 +4,10 @@ import { Client, StreamableHTTPClientTransport } from "./mcp_sdk.mjs";
 
 const [url, verb, subject] = process.argv.slice(2);
 const tasks = new TasksClientExtension();
-const client = new Client({ name: "test", version: "1" }, { versionNegotiation: { mode: "auto" }, extensions: [tasks] });
+const client = new Client(
+  { name: "test", version: "1" },
+  { versionNegotiation: { mode: "auto" }, extensions: [tasks] },
+);
 await client.connect(new StreamableHTTPClientTransport(new URL(url)));
 const outcome = verb === "start" ? tasks.callTool({ name: subject, arguments: { n: 1 } }) : tasks.waitFor(subject);
 console.log(JSON.stringify(await outcome));

@@ -20,7 +20,9 @@ function makeServer() {
   });
   server.registerTool("get-roots-list", {}, (context) => {
     const answer = context.mcpReq.inputResponses?.roots;
-    return answer ? text(answer.roots[0].uri) : sdk.inputRequired({ inputRequests: { roots: { method: "roots/list" } } });
+    return answer
+      ? text(answer.roots[0].uri)
+      : sdk.inputRequired({ inputRequests: { roots: { method: "roots/list" } } });
   });
   return server;
 }

@@ -75,13 +75,13 @@ pub struct Exchange {
 
 pub(super) enum Source {
     Unsent(Option<Box<Request>>),
-    Response(EventReader),
+    Response(Box<EventReader>),
     Channel(Subscription),
 }
 
 impl From<EventReader> for Source {
     fn from(reader: EventReader) -> Self {
-        Self::Response(reader)
+        Self::Response(Box::new(reader))
     }
 }
 
@@ -208,7 +208,7 @@ impl Exchange {
             let Some(last_id) = reader.last_id.take().filter(|_| can_resume) else { return Err(error) };
             let retry = reader.retry;
             tokio::time::sleep(retry.unwrap_or(RESUME_AFTER).max(MIN_RESUME_AFTER)).await;
-            *reader = self.session.open_stream(Some(&last_id)).await.ok().flatten().ok_or(error)?;
+            **reader = self.session.open_stream(Some(&last_id)).await.ok().flatten().ok_or(error)?;
             (reader.last_id, reader.retry) = (Some(last_id), retry);
         }
     }
