@@ -41,6 +41,8 @@ names! {
     RESULT = "envelope-result";
     /// On the message of a task: `once` or `repeatable`.
     TASK = "envelope-task";
+    /// On the message of a task: the `messageId` that an A2A client gave.
+    A2A_MESSAGE_ID = "envelope-a2a-message-id";
     /// On the message of a task: the A2A agent's own task, whose question it answers.
     A2A_TASK_ID = "envelope-a2a-task-id";
     /// The seal: a JWS that contains the message as its sender signed it.

@@ -4,7 +4,7 @@ import json
 import threading
 
 import pytest
-from durable.support import QUICK, absent_agent, post, post_all, reaches, status
+from durable.support import QUICK, post, post_all, reaches, status
 from harness import Reply, fetch, wait_for
 from operating.support import HOSTILE, STOCK, command, get, is_harmless, row
 
@@ -120,7 +120,10 @@ def test_a_backlog_of_several_pages_is_listed_and_cancelled_whole(mesh):
 
 
 def test_cancelling_one_copy_of_an_event_leaves_the_other(mesh):
-    agents = [absent_agent(mesh, name, subscribe={"topic://news": None}, delivery=QUICK) for name in ["a", "b"]]
+    agents = [mesh.agent(), mesh.agent()]
+    subscribers = [mesh.sidecar(*pair, subscribe={"topic://news": None}) for pair in zip("ab", agents, strict=True)]
+    # A sidecar that runs may take a copy even while its agent is down.
+    assert [subscriber.stop() for subscriber in subscribers] == [0, 0]
     orders = mesh.sidecar("orders", delivery=QUICK)
     location = post(orders, to="topic://news", message_id="e")
     first, _ = wait_for(lambda: len(found := listed(orders, "state=queued")) == 2 and found)
@@ -129,8 +132,8 @@ def test_cancelling_one_copy_of_an_event_leaves_the_other(mesh):
 
     assert command(orders, "messages", "cancel", "e", "--seq", first["seq"]) == "cancelled 1\n"
     assert cancel(orders, f"/e?seq={first['seq']}").status == 404
-    for agent in agents:
-        agent.start()
+    for subscriber in subscribers:
+        subscriber.start()
     wait_for(lambda: [copy["state"] for copy in status(orders, location)["copies"]] == ["cancelled", "completed"])
     assert [len(agent.requests) for agent in agents] == [0, 1]
 

@@ -60,8 +60,9 @@ impl Conversations {
         let answered = field(names::A2A_TASK_ID).map(|id| HeaderText::from(id.clone()).decode().into_owned());
         let Some(id) = named_task.or(answered.as_deref()) else {
             let last = get(Key::session(envelope)).unwrap_or_default();
-            // A caller that has tasks of its own says which one it answers.
-            let task = last.task_id.as_deref().filter(|_| field(names::TASK).is_none()).and_then(waiting);
+            // An A2A client says which task it answers, so its other messages start new ones.
+            let task =
+                last.task_id.as_deref().filter(|_| field(names::A2A_MESSAGE_ID).is_none()).and_then(waiting);
             return Ok(task.unwrap_or(Conversation { task_id: None, ..last }));
         };
         let cause = "`task_id` names no task that waits for this sender's input";

@@ -1,7 +1,7 @@
 //! Turns a message into the next step of its task: a skill's run, or a question.
 
+use http::HeaderValue;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use http::{HeaderName, HeaderValue};
 use serde_json::Value;
 
 use super::error::{A2aResult, Kind};
@@ -18,8 +18,6 @@ use crate::skills::Skill;
 use crate::tasks::{Input, SkillRun, Step, Task};
 use crate::transport::headers::remove_where;
 
-/// Tells the agent the caller's `messageId`, as the envelope has the task's id.
-const CALLER_ID: HeaderName = HeaderName::from_static("envelope-a2a-message-id");
 /// An A2A agent's skill for whatever it understands.
 const ANY_MESSAGE: &str = "message";
 const MAX_CHOICES: usize = 50;
@@ -164,7 +162,7 @@ fn run(
     let asked = earlier.filter(|task| task.reports_state).and_then(|task| task.reply.as_ref());
     let asked = asked.and_then(|reply| serde_json::from_slice::<Value>(&reply.body).ok()).unwrap_or_default();
     headers.extend(asked["task_id"].as_str().map(|id| (names::A2A_TASK_ID, HeaderText::new(id).into())));
-    headers.extend(input.key.as_deref().map(|id| (CALLER_ID, HeaderText::new(id).into())));
+    headers.extend(input.key.as_deref().map(|id| (names::A2A_MESSAGE_ID, HeaderText::new(id).into())));
     let call = skill_call(
         face.config,
         input.agent.clone(),
