@@ -13,6 +13,7 @@ pub mod outcome;
 pub mod progress;
 mod recognize;
 mod resolve;
+mod task_finder;
 
 // One module for each value of `app.speaks`.
 pub mod a2a;
@@ -35,8 +36,10 @@ pub use self::forward::forward_to_agent;
 pub use self::inspect::{has_idempotent_method, inspect, is_protocol_request, read_named_state};
 pub use self::named_state::{NamedState, uncheckable_for_user};
 pub use self::plain_http::{is_guarded_route, matching_routes};
-pub use self::recognize::{Recognized, may_have_a2a_task, recognize};
+pub use self::recognize::{Recognized, recognize};
 pub use self::resolve::{ResolvedAction, resolve_action};
+pub use self::task_finder::TaskFinder;
+pub use self::wire::compression::{decompress_body, is_compressed, request_uncompressed};
 pub use self::wire::event_reader::EventReader;
 pub use self::wire::jsonrpc::member as exact_member;
 pub use self::wire::request::has_json_content_type;

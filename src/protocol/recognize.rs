@@ -47,11 +47,6 @@ pub async fn recognize(buffer: &BodyBuffer, call: &mut Call) -> Result<Recognize
     Ok(if found == Recognized::PossiblyA2a && has_version { Recognized::A2a } else { found })
 }
 
-/// For a response's body. One that cannot be decompressed could hold anything.
-pub fn may_have_a2a_task(headers: &http::HeaderMap, body: bytes::Bytes) -> bool {
-    compression::decompress_body(headers, body).map_or(true, |json| has_a2a_task(&json))
-}
-
 fn by_body(body: &[u8]) -> Recognized {
     // Most have neither the key `method`, in any case and encoding, nor an escape that could spell it.
     let has_key = || body.windows(4).any(|text| text.eq_ignore_ascii_case(b"meth"));
@@ -94,20 +89,6 @@ fn by_method(name: &str) -> Recognized {
         None if name.contains('/') && mcp::is_method(name) => Recognized::Mcp,
         None => Recognized::Neither,
     }
-}
-
-/// Whether a response's JSON has an A2A task anywhere in it, in the form of version 1.0 or 0.3.
-fn has_a2a_task(json: &[u8]) -> bool {
-    let has_member = |key: &[u8], value: &[u8]| {
-        memchr::memmem::find_iter(json, key).any(|at| {
-            let after = json[at + key.len()..].trim_ascii_start().strip_prefix(b":");
-            after.is_some_and(|rest| rest.trim_ascii_start().starts_with(value))
-        })
-    };
-    has_member(br#""state""#, br#""TASK_STATE_"#)
-        || has_member(br#""contextId""#, b"\"")
-            && has_member(br#""status""#, b"{")
-            && has_member(br#""state""#, b"\"")
 }
 
 #[cfg(test)]

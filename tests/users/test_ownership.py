@@ -1,9 +1,11 @@
 """One user cannot read, list, cancel or continue what is another's, nor get the other's reply by reusing an id."""
 
 import contextlib
+import gzip
 import http.client
 import json
 import sqlite3
+import threading
 
 import pytest
 from durable.support import absent_agent, reaches
@@ -467,6 +469,50 @@ def test_an_a2a_agent_that_has_no_card_is_known_by_its_tasks(mesh, task):
     changes += [bob.post(WORK, rpc("SendMessage", **{key: message("hi")})) for key in ["message", "Message"]]
     changes += [bob.post(f"/agent/stock/v1/lf.a2a.v1.A2AService/{method}", {}) for method in ["GetTask", "ListTasks"]]
     assert {response.error for response in changes} == {"forbidden"} and stock.requests == []
+
+
+def listing(mesh, answer, **config):
+    """Bob, in front of an agent without a card."""
+    mesh.serve("stock", lambda request: Reply(404) if ".well-known" in request.target else answer(request), **config)
+    return Front(mesh, "stock").bob
+
+
+def test_a_list_of_other_tasks_may_be_longer_than_what_is_held(mesh):
+    tasks = [{"id": number, "status": "open"} for number in range(20_000)]
+    bob = listing(mesh, lambda _: tasks, limits={"held_body": "64KiB"})
+    assert bob.call("GET", "/agent/stock/v1/tasks").json == tasks
+
+
+def test_a_stream_of_other_tasks_passes_until_it_has_an_a2a_task(mesh):
+    has_read = threading.Event()
+
+    def answer(request):
+        def send(piece):
+            request.handler.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
+
+        request.handler.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        send(b'{"id": 1}\n')
+        has_read.wait(60)
+        send(b'{"id": "of-alice", "status": {"state": "TASK_STATE_WORKING"}}\n')
+        send(b"")
+
+    bob = listing(mesh, answer)
+    with contextlib.closing(http.client.HTTPConnection(bob.outbound, timeout=30)) as connection:
+        connection.request("GET", "/agent/stock/v1/tasks", headers=bob.headers)
+        response = connection.getresponse()
+        assert response.readline() == b'{"id": 1}\n'
+        has_read.set()
+        with pytest.raises(http.client.IncompleteRead) as cut:
+            response.read()
+    assert cut.value.partial == b""
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+def test_no_history_passes_before_the_state_that_shows_a_task(mesh, is_compressed):
+    task = json.dumps({"history": ["of-alice"] * 100_000, "status": {"state": "TASK_STATE_WORKING"}}).encode()
+    reply = Reply(200, gzip.compress(task), {"Content-Encoding": "gzip"}) if is_compressed else Reply(200, task)
+    response = listing(mesh, lambda _: reply).call("GET", "/agent/stock/v1/tasks/1")
+    assert response.error == "forbidden" and b"of-alice" not in response.body
 
 
 def test_an_agent_keeps_one_mcp_session_for_all_its_users(mesh, serve):
