@@ -21,12 +21,12 @@ mod transaction;
 mod writer;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 pub use self::blobs::MAX_COPIED_BLOB;
 use self::clock::StoreClock;
@@ -48,7 +48,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 pub struct Store {
     pub id: InstanceId,
     /// Bounded by its users, each of which waits for its job.
-    jobs: mpsc::Sender<Job>,
+    jobs: mpsc::UnboundedSender<Job>,
     shared: Arc<SharedState>,
     path: PathBuf,
     shared_dir: Option<SharedDir>,

@@ -1,8 +1,9 @@
 //! The thread that owns the connection. It commits all waiting jobs together, and compacts between commits.
 
+use std::collections::VecDeque;
 use std::sync::mpsc;
 
-use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::compact::Compactor;
 use super::state_dir::StateDir;
@@ -24,8 +25,9 @@ struct Writer {
 }
 
 /// The thread ends when the returned sender is dropped.
-pub fn start(tx: Tx, state_dir: StateDir) -> std::io::Result<mpsc::Sender<Job>> {
-    let (jobs, queue) = mpsc::channel();
+pub fn start(tx: Tx, state_dir: StateDir) -> std::io::Result<UnboundedSender<Job>> {
+    let ((jobs, queued), (groups, queue)) = (unbounded_channel(), mpsc::channel());
+    tokio::spawn(hand_over(queued, groups));
     let (committed, mut effects) = unbounded_channel::<Vec<Effect>>();
     // On the runtime, so that a whole group costs one wake-up across threads.
     tokio::spawn(async move {
@@ -39,15 +41,27 @@ pub fn start(tx: Tx, state_dir: StateDir) -> std::io::Result<mpsc::Sender<Job>> 
     Ok(jobs)
 }
 
+/// Wakes the thread once for each turn of the event loop, or the turn's first job would be synced alone.
+async fn hand_over(mut jobs: UnboundedReceiver<Job>, thread: mpsc::Sender<Vec<Job>>) {
+    while let Some(first) = jobs.recv().await {
+        tokio::task::yield_now().await;
+        let others = std::iter::from_fn(|| jobs.try_recv().ok());
+        let _ = thread.send(std::iter::once(first).chain(others).collect());
+    }
+}
+
 impl Writer {
-    fn run(mut self, queue: &mpsc::Receiver<Job>) {
+    fn run(mut self, queue: &mpsc::Receiver<Vec<Job>>) {
+        let mut waiting = VecDeque::new();
         loop {
             match queue.recv_timeout(self.compactor.idle_timeout()) {
-                Ok(first) => {
-                    self.commit(std::iter::once(first).chain(queue.try_iter()).take(MAX_GROUP).collect())
-                }
+                Ok(jobs) => waiting.extend(jobs),
                 Err(mpsc::RecvTimeoutError::Timeout) => self.compactor.compact(&self.tx.connection),
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
+            }
+            while !waiting.is_empty() {
+                waiting.extend(queue.try_iter().flatten());
+                self.commit(waiting.drain(..waiting.len().min(MAX_GROUP)).collect());
             }
         }
     }
