@@ -96,10 +96,14 @@ impl Signatures {
 
     /// The signer and the claims of a JWS whose `typ` is `kind`. The certificate must have been valid at the second
     /// that `signed_at` reads from them, so it is for the caller to bound how long ago that may be.
+    ///
+    /// `is_vouched_for` says that the same certificate's key has signed a digest of `token`, which is then as good as
+    /// its own signature.
     pub fn verify<C: DeserializeOwned>(
         &self,
         kind: &'static str,
         token: &[u8],
+        is_vouched_for: bool,
         signed_at: fn(&C) -> u64,
     ) -> Result<(Subject, C), SignatureError> {
         let mut dots = memchr::memchr_iter(b'.', token);
@@ -111,8 +115,10 @@ impl Signatures {
         let is_known = known.is_some();
         let signer = known.map_or_else(|| self.read_signer(kind, token).map(Arc::new), Ok)?;
 
-        let signature = BASE64_URL_SAFE_NO_PAD.decode(signature).map_err(|_| WRONG_SIGNATURE)?;
-        signer.key.verify_sig(&token[..second], &signature).map_err(|_| WRONG_SIGNATURE)?;
+        if !is_vouched_for {
+            let signature = BASE64_URL_SAFE_NO_PAD.decode(signature).map_err(|_| WRONG_SIGNATURE)?;
+            signer.key.verify_sig(&token[..second], &signature).map_err(|_| WRONG_SIGNATURE)?;
+        }
         // The parser's own text could quote the claims.
         let claims =
             BASE64_URL_SAFE_NO_PAD.decode(claims).ok().and_then(|json| serde_json::from_slice(&json).ok());

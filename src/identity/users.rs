@@ -25,7 +25,8 @@ impl Identity {
             return Ok(());
         }
         let token = statement.token.as_bytes();
-        let verified = credentials.signatures.verify(FORMAT, token, |claims: &StatementClaims| claims.iat);
+        let verified =
+            credentials.signatures.verify(FORMAT, token, false, |claims: &StatementClaims| claims.iat);
         let (signer, _) = verified.map_err(|error| match error {
             SignatureError::Invalid(cause) => cause,
             _ => format!("it is not a JWS of the type {FORMAT}"),

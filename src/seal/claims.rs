@@ -1,4 +1,5 @@
-//! The claims of a seal's JWS. See docs/reference/seal-format.md; any change to it needs a new `FORMAT`.
+//! The claims of a seal's JWS. See docs/reference/seal-format.md; a change that readers cannot ignore needs a new
+//! `FORMAT`.
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -33,6 +34,9 @@ pub struct SealClaims {
     /// On a hop: distinguishes two attempts of one call.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub jti: Option<String>,
+    /// Over a broker: the SHA-256 of the signer's seal before this one. See `chain`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub previous: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]

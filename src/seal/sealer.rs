@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http::HeaderMap;
 
+use super::chain::{BatchVerifier, LatestSeals};
 use super::claims::{self, SealClaims, SealKind};
 use super::cover;
 use super::hop::HopSealer;
@@ -12,7 +13,7 @@ use super::keys::KeyStore;
 use super::level::require_level;
 use super::refusal::{invalid_seal, log_refusal};
 use super::sign::{build_claims, sign};
-use super::verify::verify;
+use super::verify::{SignedClaims, verify, verify_claims, verify_signature};
 use crate::config::{self, Config, Seal};
 use crate::discovery::Discovery;
 use crate::envelope::document::DocumentParts;
@@ -29,6 +30,7 @@ pub struct Sealer {
     identity: Arc<Identity>,
     keys: KeyStore,
     hops: HopSealer,
+    latest: LatestSeals,
 }
 
 /// How to seal a document.
@@ -38,6 +40,8 @@ pub struct SealOptions<'a> {
     /// The agents that can decrypt it, if `level` is `encrypt`.
     pub readers: &'a [Agent],
     pub lifetime: Duration,
+    /// The address on a broker that it goes to, where it may be read together with the seals before it.
+    pub address: Option<&'a str>,
 }
 
 /// A message as its sender sealed it. It may be a replay, which only a record of processed messages can detect.
@@ -56,7 +60,13 @@ impl Sealer {
         identity: Arc<Identity>,
         discovery: Arc<Discovery>,
     ) -> anyhow::Result<Self> {
-        Ok(Self { config, hops: HopSealer::new(identity.clone())?, identity, keys: KeyStore::new(discovery) })
+        Ok(Self {
+            config,
+            hops: HopSealer::new(identity.clone())?,
+            identity,
+            keys: KeyStore::new(discovery),
+            latest: LatestSeals::new(),
+        })
     }
 
     /// The public key that this sidecar announces in its greeting.
@@ -73,7 +83,7 @@ impl Sealer {
             Seal::Encrypt => Some(self.public_keys(options.readers).await?),
             _ => None,
         };
-        let (claims, body) = build_claims(
+        let (mut claims, body) = build_claims(
             &self.identity,
             options.kind,
             options.lifetime,
@@ -82,19 +92,40 @@ impl Sealer {
             readers,
         )?;
         let body = body.unwrap_or_default();
+        claims.previous = options.address.and_then(|address| self.latest.get(address));
+        let token = sign(&self.identity, &claims)?;
+        if let Some(address) = options.address {
+            self.latest.set(address, &token);
+        }
         // The seal comes first, because a reader turns only a limited number of unknown fields into headers.
-        let mut headers = HeaderMap::from_iter([(names::SEAL, sign(&self.identity, &claims)?)]);
+        let mut headers = HeaderMap::from_iter([(names::SEAL, token)]);
         headers.extend(cover::build(&claims.headers.to_headers().unwrap_or_default(), &body));
         Ok(DocumentParts { headers, body })
+    }
+
+    pub fn batch_verifier(&self) -> BatchVerifier<'_> {
+        BatchVerifier::new(&self.identity)
     }
 
     /// Opens a sealed document. A business error or `expired` is final; after any other error, a later attempt may
     /// succeed.
     pub async fn open(&self, parts: DocumentParts, kind: SealKind) -> Result<OpenedMessage> {
+        self.open_signed(parts, kind, None).await
+    }
+
+    /// Like `open`, with what a `BatchVerifier` has returned for the document's seal.
+    pub async fn open_signed(
+        &self,
+        parts: DocumentParts,
+        kind: SealKind,
+        signed: Option<SignedClaims>,
+    ) -> Result<OpenedMessage> {
         let (config, DocumentParts { mut headers, body }) = (self.config.load_full(), parts);
         let token =
             headers.remove(names::SEAL).ok_or_else(|| invalid_seal("the envelope has no `header.seal`"));
-        let seal = token.and_then(|token| verify(&self.identity, &config, &token, kind));
+        let signed = token
+            .and_then(|token| signed.map_or_else(|| verify_signature(&self.identity, &token, false), Ok));
+        let seal = signed.and_then(|signed| verify_claims(&self.identity, &config, signed, kind));
         let seal = seal.inspect_err(|error| log_refusal(None, error))?;
         let level = seal.claims.level();
         let parts = async {

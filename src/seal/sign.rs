@@ -42,6 +42,7 @@ pub fn build_claims(
         encrypted,
         request: None,
         jti: None,
+        previous: None,
     };
     Ok((claims, payload))
 }

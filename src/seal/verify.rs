@@ -15,7 +15,7 @@ use crate::config::{Config, ConfigDuration};
 use crate::envelope::document::DocumentParts;
 use crate::envelope::{Agent, Recipient, names, unix_time};
 use crate::error::{Code, Result, quoted};
-use crate::identity::{Identity, SealKey, SignatureError};
+use crate::identity::{Identity, SealKey, SignatureError, Subject};
 
 /// How far a signer's clock may be ahead. Certificates allow as much.
 pub const MAX_CLOCK_SKEW_SECS: u64 = 5 * 60;
@@ -29,20 +29,44 @@ pub struct VerifiedSeal {
     pub expires: Duration,
 }
 
+/// The claims of a seal that is authentic. Nothing else about them is checked yet.
+pub struct SignedClaims {
+    signer: Subject,
+    pub(super) claims: SealClaims,
+}
+
 pub fn verify(
     identity: &Identity,
     config: &Config,
     token: &HeaderValue,
     kind: SealKind,
 ) -> Result<VerifiedSeal> {
+    verify_claims(identity, config, verify_signature(identity, token, false)?, kind)
+}
+
+/// See `Signatures::verify` for `is_vouched_for`.
+pub fn verify_signature(
+    identity: &Identity,
+    token: &HeaderValue,
+    is_vouched_for: bool,
+) -> Result<SignedClaims> {
     let own = identity.credentials();
-    let verified = own.signatures.verify(FORMAT, token.as_bytes(), |claims: &SealClaims| claims.iat);
-    let (signer, claims) = verified.map_err(|error| match error {
+    let verified =
+        own.signatures.verify(FORMAT, token.as_bytes(), is_vouched_for, |claims: &SealClaims| claims.iat);
+    verified.map(|(signer, claims)| SignedClaims { signer, claims }).map_err(|error| match error {
         SignatureError::NotJws => invalid_seal("it is not a compact JWS"),
         SignatureError::OtherType(theirs) => Code::UnsupportedVersion
             .because(format!("the seal's format {} is not read here; on offer: {FORMAT}", quoted(&theirs))),
         SignatureError::Invalid(cause) => invalid_seal(cause),
-    })?;
+    })
+}
+
+pub fn verify_claims(
+    identity: &Identity,
+    config: &Config,
+    SignedClaims { signer, claims }: SignedClaims,
+    kind: SealKind,
+) -> Result<VerifiedSeal> {
     let sender = signer.agent;
     identity.check_not_barred(&sender)?;
     if claims.kind != kind {

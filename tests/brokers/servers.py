@@ -98,6 +98,10 @@ class Nats(Server):
         """Undoes what `fetch` made, which would stand in a sidecar's way."""
         self._run(lambda stream: stream.delete_consumer(address.replace(".", "_"), address.replace(".", "-")))
 
+    def forget_deliveries(self, address, reader):
+        """What a crash does to the latest ones: the reader's next are counted from 1 again."""
+        self._run(lambda stream: stream.delete_consumer(address.replace(".", "_"), reader))
+
     def make_stream(self, **config):
         self._run(lambda stream: stream.add_stream(**config))
 

@@ -169,6 +169,26 @@ def test_a_pulsar_message_that_decompresses_past_the_limit_is_a_dead_letter(flee
     wait_for(lambda: payloads(stock) == ["small"], "the next message")
 
 
+def test_an_unsigned_repeat_is_marked_though_nats_has_forgotten_its_delivery(mesh, tmp_path):
+    with contextlib.closing(servers.Nats(tmp_path)) as server:
+        server.start()
+        fleet, release = Fleet(mesh, server), threading.Event()
+        first = fleet.receiver(lambda _: release.wait(60), broker=TRUSTED)
+        server.post(fleet.queue, fleet.document("repeated"))
+        wait_for(lambda: first.requests, "the first delivery")
+        first.sidecar.kill()
+        release.set()
+        server.post(fleet.queue, fleet.document("new"))
+        server.kill()
+        server.start()
+        server.forget_deliveries(fleet.queue, f"stock-{fleet.tag}")
+
+        second = fleet.receiver(broker=TRUSTED, state_dir=str(tmp_path / "another"))
+        wait_for(lambda: len(second.requests) == 2, "both messages")
+        assert marks(first) == [False]
+        assert dict(zip(payloads(second), marks(second), strict=True)) == {"repeated": True, "new": False}
+
+
 def test_a_nats_cluster_loses_nothing_and_goes_on_when_its_leader_is_killed(mesh, tmp_path):
     with contextlib.closing(servers.NatsCluster(tmp_path)) as cluster:
         cluster.start()

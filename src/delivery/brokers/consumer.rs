@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::address::{Address, AddressKind};
 use super::client::BrokerClient;
-use super::driver::{MessageStream, broker_error};
+use super::driver::{IncomingMessage, MessageStream, broker_error};
 use super::publisher::Publisher;
 use super::replies::ReplyHandler;
 use super::requests::RequestHandler;
@@ -26,6 +26,8 @@ use crate::future::boxed;
 
 /// A reply needs only a write to the store, and many share one sync.
 const REPLY_PREFETCH: u16 = 256;
+/// The most messages whose seals are verified together. Calls wait meanwhile, and at worst each seal costs a signature.
+const MAX_BATCH: usize = 32;
 
 pub struct Consumer {
     services: Arc<Services>,
@@ -130,7 +132,7 @@ impl Consumer {
         self: &Arc<Self>,
         client: &Arc<BrokerClient>,
         address: &Address,
-        mut messages: MessageStream,
+        messages: MessageStream,
     ) -> Result<()> {
         let ended = CancellationToken::new();
         let _end = ended.clone().drop_guard();
@@ -140,29 +142,40 @@ impl Consumer {
             token: rand::random(),
             ended,
         });
-        let needs_agent = self.needs_agent(address);
+        let (needs_agent, mut batches) = (self.needs_agent(address), messages.ready_chunks(MAX_BATCH));
         let mut agent_down = std::pin::pin!(self.wait_for_health(false));
         // For each session that has messages here, a channel that closes when the last of them is done.
         let mut sessions: HashMap<_, oneshot::Receiver<()>> = HashMap::default();
         loop {
-            let next = tokio::select! {
+            let batch = tokio::select! {
                 biased;
                 () = &mut agent_down, if needs_agent => return Ok(()),
-                next = messages.next() => next.unwrap_or_else(|| Err(broker_error("the subscription has ended"))),
+                batch = batches.next() => batch.unwrap_or_else(|| vec![Err(broker_error("the subscription has ended"))]),
             };
-            // After a failure the broker gives this replica's messages to others, so an attempt that has yet to start
-            // here must be marked as redelivered.
-            let incoming = next.inspect_err(|_| self.inbox.renew(from.token, Duration::ZERO))?;
-            client.consumed.fetch_add(1, Relaxed);
-            let consumed = ConsumedMessage::parse(incoming, &self.services.config.load().limits);
-            let (done, end) = oneshot::channel();
-            let previous = consumed.ordering_scope().filter(|_| address.has_sessions()).and_then(|session| {
-                sessions.retain(|_, end| end.try_recv() == Err(TryRecvError::Empty));
-                sessions.insert(session, end)
-            });
-            let process = boxed(|| self.clone().process(from.clone(), consumed, previous));
-            tokio::spawn(process.map(|()| drop(done)));
+            for consumed in self.parse_and_verify(batch) {
+                // After a failure the broker gives this replica's messages to others, so an attempt that has yet to
+                // start here must be marked as redelivered.
+                let consumed = consumed.inspect_err(|_| self.inbox.renew(from.token, Duration::ZERO))?;
+                client.consumed.fetch_add(1, Relaxed);
+                let (done, end) = oneshot::channel();
+                let previous =
+                    consumed.ordering_scope().filter(|_| address.has_sessions()).and_then(|session| {
+                        sessions.retain(|_, end| end.try_recv() == Err(TryRecvError::Empty));
+                        sessions.insert(session, end)
+                    });
+                let process = boxed(|| self.clone().process(from.clone(), consumed, previous));
+                tokio::spawn(process.map(|()| drop(done)));
+            }
         }
+    }
+
+    fn parse_and_verify(&self, batch: Vec<Result<IncomingMessage>>) -> Vec<Result<ConsumedMessage>> {
+        let (config, mut verifier) =
+            (self.services.config.load(), self.services.outbound.sealer.batch_verifier());
+        let parse = |incoming| ConsumedMessage::parse(incoming, &config.limits);
+        let mut batch = Vec::from_iter(batch.into_iter().map(|incoming| incoming.map(parse)));
+        batch.iter_mut().rev().flatten().for_each(|consumed| consumed.verify_seal(&mut verifier));
+        batch
     }
 
     /// Handles a message after the `previous` one of its session, then acknowledges it or returns it to the broker.

@@ -72,6 +72,11 @@ pub trait Lease: Send + Sync {
         Box::pin(async { Ok(false) })
     }
 
+    /// Confirms `IncomingMessage::redelivered`, for a broker that can forget a delivery.
+    fn is_first_delivery(&self) -> BoxFuture<'_, Result<bool>> {
+        Box::pin(async { Ok(true) })
+    }
+
     fn acknowledge(self: Box<Self>) -> BoxFuture<'static, ()>;
 
     /// Returns the message to the broker. This is called only after the stream is dropped, so a driver may leave it

@@ -43,7 +43,13 @@ pub async fn seal(
         (names::MESSAGE_ID, event.envelope.message_id.header()),
         (names::RECIPIENT, event.envelope.recipient.header().clone()),
     ]);
-    let options = SealOptions { level: Seal::Encrypt, kind: SealKind::User, readers: &readers, lifetime };
+    let options = SealOptions {
+        level: Seal::Encrypt,
+        kind: SealKind::User,
+        readers: &readers,
+        lifetime,
+        address: None,
+    };
     let sealed = sealer.seal(DocumentParts { headers, body: user.to_stored().into() }, options).await?;
     let sealed = document::write(&sealed.headers, &sealed.body);
     event.head.headers.insert(SEALED_USER, HeaderText::new(&String::from_utf8_lossy(&sealed)).into());

@@ -113,7 +113,13 @@ impl Publisher {
             headers.insert(format::REPLY_TO, HeaderText::from_encoded(&replies.name).into());
             headers.insert(format::REPLY_TAG, HeaderText::from_encoded(tag).into());
         }
-        let options = seal::SealOptions { level, kind: SealKind::Message, readers: &readers, lifetime };
+        let options = seal::SealOptions {
+            level,
+            kind: SealKind::Message,
+            readers: &readers,
+            lifetime,
+            address: Some(&address.name),
+        };
         let parts = outbound.sealer.seal(parts, options).await?;
         // Base64 makes an encrypted payload a third longer, which the binary form does not.
         let is_too_long = |json: &Bytes| level == Seal::Encrypt && client.check_size(json.len()).is_err();

@@ -36,9 +36,8 @@ impl ReplyHandler {
 
     async fn record(&self, from: &Subscription, reply: &ConsumedMessage) -> Result<()> {
         let config = self.services.config.load_full();
-        let opened = from
-            .authenticate(&self.services.outbound.sealer, &config, reply.parts()?, SealKind::Reply)
-            .await?;
+        let opened =
+            from.authenticate(&self.services.outbound.sealer, &config, reply, SealKind::Reply).await?;
         let request_id = format::required(&opened.parts.headers, &names::CORRELATION_ID)?;
         let tag: Option<String> = format::field(&opened.parts.headers, &format::REPLY_TAG)?;
         let tag = tag.map(|tag| self.publisher.published.request_tag(&tag).map(str::to_owned)).transpose()?;

@@ -94,9 +94,8 @@ impl RequestHandler {
         from: &Subscription,
         consumed: &ConsumedMessage,
     ) -> Result<BrokerRequest> {
-        let OpenedMessage { parts, sender, level, issued, expires } = from
-            .authenticate(&self.services.outbound.sealer, config, consumed.parts()?, SealKind::Message)
-            .await?;
+        let OpenedMessage { parts, sender, level, issued, expires } =
+            from.authenticate(&self.services.outbound.sealer, config, consumed, SealKind::Message).await?;
         let headers = &parts.headers;
         let time_left =
             format::read_expiry(headers)?.map_or(expires, |own| own.min(expires)).saturating_sub(unix_time());

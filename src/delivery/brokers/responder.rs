@@ -168,7 +168,13 @@ impl Responder {
         let mut parts = format::write_outcome(&target.request, outcome);
         parts.headers.extend(target.tag.clone().map(|tag| (format::REPLY_TAG, tag)));
         let (readers, lifetime) = (std::slice::from_ref(&target.request.sender), REPLY_TTL);
-        let options = seal::SealOptions { level: target.level, kind: SealKind::Reply, readers, lifetime };
+        let options = seal::SealOptions {
+            level: target.level,
+            kind: SealKind::Reply,
+            readers,
+            lifetime,
+            address: Some(&target.address.name),
+        };
         let parts = self.services.outbound.sealer.seal(parts, options).await?;
         let document = document::write(&parts.headers, &parts.body);
         client.check_size(document.len())?;

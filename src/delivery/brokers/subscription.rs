@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::HeaderValue;
+use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -20,7 +21,7 @@ use crate::envelope::document::DocumentParts;
 use crate::envelope::{Recipient, names, unix_time};
 use crate::error::{Class, Code, Error, Result};
 use crate::payload::document;
-use crate::seal::{self, OpenedMessage, SealKind, Sealer};
+use crate::seal::{self, BatchVerifier, OpenedMessage, SealKind, Sealer, SignedClaims};
 use crate::transport::Call;
 
 /// Lasts until its connection fails, the agent goes down, or the address is no longer consumed.
@@ -74,11 +75,13 @@ impl Subscription {
         &self,
         sealer: &Sealer,
         config: &Config,
-        parts: DocumentParts,
+        consumed: &ConsumedMessage,
         kind: SealKind,
     ) -> Result<OpenedMessage> {
+        let parts = consumed.parts()?;
         if seal::is_sealed(&parts.headers) {
-            return sealer.open(parts, kind).await;
+            let signed = consumed.signed.lock().take();
+            return sealer.open_signed(parts, kind, signed).await;
         } else if !self.client.config.trusted {
             let cause = "the envelope is not signed, so its sender is not proven";
             return Err(Code::Unauthenticated
@@ -104,9 +107,11 @@ pub struct ConsumedMessage {
     pub document: Bytes,
     pub redelivered: Option<bool>,
     pub lease: Box<dyn Lease>,
-    /// The result of `Lease::is_first`.
+    /// The lease is asked only once, as it may record the message when it is asked.
     is_first: OnceCell<bool>,
     parts: Result<DocumentParts>,
+    /// Its seal, if that was verified with others. The first attempt to open it takes this.
+    signed: Mutex<Option<SignedClaims>>,
 }
 
 impl ConsumedMessage {
@@ -115,7 +120,12 @@ impl ConsumedMessage {
         limits: &Limits,
     ) -> Self {
         let parts = unreadable.map_or_else(|| document::parse(&document, limits), Err);
-        Self { document, redelivered, lease, is_first: OnceCell::new(), parts }
+        Self { document, redelivered, lease, is_first: OnceCell::new(), parts, signed: Mutex::default() }
+    }
+
+    pub fn verify_seal(&mut self, batch: &mut BatchVerifier) {
+        let token = self.parts.as_ref().ok().and_then(|parts| parts.headers.get(names::SEAL));
+        *self.signed.get_mut() = token.and_then(|token| batch.verify(token));
     }
 
     pub fn parts(&self) -> Result<DocumentParts> {
@@ -143,10 +153,9 @@ impl ConsumedMessage {
     ) -> Result<bool> {
         // On a trusted broker, whoever could publish a copy could as well publish a new message.
         if level == Seal::None && self.redelivered.is_some() {
-            return Ok(false);
+            return Ok(!*self.is_first.get_or_try_init(|| self.lease.is_first_delivery()).await?);
         }
         let fingerprint = Fingerprint::new(call, published);
-        // Asked only once, as a driver may record the fingerprint when it is asked.
         let is_first = *self.is_first.get_or_try_init(|| self.lease.is_first(&fingerprint)).await?;
         let is_at_its_address = match &call.envelope.recipient {
             Recipient::Agent(to) => Address::agent(to).name == from.address.name,

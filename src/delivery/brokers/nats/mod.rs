@@ -1,6 +1,7 @@
 //! NATS JetStream. An address is a stream with a subject for each shard. A shard's consumer lets one message be
 //! unacknowledged, which keeps its order however many replicas pull from it.
 
+mod deliveries;
 mod reader;
 mod seen;
 mod unreadable;
@@ -20,8 +21,7 @@ use futures_util::future::{BoxFuture, try_join_all};
 use futures_util::stream::select_all;
 use tokio_util::sync::CancellationToken;
 
-use self::reader::{incoming, read};
-use self::seen::SeenMessages;
+use self::reader::{SharedRecords, incoming, read};
 use super::address::{Address, AddressKind};
 use super::driver::{
     CAUSE_HEADER, Driver, MessageStream, OutgoingMessage, REPLY_TTL, broker_error, too_large,
@@ -162,14 +162,14 @@ impl Driver for NatsDriver {
 
     fn consume<'a>(&'a self, from: &'a Address, prefetch: u16) -> BoxFuture<'a, Result<MessageStream>> {
         Box::pin(async move {
-            let seen = Arc::new(SeenMessages::new(self.streams.clone(), &from.reader));
+            let records = Arc::new(SharedRecords::new(&self.streams, &from.reader));
             let windows = std::iter::once(prefetch).chain(std::iter::repeat(1));
             let consumers = self.streams.consumers(from).await?.into_iter().zip(windows);
             let messages = select_all(consumers.flat_map(|(consumer, window)| {
                 let context = self.streams.context.clone();
                 let unreadable = unreadable::messages(context.clone(), consumer.cached_info().clone());
-                let (pulled, seen) = (read(context, consumer, window, seen.clone()), seen.clone());
-                [unreadable.map(move |message| Ok(incoming(message, &seen, None))).boxed(), pulled]
+                let (pulled, records) = (read(context, consumer, window, records.clone()), records.clone());
+                [unreadable.map(move |message| Ok(incoming(message, &records, None))).boxed(), pulled]
             }));
             Ok(messages.take_until(self.disconnected.clone().cancelled_owned()).boxed())
         })

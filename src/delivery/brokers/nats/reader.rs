@@ -16,8 +16,9 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
+use super::deliveries::Deliveries;
 use super::seen::SeenMessages;
-use super::{ACK_WAIT, PULL_EXPIRY};
+use super::{ACK_WAIT, PULL_EXPIRY, Streams};
 use crate::delivery::brokers::driver::{CAUSE_HEADER, IncomingMessage, Lease, MessageStream, broker_error};
 use crate::delivery::brokers::fingerprint::Fingerprint;
 use crate::error::Result;
@@ -25,12 +26,27 @@ use crate::error::Result;
 /// How long after its expiry a request counts as lost, as with a server of a cluster that has died.
 const GRACE: Duration = Duration::from_secs(5);
 
+/// What an agent's replicas record together, in order to recognize repeats.
+pub struct SharedRecords {
+    seen: SeenMessages,
+    deliveries: Deliveries,
+}
+
+impl SharedRecords {
+    pub fn new(streams: &Streams, reader: &str) -> Self {
+        Self {
+            seen: SeenMessages::new(streams.clone(), reader),
+            deliveries: Deliveries::new(streams.clone(), reader),
+        }
+    }
+}
+
 /// Asks only for as many messages as it has permits for. One that waited in a buffer would lose its lease.
 struct PullReader {
     context: jetstream::Context,
     consumer: PullConsumer,
     window: Arc<Semaphore>,
-    seen: Arc<SeenMessages>,
+    records: Arc<SharedRecords>,
     pull: Option<PullRequest>,
 }
 
@@ -46,10 +62,15 @@ pub fn read(
     context: jetstream::Context,
     consumer: PullConsumer,
     window: u16,
-    seen: Arc<SeenMessages>,
+    records: Arc<SharedRecords>,
 ) -> MessageStream {
-    let reader =
-        PullReader { context, consumer, window: Arc::new(Semaphore::new(window.into())), seen, pull: None };
+    let reader = PullReader {
+        context,
+        consumer,
+        window: Arc::new(Semaphore::new(window.into())),
+        records,
+        pull: None,
+    };
     try_unfold(reader, |mut reader| async { Ok(Some((reader.next().await?, reader))) }).boxed()
 }
 
@@ -60,7 +81,7 @@ impl PullReader {
                 && let Some(message) = pull.next().await?
             {
                 let message = jetstream::Message { message, context: self.context.clone() };
-                return Ok(incoming(message, &self.seen, pull.permits.split(1)));
+                return Ok(incoming(message, &self.records, pull.permits.split(1)));
             }
             self.pull = None;
             let mut permits = self.window.clone().acquire_owned().await.map_err(broker_error)?;
@@ -102,7 +123,7 @@ impl PullRequest {
 
 pub fn incoming(
     message: jetstream::Message,
-    seen: &Arc<SeenMessages>,
+    records: &Arc<SharedRecords>,
     permit: Option<OwnedSemaphorePermit>,
 ) -> IncomingMessage {
     let was_dead = message.headers.as_ref().is_some_and(|headers| headers.get(CAUSE_HEADER).is_some());
@@ -110,13 +131,13 @@ pub fn incoming(
         document: message.payload.clone(),
         unreadable: None,
         redelivered: Some(was_dead || !message.info().is_ok_and(|info| info.delivered == 1)),
-        lease: Box::new(NatsLease { message, seen: seen.clone(), _permit: permit }),
+        lease: Box::new(NatsLease { message, records: records.clone(), _permit: permit }),
     }
 }
 
 struct NatsLease {
     message: jetstream::Message,
-    seen: Arc<SeenMessages>,
+    records: Arc<SharedRecords>,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
@@ -131,7 +152,11 @@ impl Lease for NatsLease {
     }
 
     fn is_first<'a>(&'a self, message: &'a Fingerprint) -> BoxFuture<'a, Result<bool>> {
-        Box::pin(self.seen.insert(message))
+        Box::pin(self.records.seen.insert(message))
+    }
+
+    fn is_first_delivery(&self) -> BoxFuture<'_, Result<bool>> {
+        Box::pin(self.records.deliveries.insert(&self.message))
     }
 
     fn acknowledge(self: Box<Self>) -> BoxFuture<'static, ()> {
