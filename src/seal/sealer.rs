@@ -123,6 +123,7 @@ impl Sealer {
         let (config, DocumentParts { mut headers, body }) = (self.config.load_full(), parts);
         let token =
             headers.remove(names::SEAL).ok_or_else(|| invalid_seal("the envelope has no `header.seal`"));
+        let signed = signed.filter(|signed| signed.is_current(&self.identity));
         let signed = token
             .and_then(|token| signed.map_or_else(|| verify_signature(&self.identity, &token, false), Ok));
         let seal = signed.and_then(|signed| verify_claims(&self.identity, &config, signed, kind));

@@ -1,5 +1,6 @@
 //! Verifies a seal, and decrypts the message in it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
@@ -15,7 +16,7 @@ use crate::config::{Config, ConfigDuration};
 use crate::envelope::document::DocumentParts;
 use crate::envelope::{Agent, Recipient, names, unix_time};
 use crate::error::{Code, Result, quoted};
-use crate::identity::{Identity, SealKey, SignatureError, Subject};
+use crate::identity::{Credentials, Identity, SealKey, SignatureError, Subject};
 
 /// How far a signer's clock may be ahead. Certificates allow as much.
 pub const MAX_CLOCK_SKEW_SECS: u64 = 5 * 60;
@@ -33,6 +34,14 @@ pub struct VerifiedSeal {
 pub struct SignedClaims {
     signer: Subject,
     pub(super) claims: SealClaims,
+    verified_with: Arc<Credentials>,
+}
+
+impl SignedClaims {
+    /// False once the credentials have been replaced, as its signer's authority may have been removed.
+    pub(super) fn is_current(&self, identity: &Identity) -> bool {
+        Arc::ptr_eq(&self.verified_with, &identity.credentials())
+    }
 }
 
 pub fn verify(
@@ -53,18 +62,22 @@ pub fn verify_signature(
     let own = identity.credentials();
     let verified =
         own.signatures.verify(FORMAT, token.as_bytes(), is_vouched_for, |claims: &SealClaims| claims.iat);
-    verified.map(|(signer, claims)| SignedClaims { signer, claims }).map_err(|error| match error {
-        SignatureError::NotJws => invalid_seal("it is not a compact JWS"),
-        SignatureError::OtherType(theirs) => Code::UnsupportedVersion
-            .because(format!("the seal's format {} is not read here; on offer: {FORMAT}", quoted(&theirs))),
-        SignatureError::Invalid(cause) => invalid_seal(cause),
+    verified.map(|(signer, claims)| SignedClaims { signer, claims, verified_with: own }).map_err(|error| {
+        match error {
+            SignatureError::NotJws => invalid_seal("it is not a compact JWS"),
+            SignatureError::OtherType(theirs) => Code::UnsupportedVersion.because(format!(
+                "the seal's format {} is not read here; on offer: {FORMAT}",
+                quoted(&theirs)
+            )),
+            SignatureError::Invalid(cause) => invalid_seal(cause),
+        }
     })
 }
 
 pub fn verify_claims(
     identity: &Identity,
     config: &Config,
-    SignedClaims { signer, claims }: SignedClaims,
+    SignedClaims { signer, claims, .. }: SignedClaims,
     kind: SealKind,
 ) -> Result<VerifiedSeal> {
     let sender = signer.agent;

@@ -24,10 +24,10 @@ fn open(path: &Path) -> Store {
 }
 
 /// Waits until the store's thread has released the folder.
-fn close(store: Store) {
-    let path = store.path.clone();
+async fn close(store: Store) {
+    let folder = fs::File::open(&store.path).unwrap();
     drop(store);
-    fs::File::open(path).unwrap().lock().unwrap();
+    tokio::task::spawn_blocking(move || folder.lock().unwrap()).await.unwrap();
 }
 
 fn fatal_error(path: &Path) -> String {
@@ -38,13 +38,13 @@ fn fatal_error(path: &Path) -> String {
 }
 
 /// Blocks the store's thread until the result is dropped, so that the jobs queued meanwhile form one group.
-fn pause(store: &Store) -> mpsc::Sender<()> {
-    let ((started, has_started), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
+async fn pause(store: &Store) -> std::sync::mpsc::Sender<()> {
+    let ((started, has_started), (resume, resumed)) = (oneshot::channel(), std::sync::mpsc::channel());
     drop(store.run(move |_| {
         started.send(()).unwrap();
         Ok(resumed.recv())
     }));
-    has_started.recv().unwrap();
+    has_started.await.unwrap();
     resume
 }
 
@@ -85,7 +85,7 @@ async fn what_was_committed_is_there_after_a_restart() {
     let id = store.id;
     put(&store, b"kept").await;
     admit(&store, "a", 10).await.unwrap();
-    close(store);
+    close(store).await;
 
     let store = open(folder.path());
     assert_eq!(store.id, id);
@@ -118,7 +118,7 @@ async fn waiting_jobs_share_a_commit_and_their_effects_follow_it_in_order() {
             Ok(())
         })
     };
-    let paused = pause(&store);
+    let paused = pause(&store).await;
     let (_, last) = (job(1), job(2));
     drop(paused);
     last.await.unwrap();
@@ -138,7 +138,7 @@ async fn a_failed_job_rolls_back_the_rows_totals_and_effects_of_its_group() {
     let folder = tempdir().unwrap();
     let (store, effects) = (open(folder.path()), Arc::new(AtomicUsize::new(0)));
     put(&store, b"earlier").await;
-    let (paused, counter) = (pause(&store), effects.clone());
+    let (paused, counter) = (pause(&store).await, effects.clone());
     let before = store.run(|tx| {
         tx.add_to_totals("a", bytes(LIMIT as i64));
         tx.after_commit(move || counter.store(1, SeqCst));
@@ -184,7 +184,7 @@ async fn totals_add_up_by_account_and_an_empty_account_is_removed() {
     }
     let expected = [("a".to_owned(), AccountTotals { bytes: 15, unfinished: 0, dead: 1 })];
     assert_eq!(store.totals(), expected);
-    close(store);
+    close(store).await;
     assert_eq!(open(folder.path()).totals(), expected);
 }
 
@@ -209,7 +209,7 @@ async fn the_clock_resumes_from_its_stored_time() {
         tx.put_blob(b"any write stores the clock")
     };
     store.run(an_hour_later).await.unwrap();
-    close(store);
+    close(store).await;
     assert!((HOUR..2 * HOUR).contains(&open(folder.path()).now()));
 }
 
@@ -278,7 +278,7 @@ async fn an_error_while_reclaiming_rolls_the_transaction_back() {
 async fn a_newer_format_is_refused_and_left_untouched() {
     let folder = tempdir().unwrap();
     let file = folder.path().join(DATABASE_FILE);
-    close(open(folder.path()));
+    close(open(folder.path())).await;
     Connection::open(&file).unwrap().pragma_update(None, "user_version", 2).unwrap();
     let before = fs::read(&file).unwrap();
     assert!(fatal_error(folder.path()).contains("has format 2"));
@@ -311,7 +311,7 @@ async fn a_folder_is_locked_while_its_store_is_open() {
     let folder = tempdir().unwrap();
     let store = open(folder.path());
     assert!(fatal_error(folder.path()).contains("another sidecar is using"));
-    close(store);
+    close(store).await;
     open(folder.path());
 }
 
@@ -332,7 +332,7 @@ async fn a_new_store_replaces_only_the_one_that_was_at_its_path() {
     let (path, other) = (home.path().join("0"), open(&home.path().join("1")));
     let store = open(&path);
     let old = store.id;
-    close(store);
+    close(store).await;
     fs::remove_dir_all(&path).unwrap();
     let new = open(&path).id;
     assert_eq!([old, new, other.id].map(|id| new.replaces(id)), [true, false, false]);
@@ -351,7 +351,7 @@ async fn an_orphan_is_claimed_after_the_grace_period_and_stays_claimed_until_it_
     let home = tempdir().unwrap();
     let (store, stopped) = (open(&home.path().join("0")), open(&home.path().join("1")));
     let (id, blob) = (stopped.id, put(&stopped, b"unsent").await);
-    close(stopped);
+    close(stopped).await;
 
     let orphans = claim_after_grace(&store);
     assert_eq!((orphans[0].id, orphans[0].blob(blob).unwrap()), (id, b"unsent".to_vec()));
@@ -370,7 +370,7 @@ async fn a_store_that_is_in_use_or_has_no_work_is_not_claimed() {
     let home = tempdir().unwrap();
     let [store, running, empty] = ["0", "1", "2"].map(|name| open(&home.path().join(name)));
     put(&running, b"unsent").await;
-    close(empty);
+    close(empty).await;
     assert!(claim_after_grace(&store).is_empty());
 }
 

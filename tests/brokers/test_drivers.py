@@ -189,6 +189,20 @@ def test_an_unsigned_repeat_is_marked_though_nats_has_forgotten_its_delivery(mes
         assert dict(zip(payloads(second), marks(second), strict=True)) == {"repeated": True, "new": False}
 
 
+@on("nats")
+@pytest.mark.parametrize(("record", "end", "broker"), [("seen", "", {}), ("delivered", ".*", TRUSTED)])
+def test_a_message_is_not_marked_for_its_own_entry_whose_confirmation_was_lost(fleet, record, end, broker):
+    address = f"a2a.{record}.stock-{fleet.tag}"
+    stream = {"name": address.replace(".", "_"), "subjects": [address + end], "duplicate_window": 900}
+    fleet.server.make_stream(**stream, no_ack=True)
+    stock, orders = fleet.receiver(broker=broker), fleet.sender(broker=broker)
+    location = post(orders, to=fleet.stock)
+    wait_for(lambda: fleet.server.stored(address) == 1, "the entry")
+    fleet.server.change_stream(**stream, no_ack=False)
+    reaches(orders, location)
+    assert stock.sidecar.logs("a consumed message waits") and marks(stock) == [False]
+
+
 def test_a_nats_cluster_loses_nothing_and_goes_on_when_its_leader_is_killed(mesh, tmp_path):
     with contextlib.closing(servers.NatsCluster(tmp_path)) as cluster:
         cluster.start()

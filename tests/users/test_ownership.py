@@ -507,12 +507,15 @@ def test_a_stream_of_other_tasks_passes_until_it_has_an_a2a_task(mesh):
     assert cut.value.partial == b""
 
 
-@pytest.mark.parametrize("is_compressed", [False, True])
-def test_no_history_passes_before_the_state_that_shows_a_task(mesh, is_compressed):
+@pytest.mark.parametrize(
+    ("encoding", "limit", "error"),
+    [("identity", "64MiB", "forbidden"), ("gzip", "64MiB", "forbidden"), ("identity", "64KiB", "too_large")],
+)
+def test_no_history_passes_before_the_state_that_shows_a_task(mesh, encoding, limit, error):
     task = json.dumps({"history": ["of-alice"] * 100_000, "status": {"state": "TASK_STATE_WORKING"}}).encode()
-    reply = Reply(200, gzip.compress(task), {"Content-Encoding": "gzip"}) if is_compressed else Reply(200, task)
-    response = listing(mesh, lambda _: reply).call("GET", "/agent/stock/v1/tasks/1")
-    assert response.error == "forbidden" and b"of-alice" not in response.body
+    reply = Reply(200, gzip.compress(task) if encoding == "gzip" else task, {"Content-Encoding": encoding})
+    response = listing(mesh, lambda _: reply, limits={"held_body": limit}).call("GET", "/agent/stock/v1/tasks/1")
+    assert response.error == error and b"of-alice" not in response.body
 
 
 def test_an_agent_keeps_one_mcp_session_for_all_its_users(mesh, serve):

@@ -3,10 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http::Response;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RANGE};
-use http_body_util::{BodyStream, StreamBody};
+use http::header::{CONTENT_TYPE, RANGE};
+use http_body::Frame;
+use http_body_util::StreamBody;
 use tokio::time::Instant;
 
 use crate::config::Config;
@@ -15,12 +17,10 @@ use crate::error::{Code, Delivered, Error, Result};
 use crate::inbound::app::AppClient;
 use crate::inbound::{Inbound, access, skills};
 use crate::protocol::{self, Recognized, TaskFinder};
-use crate::transport::{Body, Call};
+use crate::transport::{Body, Call, ChunkBuffer};
 
 /// For this long an agent that has no card is not asked again.
 const NO_CARD_TIME: Duration = Duration::from_secs(60);
-/// How long a reply of unknown length is held before it is taken for a stream. An A2A agent writes a task at once.
-const MAX_HOLD: Duration = Duration::from_secs(1);
 
 impl Inbound {
     /// Like `forward_request`, for a request that a user has written.
@@ -63,19 +63,16 @@ impl Inbound {
             let compressed = self.buffer.read_all(&mut body).await.map_err(unreadable)?;
             // One that cannot be decompressed could hold anything.
             if protocol::decompress_body(&head.headers, compressed)
-                .map_or(true, |json| TaskFinder::default().push(&json))
+                .map_or(true, |json| TaskFinder::default().push(&json).is_none())
             {
                 return Err(refusal("A2A"));
             }
             return Ok(Response::from_parts(head, body));
         }
-        // A task's history may come before the members that give it away, so the start is held.
-        let mut body = end_at_task(body);
-        let hold = if head.headers.contains_key(CONTENT_LENGTH) { Duration::MAX } else { MAX_HOLD };
-        if let Ok(Err(error)) = tokio::time::timeout(hold, self.buffer.peek(&mut body, usize::MAX)).await {
-            return Err(unreadable(error));
-        }
-        Ok(Response::from_parts(head, body))
+        // The head waits for the first item, so that a task or a list of them gets a refusal that says why.
+        let mut frames = Box::pin(frames_before_task(body, self.buffer.chunk_buffer()).fuse());
+        let first = frames.try_next().await.map_err(unreadable)?;
+        Ok(Response::from_parts(head, Body::new(StreamBody::new(stream::iter(first.map(Ok)).chain(frames)))))
     }
 
     async fn has_card(&self, config: &Config) -> Result<bool> {
@@ -102,11 +99,27 @@ fn refusal(protocol: &str) -> Error {
     Code::Forbidden.because(cause).key("app.speaks")
 }
 
-/// The same body, which fails in place of the piece that shows a task.
-fn end_at_task(body: Body) -> Body {
-    let mut finder = TaskFinder::default();
-    Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| match frame? {
-        frame if frame.data_ref().is_some_and(|piece| finder.push(piece)) => Err(refusal("A2A")),
-        frame => Ok(frame),
-    })))
+/// Holds each item of the JSON until it has ended, and fails in place of one that has a task.
+fn frames_before_task(body: Body, held: ChunkBuffer) -> impl Stream<Item = Result<Frame<Bytes>>> {
+    let passed = stream::try_unfold(Some((body, held, TaskFinder::default())), |state| async {
+        let Some((mut body, mut held, mut finder)) = state else { return Ok(None) };
+        let trailers = loop {
+            let piece = match body.frame().await.transpose()?.map(Frame::into_data) {
+                Some(Ok(piece)) => piece,
+                end => break end.and_then(|end| end.err()),
+            };
+            let clear = finder.push(&piece).ok_or_else(|| refusal("A2A"))?;
+            let earlier = (clear > 0).then(|| held.freeze());
+            held.push(&piece[clear..])?;
+            if let Some(earlier) = earlier {
+                let frames = [Some(Frame::data(earlier)), Some(Frame::data(piece.slice(..clear)))];
+                return Result::Ok(Some((frames, Some((body, held, finder)))));
+            }
+        };
+        Ok(Some(([Some(Frame::data(held.freeze())), trailers], None)))
+    });
+    let is_needed = |frame: &Frame<Bytes>| frame.data_ref().is_none_or(|data| !data.is_empty());
+    passed
+        .map_ok(move |frames| stream::iter(frames.into_iter().flatten().filter(is_needed).map(Ok)))
+        .try_flatten()
 }

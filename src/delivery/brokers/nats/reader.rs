@@ -131,12 +131,14 @@ pub fn incoming(
         document: message.payload.clone(),
         unreadable: None,
         redelivered: Some(was_dead || !message.info().is_ok_and(|info| info.delivered == 1)),
-        lease: Box::new(NatsLease { message, records: records.clone(), _permit: permit }),
+        lease: Box::new(NatsLease { message, id: rand::random(), records: records.clone(), _permit: permit }),
     }
 }
 
 struct NatsLease {
     message: jetstream::Message,
+    /// Is stored in its entry of `records`, so that a retry after a lost confirmation knows that entry as its own.
+    id: [u8; 8],
     records: Arc<SharedRecords>,
     _permit: Option<OwnedSemaphorePermit>,
 }
@@ -152,11 +154,11 @@ impl Lease for NatsLease {
     }
 
     fn is_first<'a>(&'a self, message: &'a Fingerprint) -> BoxFuture<'a, Result<bool>> {
-        Box::pin(self.records.seen.insert(message))
+        Box::pin(self.records.seen.insert(message, self.id.to_vec().into()))
     }
 
     fn is_first_delivery(&self) -> BoxFuture<'_, Result<bool>> {
-        Box::pin(self.records.deliveries.insert(&self.message))
+        Box::pin(self.records.deliveries.insert(&self.message, self.id.to_vec().into()))
     }
 
     fn acknowledge(self: Box<Self>) -> BoxFuture<'static, ()> {

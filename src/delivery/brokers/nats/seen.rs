@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::stream;
+use bytes::Bytes;
 use tokio::sync::Mutex;
 
 use super::Streams;
@@ -28,15 +29,22 @@ impl SeenMessages {
         Self { streams, reader: reader.to_owned(), window: Mutex::default() }
     }
 
-    /// Records a message, and says whether it is new. One that an expired entry could have named is not.
-    pub async fn insert(&self, message: &Fingerprint) -> Result<bool> {
+    /// Records a message, and says whether it is new. One that an expired entry could have named is not. See
+    /// `NatsLease::id` for `lease`.
+    pub async fn insert(&self, message: &Fingerprint, lease: Bytes) -> Result<bool> {
         let subject = format!("a2a.seen.{}", self.reader);
         let insert = async {
             let window = self.window(&subject).await?;
-            let entry = PublishMessage::build().message_id(&message.id);
+            let entry = PublishMessage::build().payload(lease.clone()).message_id(&message.id);
             let sent =
                 self.streams.context.send_publish(subject.clone(), entry).await.map_err(broker_error)?;
-            Result::<_>::Ok(!sent.await.map_err(broker_error)?.duplicate && message.age() + SKEW < window)
+            let confirmed = sent.await.map_err(broker_error)?;
+            let is_own = !confirmed.duplicate || {
+                let stream =
+                    self.streams.context.get_stream_no_info(confirmed.stream).await.map_err(broker_error)?;
+                stream.get_raw_message(confirmed.sequence).await.is_ok_and(|entry| entry.payload == lease)
+            };
+            Result::<_>::Ok(is_own && message.age() + SKEW < window)
         };
         let result = insert.await;
         if result.is_err() {
