@@ -1,5 +1,6 @@
 """In the local mesh, another sidecar of the agent takes over from a replica that does not return."""
 
+import os
 import shutil
 
 from core.support import targets
@@ -11,7 +12,9 @@ TOOK_OVER = "took over the store of a stopped replica"
 
 
 def folders(mesh):
-    return sorted(str(file.parent).partition("/v1/")[2] for file in mesh.folder.glob("home/state/orders/**/store.db"))
+    """Unlike `glob`, `os.walk` passes over a folder that a sidecar renames meanwhile."""
+    walked = os.walk(mesh.folder / "home/state/orders")
+    return sorted(folder.partition("/v1/")[2] for folder, _, files in walked if "store.db" in files)
 
 
 def test_all_that_a_replica_left_goes_on_at_the_one_that_starts(mesh, stall):
