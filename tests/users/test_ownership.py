@@ -483,6 +483,15 @@ def test_a_list_of_other_tasks_may_be_longer_than_what_is_held(mesh):
     assert bob.call("GET", "/agent/stock/v1/tasks").json == tasks
 
 
+def test_a_list_of_tasks_is_asked_for_uncompressed_by_a_user_who_names_no_coding(mesh):
+    bob = listing(mesh, lambda request: [request.headers["Accept-Encoding"]])
+    with contextlib.closing(http.client.HTTPConnection(bob.outbound, timeout=30)) as connection:
+        connection.putrequest("GET", "/agent/stock/v1/tasks", skip_accept_encoding=True)
+        connection.putheader("Authorization", bob.headers["Authorization"])
+        connection.endheaders()
+        assert json.load(connection.getresponse()) == ["identity"]
+
+
 def test_a_stream_of_other_tasks_passes_until_it_has_an_a2a_task(mesh):
     has_read = threading.Event()
 

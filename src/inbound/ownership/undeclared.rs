@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use http::Response;
-use http::header::{CONTENT_TYPE, RANGE};
+use http::header::{ACCEPT_ENCODING, CONTENT_TYPE, RANGE};
+use http::{HeaderValue, Response};
 use http_body::Frame;
 use http_body_util::StreamBody;
 use tokio::time::Instant;
@@ -47,8 +47,8 @@ impl Inbound {
         config: &Config,
         call: &mut Call,
     ) -> Result<Response<Body>> {
-        // Either would hide the task.
-        protocol::request_uncompressed(&mut call.head);
+        // Either would hide the task. Without `Accept-Encoding` the agent may choose any coding, so it is always set.
+        call.head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         call.head.headers.remove(RANGE);
         let (head, mut body) = self.forward_request(app, config, call).await?.into_parts();
         let content_type = head.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
