@@ -190,10 +190,10 @@ def test_an_unsigned_repeat_is_marked_though_nats_has_forgotten_its_delivery(mes
 
 
 @on("nats")
-@pytest.mark.parametrize(("record", "end", "broker"), [("seen", "", {}), ("delivered", ".*", TRUSTED)])
-def test_a_message_is_not_marked_for_its_own_entry_whose_confirmation_was_lost(fleet, record, end, broker):
+@pytest.mark.parametrize(("record", "broker"), [("seen", {}), ("delivered", TRUSTED)])
+def test_a_message_is_not_marked_for_its_own_entry_whose_confirmation_was_lost(fleet, record, broker):
     address = f"a2a.{record}.stock-{fleet.tag}"
-    stream = {"name": address.replace(".", "_"), "subjects": [address + end], "duplicate_window": 900}
+    stream = {"name": address.replace(".", "_"), "subjects": [f"{address}.*"]}
     fleet.server.make_stream(**stream, no_ack=True)
     stock, orders = fleet.receiver(broker=broker), fleet.sender(broker=broker)
     location = post(orders, to=fleet.stock)

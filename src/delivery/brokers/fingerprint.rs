@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
+use super::format;
 use crate::delivery::message::MessageKey;
 use crate::envelope::unix_time;
 use crate::transport::Call;
@@ -13,13 +14,16 @@ pub struct Fingerprint {
     pub id: String,
     /// Since the Unix epoch, by its sender's clock.
     pub published: Duration,
+    /// It does not run if it may be a copy.
+    pub at_most_once: bool,
 }
 
 impl Fingerprint {
     pub fn new(call: &Call, published: Duration) -> Self {
         let MessageKey { id, sender, recipient, action, .. } = MessageKey::at_receiver(call);
         let parts = serde_json::to_vec(&[id, sender, recipient, action]).unwrap_or_default();
-        Self { id: hex::encode(&Sha256::digest(parts)[..16]), published }
+        let id = hex::encode(&Sha256::digest(parts)[..16]);
+        Self { id, published, at_most_once: format::runs_at_most_once(&call.envelope) }
     }
 
     pub fn age(&self) -> Duration {

@@ -245,8 +245,12 @@ pub fn read_expiry(headers: &HeaderMap) -> Result<Option<Duration>> {
     read_time(headers, &EXPIRES)
 }
 
+pub fn runs_at_most_once(envelope: &Envelope) -> bool {
+    envelope.passthrough.iter().any(|(name, mode)| name == names::TASK && mode == TASK_ONCE)
+}
+
 pub fn write_max_attempts(envelope: &Envelope, count: u32) -> HeaderValue {
-    match envelope.passthrough.iter().any(|(name, mode)| name == names::TASK && mode == TASK_ONCE) {
+    match runs_at_most_once(envelope) {
         true => HeaderText::new(&format!("{ONCE}{count}")).into(),
         false => count.into(),
     }

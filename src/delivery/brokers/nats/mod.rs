@@ -1,9 +1,8 @@
 //! NATS JetStream. An address is a stream with a subject for each shard. A shard's consumer lets one message be
 //! unacknowledged, which keeps its order however many replicas pull from it.
 
-mod deliveries;
 mod reader;
-mod seen;
+mod records;
 mod unreadable;
 
 use std::sync::Arc;
@@ -21,7 +20,8 @@ use futures_util::future::{BoxFuture, try_join_all};
 use futures_util::stream::select_all;
 use tokio_util::sync::CancellationToken;
 
-use self::reader::{SharedRecords, incoming, read};
+use self::reader::{incoming, read};
+use self::records::SharedRecords;
 use super::address::{Address, AddressKind};
 use super::driver::{
     CAUSE_HEADER, Driver, MessageStream, OutgoingMessage, REPLY_TTL, broker_error, too_large,

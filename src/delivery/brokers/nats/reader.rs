@@ -16,30 +16,14 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
-use super::deliveries::Deliveries;
-use super::seen::SeenMessages;
-use super::{ACK_WAIT, PULL_EXPIRY, Streams};
+use super::records::{LeaseId, SharedRecords};
+use super::{ACK_WAIT, PULL_EXPIRY};
 use crate::delivery::brokers::driver::{CAUSE_HEADER, IncomingMessage, Lease, MessageStream, broker_error};
 use crate::delivery::brokers::fingerprint::Fingerprint;
 use crate::error::Result;
 
 /// How long after its expiry a request counts as lost, as with a server of a cluster that has died.
 const GRACE: Duration = Duration::from_secs(5);
-
-/// What an agent's replicas record together, in order to recognize repeats.
-pub struct SharedRecords {
-    seen: SeenMessages,
-    deliveries: Deliveries,
-}
-
-impl SharedRecords {
-    pub fn new(streams: &Streams, reader: &str) -> Self {
-        Self {
-            seen: SeenMessages::new(streams.clone(), reader),
-            deliveries: Deliveries::new(streams.clone(), reader),
-        }
-    }
-}
 
 /// Asks only for as many messages as it has permits for. One that waited in a buffer would lose its lease.
 struct PullReader {
@@ -137,8 +121,7 @@ pub fn incoming(
 
 struct NatsLease {
     message: jetstream::Message,
-    /// Is stored in its entry of `records`, so that a retry after a lost confirmation knows that entry as its own.
-    id: [u8; 8],
+    id: LeaseId,
     records: Arc<SharedRecords>,
     _permit: Option<OwnedSemaphorePermit>,
 }
@@ -154,11 +137,11 @@ impl Lease for NatsLease {
     }
 
     fn is_first<'a>(&'a self, message: &'a Fingerprint) -> BoxFuture<'a, Result<bool>> {
-        Box::pin(self.records.seen.insert(message, self.id.to_vec().into()))
+        Box::pin(self.records.insert_message(message, self.id))
     }
 
     fn is_first_delivery(&self) -> BoxFuture<'_, Result<bool>> {
-        Box::pin(self.records.deliveries.insert(&self.message, self.id.to_vec().into()))
+        Box::pin(self.records.insert_delivery(&self.message, self.id))
     }
 
     fn acknowledge(self: Box<Self>) -> BoxFuture<'static, ()> {
