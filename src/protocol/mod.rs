@@ -39,7 +39,7 @@ pub use self::plain_http::{is_guarded_route, matching_routes};
 pub use self::recognize::{Recognized, recognize};
 pub use self::resolve::{ResolvedAction, resolve_action};
 pub use self::task_finder::TaskFinder;
-pub use self::wire::compression::{decompress_body, is_compressed};
+pub use self::wire::compression::decompress_response;
 pub use self::wire::event_reader::EventReader;
 pub use self::wire::jsonrpc::member as exact_member;
 pub use self::wire::request::has_json_content_type;

@@ -6,6 +6,8 @@ import http.client
 import json
 import sqlite3
 import threading
+import uuid
+import zlib
 
 import pytest
 from durable.support import absent_agent, reaches
@@ -477,10 +479,47 @@ def listing(mesh, answer, **config):
     return Front(mesh, "stock").bob
 
 
-def test_a_list_of_other_tasks_may_be_longer_than_what_is_held(mesh):
-    tasks = [{"id": number, "status": "open"} for number in range(20_000)]
-    bob = listing(mesh, lambda _: tasks, limits={"held_body": "64KiB"})
-    assert bob.call("GET", "/agent/stock/v1/tasks").json == tasks
+CODINGS = {
+    "identity": bytes,
+    "gzip": gzip.compress,
+    "X-Gzip": lambda body: gzip.compress(body[:100]) + gzip.compress(body[100:]),
+    "deflate": zlib.compress,
+}
+
+
+@pytest.mark.parametrize("coding", CODINGS)
+def test_a_list_of_other_tasks_may_be_longer_than_what_is_held(mesh, coding):
+    tasks = [{"id": uuid.uuid4().hex, "status": "open"} for _ in range(20_000)]
+    reply = Reply(200, CODINGS[coding](json.dumps(tasks).encode()), {"Content-Encoding": coding})
+    response = listing(mesh, lambda _: reply, limits={"held_body": "64KiB"}).call("GET", "/agent/stock/v1/tasks")
+    assert response.json == tasks and response.headers.get("Content-Encoding", "identity") == "identity"
+
+
+def test_the_members_of_a_task_in_different_items_make_none(mesh):
+    tasks = [{"contextId": "c", "address": {"state": "CA"}}, {"status": {"state": "open"}}]
+    assert listing(mesh, lambda _: tasks).call("GET", "/agent/stock/v1/tasks").json == tasks
+
+
+@pytest.mark.parametrize(
+    ("coding", "body", "cause"),
+    [
+        ("br", b"of-alice", "not gzip or deflate"),
+        ("gzip", b'"of-alice", and not compressed', "cannot be decompressed"),
+        ("deflate", zlib.compress(b'{"id": "of-alice", "status": {}}')[:-8], "cannot be decompressed"),
+    ],
+    ids=["unknown", "mislabelled", "truncated"],
+)
+def test_a_reply_that_cannot_be_decompressed_does_not_pass(mesh, coding, body, cause):
+    reply = Reply(200, body, {"Content-Encoding": coding})
+    stock = mesh.serve("stock", lambda request: Reply(404) if ".well-known" in request.target else reply)
+    response = Front(mesh, "stock").bob.call("GET", "/agent/stock/v1/tasks")
+    assert response.error == "app_unreachable" and b"of-alice" not in response.body
+    wait_for(lambda: cause in str(stock.sidecar.logs()), "the cause in the log")
+
+
+def test_a_reply_without_a_body_keeps_its_coding(mesh):
+    response = listing(mesh, lambda _: Reply(304, b"", {"Content-Encoding": "br"})).call("GET", "/agent/stock/v1/tasks")
+    assert (response.status, response.headers["Content-Encoding"]) == (304, "br")
 
 
 def test_a_list_of_tasks_is_asked_for_uncompressed_by_a_user_who_names_no_coding(mesh):

@@ -50,25 +50,20 @@ impl Inbound {
         // Either would hide the task. Without `Accept-Encoding` the agent may choose any coding, so it is always set.
         call.head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         call.head.headers.remove(RANGE);
-        let (head, mut body) = self.forward_request(app, config, call).await?.into_parts();
-        let content_type = head.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
+        let response = self.forward_request(app, config, call).await?;
+        let content_type = response.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
         if !content_type.is_none_or(payload::is_json) {
-            return Ok(Response::from_parts(head, body));
+            return Ok(response);
         }
         let unreadable = |error: Error| match error.code {
             Code::Forbidden => error,
             _ => error.about("the agent's reply").delivered(Delivered::Maybe),
         };
-        if protocol::is_compressed(&head.headers) {
-            let compressed = self.buffer.read_all(&mut body).await.map_err(unreadable)?;
-            // One that cannot be decompressed could hold anything.
-            if protocol::decompress_body(&head.headers, compressed)
-                .map_or(true, |json| TaskFinder::default().push(&json).is_none())
-            {
-                return Err(refusal("A2A"));
-            }
-            return Ok(Response::from_parts(head, body));
-        }
+        // One that cannot be decompressed could hold anything.
+        let response = protocol::decompress_response(response).map_err(|cause| {
+            unreadable(Code::AppUnreachable.because(format!("{cause}, though it was asked for uncompressed")))
+        });
+        let (head, body) = response?.into_parts();
         // The head waits for the first item, so that a task or a list of them gets a refusal that says why.
         let mut frames = Box::pin(frames_before_task(body, self.buffer.chunk_buffer()).fuse());
         let first = frames.try_next().await.map_err(unreadable)?;
