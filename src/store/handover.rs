@@ -49,7 +49,7 @@ impl Store {
         }
     }
 
-    /// Gives what `read` finds, here or in a store that is being handed over.
+    /// Gives what `read` finds, here or in a store that is being handed over. It may also change what it finds.
     pub async fn find<T, F: Future<Output = Result<T>>>(&self, read: impl Fn() -> F) -> Result<T> {
         let adoptions = self.adoptions();
         match read().await {

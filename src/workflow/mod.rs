@@ -190,20 +190,24 @@ impl WorkflowEngine {
     async fn apply_command(
         &self,
         name: &RunName,
-        act: impl FnOnce(&mut Turn) -> SqlResult<Result<()>> + Send + 'static,
+        act: impl FnOnce(&mut Turn) -> SqlResult<Result<()>> + Copy + Send + Sync + 'static,
     ) -> Result<()> {
-        let (core, name) = (self.core.clone(), name.clone());
-        let command = move |tx: &mut Tx| {
-            let mut turn = match Run::find(tx, &core.plan_cache, &name)? {
-                Ok(run) => Turn::new(&core, tx, run),
-                Err(error) => return Ok(Err(error)),
+        let store = self.core.delivery.store();
+        let apply = || async {
+            let (core, name) = (self.core.clone(), name.clone());
+            let command = move |tx: &mut Tx| {
+                let mut turn = match Run::find(tx, &core.plan_cache, &name)? {
+                    Ok(run) => Turn::new(&core, tx, run),
+                    Err(error) => return Ok(Err(error)),
+                };
+                match act(&mut turn)? {
+                    Ok(()) => turn.finish().map(Ok),
+                    refused => Ok(refused),
+                }
             };
-            match act(&mut turn)? {
-                Ok(()) => turn.finish().map(Ok),
-                refused => Ok(refused),
-            }
+            store.run(command).await?
         };
-        self.core.delivery.store().run(command).await?
+        store.find(apply).await
     }
 
     /// Waits up to `wait` for the run to end.

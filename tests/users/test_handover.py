@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from faces.a2a_caller import A2aCaller
 from harness import Reply, free_port, wait_for
 from harness.sdks import Sdk
@@ -54,6 +55,21 @@ def test_ids_are_known_at_once_after_a_roll_and_after_the_next_restart(mesh):
     new.kill(), new.start()
     assert new.call("GET", status).status == 200 and new.call("GET", "/api/v1/messages/none").status == 404
     assert [folder.name for folder in mesh.folder.glob("state*")] == ["state.1"]
+
+
+@pytest.mark.parametrize(
+    ("start", "end"), [("/agent/absent/v1/work", "cancelled"), ("/api/v1/workflows/w", "compensated")]
+)
+def test_a_cancellation_during_a_roll_is_not_lost(mesh, start, end):
+    config = SHARED | {"workflows": {"w": {"steps": {"only": {"call": "agent://absent/v1", "action": "work"}}}}}
+    old = mesh.sidecar("a", mesh.agent(), drain="1s", **config)
+    status = old.call("POST", start, json={}, headers=DURABLE).headers["location"]
+    new = mesh.sidecar("a", app=old.config["app"], **config)
+    with ThreadPoolExecutor() as pool:
+        stopped = pool.submit(old.stop)
+        wait_for((mesh.folder / "state/leaving").exists, "its mark")
+        assert new.call("DELETE", f"{status}?wait=30s").json["state"] == end
+        assert stopped.result() == 0
 
 
 def test_a_message_that_the_old_agent_had_begun_does_not_wait_for_failover(mesh):

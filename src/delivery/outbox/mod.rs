@@ -283,10 +283,13 @@ impl Outbox {
     /// Cancels a message unless it has reached its agent. One that a store may have is sent there once more, marked
     /// as cancelled, so this waits briefly for the answer.
     pub async fn cancel(&self, message: &MessageRef) -> Result<MessageStatus> {
-        let (table, wanted) = (self.table.clone(), message.clone());
-        // Looked up in the same transaction, or one that is submitted meanwhile would be reported but not cancelled.
-        let cancelled = self.services.store.run(move |tx| table.cancel(tx, &wanted));
-        let awaits_answer = cancelled.await?.ok_or_else(|| message.not_found())?;
+        let cancel = || async {
+            let (table, wanted) = (self.table.clone(), message.clone());
+            // Looked up in the same transaction, or one that is submitted meanwhile would be reported but not cancelled.
+            let cancelled = self.services.store.run(move |tx| table.cancel(tx, &wanted));
+            cancelled.await?.ok_or_else(|| message.not_found())
+        };
+        let awaits_answer = self.services.store.find(cancel).await?;
         self.status(message, if awaits_answer { CANCEL_TIMEOUT } else { Duration::ZERO }).await
     }
 
