@@ -171,6 +171,11 @@ impl WorkflowEngine {
     }
 
     pub async fn cancel(&self, name: &RunName) -> Result<()> {
+        self.core.delivery.store().find(|| self.cancel_own_run(name)).await
+    }
+
+    /// Does not wait for a store that is being handed over.
+    async fn cancel_own_run(&self, name: &RunName) -> Result<()> {
         self.apply_command(name, |turn| {
             turn.fail(None, RunFailure::new("cancelled", "the run was cancelled"));
             Ok(Ok(()))
@@ -180,34 +185,30 @@ impl WorkflowEngine {
 
     /// Sends the run's failed compensations again or, with `skip`, skips them.
     pub async fn retry(&self, name: &RunName, skip: bool) -> Result<()> {
-        self.apply_command(name, move |turn| {
+        let retry = move |turn: &mut Turn| {
             let cause = format!("the run is {}, and has no failed compensation to retry", turn.run.state);
             Ok(if turn.retry(skip)? { Ok(()) } else { Err(Code::InvalidRequest.because(cause)) })
-        })
-        .await
+        };
+        self.core.delivery.store().find(|| self.apply_command(name, retry)).await
     }
 
     async fn apply_command(
         &self,
         name: &RunName,
-        act: impl FnOnce(&mut Turn) -> SqlResult<Result<()>> + Copy + Send + Sync + 'static,
+        act: impl FnOnce(&mut Turn) -> SqlResult<Result<()>> + Send + 'static,
     ) -> Result<()> {
-        let store = self.core.delivery.store();
-        let apply = || async {
-            let (core, name) = (self.core.clone(), name.clone());
-            let command = move |tx: &mut Tx| {
-                let mut turn = match Run::find(tx, &core.plan_cache, &name)? {
-                    Ok(run) => Turn::new(&core, tx, run),
-                    Err(error) => return Ok(Err(error)),
-                };
-                match act(&mut turn)? {
-                    Ok(()) => turn.finish().map(Ok),
-                    refused => Ok(refused),
-                }
+        let (core, name) = (self.core.clone(), name.clone());
+        let command = move |tx: &mut Tx| {
+            let mut turn = match Run::find(tx, &core.plan_cache, &name)? {
+                Ok(run) => Turn::new(&core, tx, run),
+                Err(error) => return Ok(Err(error)),
             };
-            store.run(command).await?
+            match act(&mut turn)? {
+                Ok(()) => turn.finish().map(Ok),
+                refused => Ok(refused),
+            }
         };
-        store.find(apply).await
+        self.core.delivery.store().run(command).await?
     }
 
     /// Waits up to `wait` for the run to end.

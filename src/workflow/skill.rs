@@ -99,8 +99,6 @@ impl WorkflowRunner for WorkflowEngine {
     }
 
     fn cancel<'a>(&'a self, workflow: &'a str, sender: &'a str, message_id: &'a str) -> BoxFuture<'a, ()> {
-        Box::pin(
-            async move { drop(WorkflowEngine::cancel(self, &run_name(workflow, sender, message_id)).await) },
-        )
+        Box::pin(async move { drop(self.cancel_own_run(&run_name(workflow, sender, message_id)).await) })
     }
 }
