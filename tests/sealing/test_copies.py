@@ -56,3 +56,10 @@ def test_an_operator_can_make_the_record_longer(fleet):  # noqa: F811
     stock, address = Stock(fleet), f"a2a.once.stock-{fleet.tag}"
     fleet.server.make_stream(name=address.replace(".", "_"), subjects=[f"{address}.*"], max_age=48 * HOUR)
     assert stock.new_replica_gets(stock.document("task", 30 * HOUR, **TASK)) == {"task": False}
+
+
+@pytest.mark.parametrize(("discard", "is_marked"), [("old", True), ("new", False)])
+def test_a_record_that_may_forget_early_vouches_for_nothing(fleet, discard, is_marked):  # noqa: F811
+    stock, address = Stock(fleet), f"a2a.seen.stock-{fleet.tag}"
+    fleet.server.make_stream(name=address.replace(".", "_"), subjects=[f"{address}.*"], max_msgs=10, discard=discard)
+    assert stock.new_replica_gets(stock.document("fresh", 0)) == {"fresh": is_marked}

@@ -14,7 +14,7 @@ pub struct Fingerprint {
     pub id: String,
     /// Since the Unix epoch, by its sender's clock.
     pub published: Duration,
-    /// It does not run if it may be a copy.
+    /// It is a task that is not safe to repeat.
     pub at_most_once: bool,
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use async_nats::jetstream::context::PublishErrorKind;
 use async_nats::jetstream::message::PublishMessage;
+use async_nats::jetstream::stream::{DiscardPolicy, RetentionPolicy};
 use async_nats::jetstream::{self, stream};
 use bytes::Bytes;
 use tokio::sync::Mutex;
@@ -99,8 +100,16 @@ impl Record {
         if let Some(max_age) = *known {
             return Ok(max_age);
         }
-        let max_age = Box::pin(self.streams.ensure(self.config.clone())).await?.cached_info().config.max_age;
-        Ok(*known.insert(if max_age.is_zero() { Duration::MAX } else { max_age }))
+        let stream = Box::pin(self.streams.ensure(self.config.clone())).await?;
+        let max_age = keeps_entries_for(&stream.cached_info().config);
+        if max_age.is_zero() && !keeps_entries_for(&self.config).is_zero() {
+            tracing::warn!(
+                stream = self.config.name,
+                cause = "it needs `retention: limits`, and `discard: new` with a limit on its size",
+                "the stream may forget entries early, so all its messages count as possible copies"
+            );
+        }
+        Ok(*known.insert(max_age))
     }
 
     async fn claim(&self, subject: String, lease: LeaseId) -> Result<bool> {
@@ -115,5 +124,17 @@ impl Record {
             }
             confirmed => confirmed.map(|_| true).map_err(broker_error),
         }
+    }
+}
+
+/// How long a stream is sure to keep an entry.
+fn keeps_entries_for(config: &stream::Config) -> Duration {
+    let has_size_limit = config.max_messages > 0 || config.max_bytes > 0;
+    if config.retention != RetentionPolicy::Limits || has_size_limit && config.discard == DiscardPolicy::Old {
+        Duration::ZERO
+    } else if config.max_age.is_zero() {
+        Duration::MAX
+    } else {
+        config.max_age
     }
 }
