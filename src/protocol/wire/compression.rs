@@ -44,7 +44,9 @@ pub fn decompress_response(response: Response<Body>) -> Result<Response<Body>, S
     let (mut head, body) = response.into_parts();
     let coding = if body.is_end_stream() { None } else { coding(&head.headers, CONTENT_ENCODING)? };
     let Some(coding) = coding else { return Ok(Response::from_parts(head, body)) };
-    for name in ["content-encoding", "content-length", "content-digest", "repr-digest"] {
+    for name in
+        ["content-encoding", "content-length", "content-digest", "repr-digest", "content-md5", "digest"]
+    {
         head.headers.remove(name);
     }
     let compressed = StreamReader::new(BodyDataStream::new(body).map_err(io::Error::other));
