@@ -7,7 +7,7 @@ use async_compression::tokio::bufread;
 use bytes::Bytes;
 use flate2::read::{MultiGzDecoder, ZlibDecoder};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
-use http::header::CONTENT_ENCODING;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 use http_body::Body as _;
 use http_body_util::BodyDataStream;
@@ -18,6 +18,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 use super::protobuf;
 use crate::config::Size;
 use crate::error::{Code, Error, quoted};
+use crate::payload;
 use crate::transport::headers::tokens;
 use crate::transport::{Body, Head};
 
@@ -44,11 +45,9 @@ pub fn decompress_response(response: Response<Body>) -> Result<Response<Body>, S
     let (mut head, body) = response.into_parts();
     let coding = if body.is_end_stream() { None } else { coding(&head.headers, CONTENT_ENCODING)? };
     let Some(coding) = coding else { return Ok(Response::from_parts(head, body)) };
-    for name in
-        ["content-encoding", "content-length", "content-digest", "repr-digest", "content-md5", "digest"]
-    {
-        head.headers.remove(name);
-    }
+    head.headers.remove(CONTENT_ENCODING);
+    head.headers.remove(CONTENT_LENGTH);
+    payload::remove_digests(&mut head.headers);
     let compressed = StreamReader::new(BodyDataStream::new(body).map_err(io::Error::other));
     let plain = match coding {
         Coding::Gzip => {
