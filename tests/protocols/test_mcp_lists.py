@@ -1,7 +1,10 @@
 """An MCP caller is shown what it may use, and may take the steps around that."""
 
 import gzip
+import http.client
 import json
+import threading
+import zlib
 from types import SimpleNamespace
 
 import pytest
@@ -51,7 +54,7 @@ def world(shared, start):
         agent.answer = lambda _: reply or {}
         return callers[caller].call("POST" if message else "GET", f"/agent/{to}/v1/mcp", json=message, **options)
 
-    return SimpleNamespace(ask=ask, agent=agent, mesh=shared)
+    return SimpleNamespace(ask=ask, guest=callers["guest"], agent=agent, mesh=shared)
 
 
 ALL_TOOLS = tools("read", "wipe", "pay", "undeclared", nextCursor="2", cacheScope="public", ttlMs=9)
@@ -76,6 +79,25 @@ def test_a_list_is_filtered_in_events_and_when_compressed(world):
     zipped = {"Content-Encoding": "gzip"}
     assert messages(world.ask(rpc("tools/list"), Reply(200, gzip.compress(stream), EVENTS | zipped)).body)[1] == SHOWN
     assert world.ask(rpc("tools/list"), Reply(200, gzip.compress(json.dumps(ALL_TOOLS).encode()), zipped)).json == SHOWN
+
+
+def test_a_compressed_stream_is_filtered_as_it_comes(world):
+    has_arrived = threading.Event()
+
+    def answer(request):
+        out, packer = request.handler.wfile, zlib.compressobj(wbits=31)
+        out.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Encoding: gzip\r\n")
+        out.write(b"Connection: close\r\n\r\n" + packer.compress(events(ALL_TOOLS)) + packer.flush(zlib.Z_SYNC_FLUSH))
+        has_arrived.wait(60)
+        out.write(packer.flush())
+
+    world.agent.answer, connection = answer, http.client.HTTPConnection(world.guest.outbound, timeout=30)
+    connection.request("GET", "/agent/a/v1/mcp", headers={"Accept": "text/event-stream"})
+    response, event = connection.getresponse(), b""
+    while len(split(event)) < 2:
+        event += response.readline() or pytest.fail("the stream has ended")
+    has_arrived.set()
+    assert messages(event + response.read()) == [SHOWN]
 
 
 def test_a_list_that_cannot_be_read_is_not_passed_on(world):

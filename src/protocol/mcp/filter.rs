@@ -1,7 +1,7 @@
 //! Removes from a server's replies the tools, prompts and resources that the caller may not use.
 
 use http::Response;
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, ETAG};
+use http::header::{CONTENT_LENGTH, ETAG};
 use serde_json::value::RawValue;
 
 use super::event_editor::{self, EventEdit, EventEditor};
@@ -69,14 +69,7 @@ pub async fn apply(
     }
     let (filter, is_stream) = (ReplyFilter { access, may_have_list }, is_event_stream(response.headers()));
     let about = |error: Error| error.about("the agent's list").delivered(Delivered::Maybe);
-    if compression::is_compressed(response.headers()) {
-        let content = buffer.read_all(response.body_mut()).await.map_err(about)?;
-        *response.body_mut() =
-            compression::decompress_body(response.headers(), content).map_err(uncheckable_list)?.into();
-        response.headers_mut().remove(CONTENT_ENCODING);
-    } else if !is_stream {
-        buffer.read_all(response.body_mut()).await.map_err(about)?;
-    }
+    response = compression::decompress_response(response).map_err(uncheckable_list)?;
     for name in [CONTENT_LENGTH, ETAG] {
         response.headers_mut().remove(name);
     }
