@@ -7,10 +7,6 @@ use serde_json::value::RawValue;
 use crate::error::Error;
 use crate::telemetry::{CallRecord, MAX_EXCERPT, redact_body};
 
-/// Over a broker, a report is a dead letter's reply with this before its `reply_tag`. So it ends no message, even at a
-/// sender that knows no reports.
-pub const RETRIED_TAG: &str = "retried-";
-
 #[derive(Clone, prost::Message)]
 pub struct AttemptReport {
     /// As the recipient named it, in header form. Empty if the message never got that far.

@@ -61,7 +61,7 @@ impl StoredMessage {
         let (Call { envelope, head, body }, mut fields) = (call, HeaderMap::new());
         envelope.write_for_peer(&mut fields);
         let timeout = fields.remove(names::TIMEOUT_MS).and_then(|ms| ms.to_str().ok()?.parse::<u64>().ok());
-        let is_once = fields.get(names::TASK).is_some_and(|mode| mode == super::TASK_ONCE);
+        let is_once = envelope.runs_at_most_once();
         Self {
             method: if is_once { String::new() } else { head.method.to_string() },
             method_if_once: is_once.then(|| head.method.to_string()),
@@ -99,6 +99,10 @@ impl StoredMessage {
     /// Whether it was sent by a sidecar, or taken from a broker, with no caller that could ask for its reply.
     pub fn has_no_caller(&self) -> bool {
         self.is_callback || self.needs_admission || !self.post_to.is_empty()
+    }
+
+    pub fn runs_at_most_once(&self) -> bool {
+        self.method_if_once.is_some()
     }
 
     pub fn read(stored: Bytes) -> Result<Self> {
@@ -203,7 +207,7 @@ pub struct Outcome {
     /// Whether the reply only promises a later one.
     #[prost(bool, tag = 6)]
     pub is_promise: bool,
-    /// For a reply or a cancellation: no earlier attempt at this store may have reached the agent.
+    /// For a reply, a cancellation or an unclaimed message: no earlier attempt at this store may have reached the agent.
     #[prost(bool, tag = 7)]
     pub was_unseen: bool,
     /// Why a reply is not a success, as the recipient's sidecar classified it by its agent's protocol.
@@ -244,6 +248,15 @@ impl Outcome {
 
     pub fn cancelled() -> Self {
         Self::default()
+    }
+
+    /// Of a message that runs at most once, at a store that does not run it. Another may have.
+    pub fn unclaimed() -> Self {
+        Self { was_unseen: true, ..Self::dead_letter(&super::interrupted(), 0) }
+    }
+
+    pub fn is_unclaimed(&self) -> bool {
+        self.was_unseen && !self.error.is_empty()
     }
 
     pub fn read(stored: Bytes) -> Self {

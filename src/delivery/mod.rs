@@ -41,7 +41,7 @@ pub use self::attempt_report::ErrorReply;
 pub use self::backlog::{BacklogFilter, Cursor, MAX_PAGE as MAX_BACKLOG_PAGE};
 use self::brokers::{Brokers, Publisher};
 use self::inbox::Inbox;
-pub use self::inbox::{TASK_ONCE, TASK_REPEATABLE, check_notification_egress, interrupted};
+pub use self::inbox::{check_notification_egress, interrupted};
 pub use self::message::IDEMPOTENCY_KEY;
 use self::outbox::Outbox;
 pub use self::outbox::tasks::{

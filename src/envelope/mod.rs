@@ -254,6 +254,15 @@ impl Envelope {
         self.session_id.as_ref().unwrap_or(&self.message_id)
     }
 
+    /// The value of `names::TASK`, if it is the message of a task.
+    pub fn task_mode(&self) -> Option<&HeaderValue> {
+        self.passthrough.iter().find(|(name, _)| name == names::TASK).map(|(_, mode)| mode)
+    }
+
+    pub fn runs_at_most_once(&self) -> bool {
+        self.task_mode().is_some_and(|mode| mode == names::TASK_ONCE)
+    }
+
     pub fn believed_user(&self) -> Option<&User> {
         self.user.as_ref().filter(|user| user.is_believed())
     }

@@ -15,6 +15,9 @@ macro_rules! names {
 }
 
 pub const PREFIX: &str = "envelope-";
+/// As the value of `TASK`: the agent must not see the message twice.
+pub const TASK_ONCE: &str = "once";
+pub const TASK_REPEATABLE: &str = "repeatable";
 /// As the value of `TASK`: the message runs no skill, and cancels the A2A agent's task that waits for its sender.
 pub const TASK_CANCEL: &str = "cancel";
 

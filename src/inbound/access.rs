@@ -11,10 +11,14 @@ use crate::protocol::ResolvedAction;
 use crate::telemetry::debug_call;
 use crate::transport::{BodyBuffer, Call};
 
+pub fn allows_sender(config: &Config, sender: &Agent) -> bool {
+    config.inbound.allow.iter().any(|rule| rule.from.covers(sender))
+}
+
 /// The part of `inbound.allow` that needs only the sender, so that a stranger's body is never buffered.
 /// `call` is only for the log.
 pub fn check_sender(config: &Config, sender: &Agent, call: Option<&Call>) -> Result<()> {
-    if !config.inbound.allow.iter().any(|rule| rule.from.covers(sender)) {
+    if !allows_sender(config, sender) {
         call.inspect(|call| log_rules(call, "inbound.allow", &config.inbound.allow));
         return Err(refuse_sender(
             sender,

@@ -34,7 +34,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-pub use self::access::check_sender;
+pub use self::access::{allows_sender, check_sender};
 pub use self::admit::Admitted;
 use self::admit::HeldOffer;
 use self::app::AppClient;

@@ -44,7 +44,7 @@ struct ResultData<'a> {
 
 /// Of durable messages, only a task's has a caller who could read the stream.
 pub fn is_wanted(envelope: &Envelope) -> bool {
-    (!envelope.requires_ack || envelope.passthrough.iter().any(|(name, _)| name == names::TASK))
+    (!envelope.requires_ack || envelope.task_mode().is_some())
         && envelope.passthrough.iter().any(|(name, value)| name == names::PROGRESS && value == "true")
 }
 

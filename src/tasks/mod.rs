@@ -27,8 +27,7 @@ use self::updates::UpdateHub;
 pub use self::updates::{Update, Updates};
 use crate::config::Config;
 use crate::delivery::{
-    Delivery, MessageRef, Notification, Services, StreamUpdate, TASK_ONCE, TASK_REPEATABLE, TaskMessage,
-    TaskOutcome, TaskOwner, millis,
+    Delivery, MessageRef, Notification, Services, StreamUpdate, TaskMessage, TaskOutcome, TaskOwner, millis,
 };
 use crate::envelope::{Agent, HeaderText, User, names, new_id};
 use crate::error::{Code, Result, quoted};
@@ -436,7 +435,7 @@ fn mark_as_task(SkillRun { call, is_repeatable, .. }: &mut SkillRun, id: &str, i
         // Two owners may choose the same context, and must not share a session.
         owner => HeaderText::new(&hex::encode(digest(&[owner.as_bytes(), context.as_bytes()]))),
     });
-    let mode = if *is_repeatable { TASK_REPEATABLE } else { TASK_ONCE };
+    let mode = if *is_repeatable { names::TASK_REPEATABLE } else { names::TASK_ONCE };
     envelope.passthrough.retain(|(name, _)| name != names::TASK && name != names::PROGRESS);
     envelope.passthrough.push((names::TASK, HeaderValue::from_static(mode)));
     envelope.passthrough.push((names::PROGRESS, HeaderValue::from_static("true")));

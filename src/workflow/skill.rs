@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use http::{HeaderName, Response, StatusCode};
+use http::{Response, StatusCode};
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -13,7 +13,7 @@ use super::engine_core::poll_key;
 use super::machine::RunState;
 use super::run::{NULL, Run, RunName, ValueKey};
 use crate::config::Config;
-use crate::delivery::{self, TASK_ONCE};
+use crate::delivery;
 use crate::envelope::{Envelope, HeaderText, names};
 use crate::error::{Code, Delivered, Result, quoted};
 use crate::inbound::WorkflowRunner;
@@ -35,13 +35,10 @@ impl WorkflowEngine {
         let name = run_name(&workflow, envelope.sender.name(), &envelope.message_id.decode());
         let read_state = || self.read_run(&name, |_, _, run| Ok(run.state));
 
-        let has = |field: HeaderName, value: &str| {
-            envelope.passthrough.iter().any(|(name, given)| *name == field && given == value)
-        };
-        let is_repeat = has(names::REDELIVERED, "true");
+        let is_repeat = envelope.passthrough.iter().any(|(name, _)| name == names::REDELIVERED);
         // A run that is here goes on, even if its workflow has left the config.
         if !is_repeat || read_state().await.is_err() {
-            if is_repeat && has(names::TASK, TASK_ONCE) {
+            if is_repeat && envelope.runs_at_most_once() {
                 return Err(delivery::interrupted());
             }
             let request = Envelope {

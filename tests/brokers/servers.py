@@ -111,6 +111,10 @@ class Nats(Server):
     def stored(self, address):
         return self._run(lambda stream: stream.stream_info(address.replace(".", "_"))).state.messages
 
+    def first_stored(self, address):
+        """The first document that the address ever got, which stays there."""
+        return self._run(lambda stream: stream.get_msg(address.replace(".", "_"), 1)).data
+
     @contextlib.contextmanager
     def overhear(self):
         """Gives all that was published meanwhile, once the block ends."""

@@ -10,7 +10,6 @@ from sealing.test_nats import Files, compact, fleet, server  # noqa: F401
 
 pytestmark = pytest.mark.servers
 HOUR = 3600
-TASK = {"task": "once", "max_attempts": "once:1"}
 
 
 class Stock:
@@ -20,11 +19,9 @@ class Stock:
         self.fleet, self.keys, self.replicas = fleet, Files(fleet), 0
         self.orders = seals.issue(fleet.mesh, f"orders-{fleet.tag}", start=-48 * HOUR)
 
-    def document(self, payload, age, **header):
+    def document(self, payload, age):
         claims, sender = {"iat": int(time.time() - age)}, f"agent://orders-{self.fleet.tag}/v1"
-        return compact(
-            seals.make(self.orders, payload, claims=claims, sender=sender, recipient=self.fleet.stock, **header)
-        )
+        return compact(seals.make(self.orders, payload, claims=claims, sender=sender, recipient=self.fleet.stock))
 
     def new_replica_gets(self, *documents):
         self.replicas += 1
@@ -45,17 +42,10 @@ def test_a_message_is_marked_if_it_is_a_copy_or_older_than_the_record(fleet):  #
     assert stock.new_replica_gets(fresh) == {"fresh": True}
 
 
-def test_a_task_that_has_waited_for_hours_runs_once(fleet):  # noqa: F811
-    stock = Stock(fleet)
-    task, forgotten = stock.document("task", 23 * HOUR, **TASK), stock.document("forgotten", 25 * HOUR, **TASK)
-    assert stock.new_replica_gets(task, forgotten) == {"task": False}
-    assert stock.new_replica_gets(task) == {}
-
-
 def test_an_operator_can_make_the_record_longer(fleet):  # noqa: F811
-    stock, address = Stock(fleet), f"a2a.once.stock-{fleet.tag}"
+    stock, address = Stock(fleet), f"a2a.seen.stock-{fleet.tag}"
     fleet.server.make_stream(name=address.replace(".", "_"), subjects=[f"{address}.*"], max_age=48 * HOUR)
-    assert stock.new_replica_gets(stock.document("task", 30 * HOUR, **TASK)) == {"task": False}
+    assert stock.new_replica_gets(stock.document("old", 30 * HOUR)) == {"old": False}
 
 
 @pytest.mark.parametrize(("discard", "is_marked"), [("old", True), ("new", False)])

@@ -72,7 +72,10 @@ class Member:
                 workflows={"both": {"steps": steps}},
                 inbound={"gateways": [f"agent://{GATEWAY}"]},
                 brokers={"bus": fleet.broker.config},
-                outbound={"default": {"actions": {"post": {"transport": "bus", "delivery": "durable"}}}},
+                outbound={
+                    "default": {"actions": {"post": {"transport": "bus", "delivery": "durable"}}},
+                    f"agent://{after(name, 6)}": {"actions": {"task": {"transport": "bus"}}},
+                },
             )
 
     def _answer(self, request):

@@ -106,7 +106,8 @@ class Load:
         self.posts.append(id)
 
     def _task(self, id):
-        caller = A2aCaller(self.sidecar, f"{after(self.member.name, 5)}/v1")
+        """Directly to one agent, or through the broker to the next."""
+        caller = A2aCaller(self.sidecar, f"{after(self.member.name, self.random.choice([5, 6]))}/v1")
         params = {"message": message({"id": id}, "task", id), "configuration": {"returnImmediately": True}}
 
         def task():

@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
 
 use super::address::{Address, AddressKind};
 use super::driver::{Driver, MessageStream, OutgoingMessage, broker_error};
@@ -25,6 +26,8 @@ pub struct BrokerClient {
     pub name: String,
     pub config: config::Broker,
     current: ArcSwap<BrokerConnection>,
+    /// Cancelled once this store needs its reply address, which some brokers would keep for good.
+    pub awaits_replies: CancellationToken,
     pub published: AtomicU64,
     pub consumed: AtomicU64,
     pub dead_lettered: AtomicU64,
@@ -44,6 +47,7 @@ impl BrokerClient {
             name: name.to_owned(),
             config: config.clone(),
             current,
+            awaits_replies: CancellationToken::new(),
             published,
             consumed,
             dead_lettered: dead,
@@ -91,7 +95,7 @@ impl BrokerClient {
         Ok(())
     }
 
-    /// Tries once to publish to an address that no authenticated sender has named. It declares nothing for that
+    /// Tries once to publish to an address that may not exist, or may be forbidden. It declares nothing for that
     /// address, and a failure does not count against the connection.
     pub async fn try_publish(&self, to: &Address, message: &OutgoingMessage) {
         if let Ok(broker) = self.driver(&self.current.load_full()).await

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::address::{Address, AddressKind};
+use super::claims::Claims;
 use super::client::BrokerClient;
 use super::driver::{IncomingMessage, MessageStream, broker_error};
 use super::publisher::Publisher;
@@ -43,11 +44,12 @@ impl Consumer {
         outbox: &Arc<Outbox>,
         inbox: &Arc<Inbox>,
     ) -> Arc<Self> {
+        let claims = Claims::new(services);
         Arc::new(Self {
             services: services.clone(),
             inbox: inbox.clone(),
-            requests: RequestHandler::new(services, outbox, inbox),
-            replies: ReplyHandler::new(services, publisher, outbox),
+            requests: RequestHandler::new(services, outbox, inbox, &claims),
+            replies: ReplyHandler::new(services, publisher, outbox, &claims),
         })
     }
 
@@ -61,6 +63,8 @@ impl Consumer {
         recovered.cancelled().await;
         if address.kind == AddressKind::Agent {
             self.services.outbound.sealer.ensure_own_key(&self.services.config.load_full()).await;
+        } else if address.kind == AddressKind::Replies {
+            client.awaits_replies.cancelled().await;
         }
         let prefetch =
             if address.kind == AddressKind::Replies { REPLY_PREFETCH } else { client.config.prefetch() };

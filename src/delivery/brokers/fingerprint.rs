@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use super::format;
 use crate::delivery::message::MessageKey;
 use crate::envelope::unix_time;
 use crate::transport::Call;
@@ -14,8 +13,6 @@ pub struct Fingerprint {
     pub id: String,
     /// Since the Unix epoch, by its sender's clock.
     pub published: Duration,
-    /// It is a task that is not safe to repeat.
-    pub at_most_once: bool,
 }
 
 impl Fingerprint {
@@ -23,7 +20,7 @@ impl Fingerprint {
         let MessageKey { id, sender, recipient, action, .. } = MessageKey::at_receiver(call);
         let parts = serde_json::to_vec(&[id, sender, recipient, action]).unwrap_or_default();
         let id = hex::encode(&Sha256::digest(parts)[..16]);
-        Self { id, published, at_most_once: format::runs_at_most_once(&call.envelope) }
+        Self { id, published }
     }
 
     pub fn age(&self) -> Duration {

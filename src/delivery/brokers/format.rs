@@ -9,7 +9,6 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
-use crate::delivery::TASK_ONCE;
 use crate::delivery::attempt_report::{AttemptReport, ErrorReply};
 use crate::delivery::message::Outcome;
 use crate::envelope::document::{self, DocumentParts};
@@ -21,6 +20,10 @@ use crate::transport::{Call, Head};
 pub const REPLY_TO: HeaderName = HeaderName::from_static("envelope-reply-to");
 /// A reply repeats it, as an id alone may name several messages, and several replays of one.
 pub const REPLY_TAG: HeaderName = HeaderName::from_static("envelope-reply-tag");
+/// Before the `reply_tag`, these make a reply another `ReplyKind`. So it ends no message at a sender that does not know it.
+pub const RETRIED_TAG: &str = "retried-";
+pub const CLAIM_TAG: &str = "claim-";
+pub const UNCLAIMED_TAG: &str = "unclaimed-";
 pub const EXPIRES: HeaderName = HeaderName::from_static("envelope-expires");
 pub const MAX_ATTEMPTS: HeaderName = HeaderName::from_static("envelope-max-attempts");
 /// Before the count, for a message that runs at most once. A release that would repeat it finds no number, and so
@@ -245,12 +248,8 @@ pub fn read_expiry(headers: &HeaderMap) -> Result<Option<Duration>> {
     read_time(headers, &EXPIRES)
 }
 
-pub fn runs_at_most_once(envelope: &Envelope) -> bool {
-    envelope.passthrough.iter().any(|(name, mode)| name == names::TASK && mode == TASK_ONCE)
-}
-
 pub fn write_max_attempts(envelope: &Envelope, count: u32) -> HeaderValue {
-    match runs_at_most_once(envelope) {
+    match envelope.runs_at_most_once() {
         true => HeaderText::new(&format!("{ONCE}{count}")).into(),
         false => count.into(),
     }

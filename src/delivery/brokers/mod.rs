@@ -2,12 +2,13 @@
 //!
 //! The outbox hands a message to the `publisher`. At the recipient, the `consumer` reads it from a `subscription`,
 //! `requests` takes it through the inbox, and the `responder` publishes its reply. Only then is it acknowledged. Back
-//! at the sender, `replies` gives the outcome to the outbox.
+//! at the sender, `replies` gives the outcome to the outbox. A message that runs at most once waits for one of `claims`.
 //!
 //! `format` is what messages and replies look like on a broker. A `client` keeps the connection to one broker, through
 //! the `driver` for its kind: `amqp`, `kafka`, `nats` or `pulsar`.
 
 mod address;
+mod claims;
 mod client;
 mod consumer;
 mod driver;
@@ -83,10 +84,13 @@ impl Brokers {
                 config.topics.get(topic).is_some_and(|policy| policy.transport.as_ref() == Some(name))
             });
             let mut addresses: Vec<_> = topics.map(|topic| Address::topic(topic, own)).collect();
-            addresses.extend(sends.then(|| Address::replies(own, self.services.store.id)));
+            if sends {
+                client.awaits_replies.cancel();
+            }
             // An agent that only calls still gets the replies that were promised for later.
             if config.takes_calls() || sends {
                 addresses.extend([own, &own.unversioned()].map(Address::agent));
+                addresses.push(Address::replies(own, self.services.store.id));
             }
             wanted.extend(
                 addresses

@@ -1,11 +1,12 @@
 //! The recipient's side: takes one consumed message or event through the inbox, and has its outcome published.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use prost::Message as _;
 
 use super::address::Address;
+use super::claims::Claims;
 use super::responder::{ReplyTarget, Responder};
 use super::subscription::{ConsumedMessage, Subscription, is_permanent};
 use super::{event_user, format};
@@ -30,21 +31,36 @@ struct BrokerRequest {
     item: BatchItem,
     /// Its sender hides the payload from the broker.
     is_confidential: bool,
+    /// It runs only if its sender grants this store's claim.
+    needs_claim: bool,
+}
+
+/// A message that was claimed at this store, with or without a grant.
+struct Claimed {
+    target: ReplyTarget,
+    item: BatchItem,
 }
 
 pub struct RequestHandler {
     services: Arc<Services>,
     outbox: Arc<Outbox>,
     inbox: Arc<Inbox>,
+    claims: Arc<Claims>,
     responder: Responder,
 }
 
 impl RequestHandler {
-    pub fn new(services: &Arc<Services>, outbox: &Arc<Outbox>, inbox: &Arc<Inbox>) -> Self {
+    pub fn new(
+        services: &Arc<Services>,
+        outbox: &Arc<Outbox>,
+        inbox: &Arc<Inbox>,
+        claims: &Arc<Claims>,
+    ) -> Self {
         Self {
             services: services.clone(),
             outbox: outbox.clone(),
             inbox: inbox.clone(),
+            claims: claims.clone(),
             responder: Responder::new(services),
         }
     }
@@ -52,10 +68,11 @@ impl RequestHandler {
     /// Returns `None` if the message is to go back to the broker. Otherwise it may be acknowledged, and the guard makes
     /// a drain wait for that.
     pub async fn handle(&self, from: &Subscription, consumed: &ConsumedMessage) -> Option<DrainGuard> {
+        let claimed = OnceLock::new();
         let run = || async {
             let config = self.services.config.load_full();
             let request = self.read_request(&config, from, consumed).await?;
-            match self.run(&config, from, &request).await {
+            match self.run(&config, from, &request, &claimed).await {
                 // Another copy may have run.
                 Err(error) if is_permanent(&error) => {
                     Ok((request, (Outcome::dead_letter(&error.delivered(Delivered::Maybe), 0), None)))
@@ -63,8 +80,16 @@ impl RequestHandler {
                 finished => Ok((request, finished?)),
             }
         };
-        let (result, guard) = (from.retry(run).await?, self.inbox.drain_guard());
-        let (BrokerRequest { reply_to, is_confidential, .. }, (outcome, stored_reply)) = match result {
+        let (result, guard) = (from.retry(run).await, self.inbox.drain_guard());
+        let is_unclaimed = match &result {
+            Some(result) => result.as_ref().is_ok_and(|(_, (outcome, _))| outcome.is_unclaimed()),
+            // No other replica would get the grant, so it goes back to its sender instead.
+            None => Box::pin(self.inbox.decline(&claimed.get()?.item)).await.ok()?,
+        };
+        if let Some(Claimed { target, .. }) = claimed.get().filter(|_| is_unclaimed) {
+            return boxed(|| self.responder.return_unclaimed(from, consumed, target)).await.map(|()| guard);
+        }
+        let (BrokerRequest { reply_to, is_confidential, .. }, (outcome, stored_reply)) = match result? {
             Ok(finished) => finished,
             Err(error) => {
                 let error = error.delivered(Delivered::Maybe);
@@ -117,9 +142,13 @@ impl RequestHandler {
             return Err(format::invalid(&names::RECIPIENT, cause));
         }
         event_user::open(&self.services.outbound.sealer, config, &mut call).await?;
+        // A sender that may not call is refused by the inbox, and has no claim recorded there.
+        let needs_claim = call.envelope.runs_at_most_once()
+            && reply_to.as_ref().is_some_and(ReplyTarget::is_sidecar)
+            && crate::inbound::allows_sender(config, &call.envelope.sender);
         // With no exclusive time, the inbox marks the message as redelivered for the agent. But unlike one that the
         // broker has redelivered, it can still return it unrun.
-        let may_be_copy = consumed.may_be_copy(config, from, &call, level, published).await?;
+        let may_be_copy = needs_claim || consumed.may_be_copy(config, from, &call, level, published).await?;
         let exclusive = if may_be_copy { Duration::ZERO } else { config.delivery.failover.0 };
         tracing::debug!(
             message_id = %call.envelope.message_id,
@@ -137,7 +166,7 @@ impl RequestHandler {
         };
         let round = reply_to.as_ref().and_then(ReplyTarget::round).unwrap_or(0);
         let item = BatchItem { terms, round, redelivered, ..BatchItem::default() };
-        Ok(BrokerRequest { call, reply_to, item, is_confidential: reply_level == Seal::Encrypt })
+        Ok(BrokerRequest { call, reply_to, item, is_confidential: reply_level == Seal::Encrypt, needs_claim })
     }
 
     /// Also returns the inbox's row, if that holds a reply.
@@ -146,6 +175,7 @@ impl RequestHandler {
         config: &Config,
         from: &Subscription,
         request: &BrokerRequest,
+        claimed: &OnceLock<Claimed>,
     ) -> Result<(Outcome, Option<Confirmation>)> {
         let BrokerRequest { call, reply_to, item, .. } = request;
         let mut message = StoredMessage::from_call(call);
@@ -155,7 +185,18 @@ impl RequestHandler {
             let cause = format!("one peer's messages may take half of the store's {}", config.limits.store);
             return Err(Code::TooLarge.because(cause).key("limits.store"));
         }
-        let item = BatchItem { message: message.encode_to_vec().into(), ..item.clone() };
+        let mut item = BatchItem { message: message.encode_to_vec().into(), ..item.clone() };
+        if let Some(target) = reply_to.as_ref().filter(|_| request.needs_claim) {
+            claimed.get_or_init(|| Claimed { target: target.clone(), item: item.clone() });
+            let _guard = self.inbox.drain_guard();
+            if boxed(|| self.claims.claim(from, target)).await {
+                // Whatever the broker says, no other store has run it.
+                (item.redelivered, item.terms.failover_ms) =
+                    (false, millis(config.delivery.failover.0) as u64);
+            } else if boxed(|| self.inbox.decline(&item)).await? {
+                return Ok((Outcome::unclaimed(), None));
+            }
+        }
         let origin = reply_to.as_ref().and_then(|target| target.address.store());
         let report =
             |attempt| boxed(|| self.responder.report_retried(&from.client, reply_to.as_ref(), attempt));

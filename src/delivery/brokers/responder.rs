@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue, StatusCode};
 
 use super::address::Address;
 use super::client::BrokerClient;
@@ -13,13 +13,14 @@ use super::driver::{OutgoingMessage, REPLY_TTL};
 use super::format;
 use super::subscription::{ConsumedMessage, Subscription, is_permanent};
 use crate::config::{Config, Seal};
-use crate::delivery::attempt_report::{AttemptReport, RETRIED_TAG};
+use crate::context::InstanceId;
+use crate::delivery::attempt_report::AttemptReport;
 use crate::delivery::message::Outcome;
 use crate::delivery::services::Services;
 use crate::envelope::document::{self, DocumentParts};
 use crate::envelope::{Agent, Envelope, HeaderText, Recipient, names};
 use crate::error::{Code, Delivered, Error, Result};
-use crate::seal::{self, SealKind};
+use crate::seal::{self, OpenedMessage, SealKind};
 use crate::transport::Call;
 
 /// A dead letter's cause is cut to this many characters, for a broker's header.
@@ -33,7 +34,9 @@ pub struct ReplyTarget {
     request: Envelope,
     pub address: Address,
     tag: Option<HeaderValue>,
-    level: Seal,
+    pub level: Seal,
+    /// The reply address of the store that replies, where that matters to the sender.
+    own: Option<Address>,
 }
 
 impl ReplyTarget {
@@ -54,9 +57,33 @@ impl ReplyTarget {
         let target = address.filter(|_| is_asked).map(|address| {
             let request =
                 Envelope { recipient: Recipient::Agent(config.agent.clone()), ..call.envelope.clone() };
-            Self { request, address, tag, level }
+            Self { request, address, tag, level, own: None }
         });
         Ok((call, target))
+    }
+
+    /// For the answer to the claim of `store` in `opened`.
+    pub fn of_claim(config: &Config, opened: &OpenedMessage, store: InstanceId) -> Result<Self> {
+        let id: String = format::required(&opened.parts.headers, &names::MESSAGE_ID)?;
+        let mut request = Envelope::new(opened.sender.clone(), Recipient::Agent(config.agent.clone()));
+        request.message_id = HeaderText::new(&id);
+        let (address, level) = (Address::replies(&opened.sender, store), opened.level.min(Seal::Sign));
+        Ok(Self { request, address, tag: None, level, own: None })
+    }
+
+    /// For a reply of the kind that `prefix` names, from the store with the reply address `own`.
+    pub fn with_kind(&self, prefix: &str, own: Option<&Address>) -> Self {
+        let tag = [prefix.as_bytes(), self.tag.as_ref().map_or(&[], HeaderValue::as_bytes)].concat();
+        Self { tag: HeaderValue::try_from(tag).ok(), own: own.cloned(), ..self.clone() }
+    }
+
+    pub fn sender(&self) -> &Agent {
+        &self.request.sender
+    }
+
+    /// Whether the sender is a sidecar, and not a plain client.
+    pub fn is_sidecar(&self) -> bool {
+        self.address.store().is_some() && self.round().is_some()
     }
 
     /// How often a sidecar has replayed the message. Only a later round runs a dead letter again.
@@ -112,14 +139,48 @@ impl Responder {
         target: Option<&ReplyTarget>,
         attempt: Box<AttemptReport>,
     ) {
-        let Some(target) = target.filter(|target| target.address.store().is_some()) else { return };
-        let Some(tag) = &target.tag else { return };
-        let Ok(tag) = HeaderValue::try_from([RETRIED_TAG.as_bytes(), tag.as_bytes()].concat()) else {
-            return;
-        };
+        let Some(target) = target.filter(|target| target.is_sidecar()) else { return };
         let error = attempt.code.parse().unwrap_or(Code::AgentFailed).because(&attempt.cause);
         let report = Outcome { last_attempt: Some(attempt), ..Outcome::dead_letter(&error, 0) };
-        let _ = self.publish_reply(client, &ReplyTarget { tag: Some(tag), ..target.clone() }, &report).await;
+        let _ = self.publish_reply(client, &target.with_kind(format::RETRIED_TAG, None), &report).await;
+    }
+
+    /// Publishes the claim `id`, whose answer is to go to `own`.
+    pub async fn claim(
+        &self,
+        client: &BrokerClient,
+        target: &ReplyTarget,
+        id: &HeaderText,
+        own: &Address,
+    ) -> Result<()> {
+        let target = ReplyTarget {
+            level: target.level.min(Seal::Sign),
+            ..target.with_kind(format::CLAIM_TAG, Some(own))
+        };
+        let headers = HeaderMap::from_iter([(names::MESSAGE_ID, id.header())]);
+        self.publish_reply(client, &target, &empty_reply(&target, headers)).await
+    }
+
+    /// Tells the sender that this store leaves its message unrun.
+    pub async fn return_unclaimed(
+        &self,
+        from: &Subscription,
+        consumed: &ConsumedMessage,
+        target: &ReplyTarget,
+    ) -> Option<()> {
+        let own = Address::replies(&self.services.config.load().agent, self.services.store.id);
+        let target = ReplyTarget {
+            level: target.level.min(Seal::Sign),
+            ..target.with_kind(format::UNCLAIMED_TAG, Some(&own))
+        };
+        self.reply(from, consumed, target, &Outcome::unclaimed()).await.map(drop)
+    }
+
+    /// It is not retried: a message whose claim gets no answer comes back, and is published again.
+    pub async fn answer_claim(&self, client: &BrokerClient, target: &ReplyTarget) -> Result<()> {
+        let outgoing = self.write_reply(client, target, &empty_reply(target, HeaderMap::new())).await?;
+        client.try_publish(&target.address, &outgoing).await;
+        Ok(())
     }
 
     /// Tells the sender that is named in a document why the document could not be opened.
@@ -167,6 +228,9 @@ impl Responder {
     ) -> Result<OutgoingMessage> {
         let mut parts = format::write_outcome(&target.request, outcome);
         parts.headers.extend(target.tag.clone().map(|tag| (format::REPLY_TAG, tag)));
+        if let Some(own) = &target.own {
+            parts.headers.insert(format::REPLY_TO, HeaderText::from_encoded(&own.name).into());
+        }
         let (readers, lifetime) = (std::slice::from_ref(&target.request.sender), REPLY_TTL);
         let options = seal::SealOptions {
             level: target.level,
@@ -209,4 +273,9 @@ impl Responder {
         tracing::warn!(broker = client.name, from, error, cause, kept, "dead letter on a broker");
         Some(())
     }
+}
+
+fn empty_reply(target: &ReplyTarget, mut headers: HeaderMap) -> Outcome {
+    target.request.write_reply(true, &mut headers);
+    Outcome::reply(StatusCode::NO_CONTENT, &headers, Bytes::new(), 0)
 }

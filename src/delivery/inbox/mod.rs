@@ -44,10 +44,10 @@ use self::slots::Slots;
 use self::table::ExistingRow;
 pub use self::table::{is_account, reply_queries, retention_queries};
 use self::task::Handling;
-pub use self::task::{TASK_ONCE, TASK_REPEATABLE, interrupted};
+pub use self::task::interrupted;
 use self::worker::Worker;
 use super::attempt_report::AttemptReport;
-use super::message::Outcome;
+use super::message::{MessageKey, Outcome, StoredMessage};
 use super::services::{Lifecycle, Services};
 use super::time::millis;
 use super::wire::{self, Batch, BatchEvent, BatchItem, Confirmation};
@@ -242,6 +242,27 @@ impl Inbox {
             store.run(move |tx| table::retain_until(tx, &key, until)).await?;
         }
         Ok(finished)
+    }
+
+    /// Makes sure that this store never runs a broker's message in its current round, by giving it the outcome
+    /// `unclaimed`. Returns `false` if that is too late.
+    pub async fn decline(&self, item: &BatchItem) -> Result<bool> {
+        let key = MessageKey::at_receiver(&StoredMessage::read_call(item.message.clone())?);
+        let (config, item) =
+            (self.services.config.load_full(), BatchItem { round: item.round, ..Default::default() });
+        let decline = move |tx: &mut Tx| {
+            let existing = table::find(tx, &key, item.round)?;
+            if let Some(ExistingRow { is_replayed: false, is_finished, blob, .. }) = existing {
+                return Ok(Ok(is_finished && Outcome::read(tx.blob(blob)?).is_unclaimed()));
+            } else if let Err(full) = table::ensure_space(tx, &key, &[]) {
+                return Ok(Err(full));
+            }
+            existing.into_iter().try_for_each(|replayed| table::delete(tx, replayed.seq))?;
+            let (seq, _) = table::insert(tx, &key, &item, None, false)?;
+            table::store_outcome(tx, &config, seq, &key, &Outcome::unclaimed().encode_to_vec(), false)?;
+            Ok(Ok(true))
+        };
+        self.services.store.run(decline).await?
     }
 
     /// Inserts a new message. A repeat of an unfinished one joins its task, and a repeat of a finished one gets

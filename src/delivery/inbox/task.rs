@@ -16,9 +16,6 @@ use crate::protocol::sse::{EventCollector, Parser};
 use crate::transport::headers::is_event_stream;
 use crate::transport::{self, Body, BodyBuffer, BodyObserver, Call};
 
-/// The values of `envelope-task`.
-pub const TASK_ONCE: &str = "once";
-pub const TASK_REPEATABLE: &str = "repeatable";
 /// The most bytes of events in one update. Those that do not fit reach the sender only with the outcome.
 const MAX_UPDATE: usize = 128 << 10;
 /// What an event counts toward `MAX_UPDATE`, besides its text.
@@ -36,10 +33,9 @@ pub struct Handling {
 
 impl Handling {
     pub fn of(call: &Call) -> Self {
-        let task = call.envelope.passthrough.iter().find(|(name, _)| name == names::TASK);
         let runs_workflow = crate::inbound::runs_workflow(call);
-        let at_most_once = !runs_workflow && task.is_some_and(|(_, mode)| mode == TASK_ONCE);
-        Self { is_task: task.is_some(), at_most_once, runs_workflow }
+        let at_most_once = !runs_workflow && call.envelope.runs_at_most_once();
+        Self { is_task: call.envelope.task_mode().is_some(), at_most_once, runs_workflow }
     }
 }
 

@@ -120,7 +120,11 @@ pub fn take(
         "SELECT cancel, message, iif(length(data) <= ?, data, NULL)
          FROM outbox JOIN blobs ON blobs.id = message WHERE seq = ? AND state = {Ready}"
     );
-    let update = sql!("UPDATE outbox SET state = {InFlight}, store = ?, resent = 1 WHERE seq = ?");
+    // One that leaves its store for a broker may have run at that store.
+    let update = sql!(
+        "UPDATE outbox SET state = {InFlight}, store = ?1, resent = 1,
+         redelivered = redelivered OR resent AND store IS NOT NULL AND ?1 IS NULL WHERE seq = ?2"
+    );
     let mut taken = Vec::with_capacity(entries.len());
     for entry in entries {
         let row: Option<(bool, i64, Option<Vec<u8>>)> =

@@ -10,6 +10,7 @@ mod attempts;
 mod awaiting;
 mod batch;
 mod callback;
+mod claims;
 mod confirmations;
 mod dead_letters;
 mod dispatcher;
@@ -47,7 +48,7 @@ pub use self::expiry::retention_queries;
 use self::follow_up::FollowUps;
 use self::new_message::NewMessage;
 pub use self::owned::{DeliveryResult, MessageOwner, OWNED_PREFIX, OwnedOutcome, SendOptions, TagMapper};
-pub use self::publish::{BrokerPublisher, BrokerReply, Publication};
+pub use self::publish::{BrokerPublisher, BrokerReply, Publication, ReplyKind};
 use self::queue::LOCAL_QUEUE;
 pub use self::read_replies::reply_queries;
 pub use self::status::MessageRef;
@@ -335,12 +336,12 @@ impl Outbox {
     }
 
     /// Records a reply that came through a broker, unless `check` refuses it for the request's queue and action.
-    /// One that answers no open message is a duplicate, and is ignored.
+    /// One that answers no open message is a duplicate, and is ignored. Returns whether it is a claim that is granted.
     pub async fn record_broker_reply(
         &self,
         reply: BrokerReply,
         check: impl FnOnce(&str, &str) -> Result<()> + Send + 'static,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let table = self.table.clone();
         self.services.store.run(move |tx| publish::record_reply(&table, tx, &reply, check)).await?
     }

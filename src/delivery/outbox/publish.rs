@@ -9,13 +9,15 @@ use prost::Message as _;
 use rusqlite::params;
 use tracing::debug;
 
+use super::claims;
 use super::entry::{self, QueueEntry, Requeue};
 use super::queue::{BROKER_QUEUE_PREFIX, QueuePermit, RecipientQueue};
 use super::row::OutboxRow;
 use super::state::{MessageState, sql};
 use super::table::OutboxTable;
 use crate::config::Config;
-use crate::delivery::attempt_report::{AttemptReport, RETRIED_TAG};
+use crate::context::InstanceId;
+use crate::delivery::attempt_report::AttemptReport;
 use crate::delivery::memory::MemoryBudget;
 use crate::delivery::message::{Outcome, action_of};
 use crate::delivery::services::Services;
@@ -61,8 +63,20 @@ pub struct BrokerReply {
     pub sender: String,
     /// The request's `Publication::reply_tag`. A plain client may leave it out.
     pub tag: Option<String>,
+    pub kind: ReplyKind,
     /// An encoded `Outcome`.
     pub outcome: Bytes,
+}
+
+#[derive(Clone, Copy)]
+pub enum ReplyKind {
+    Outcome,
+    /// The report of an attempt that is to be retried.
+    Retried,
+    /// This store asks whether it may run the message.
+    Claim(InstanceId),
+    /// This store has not run the message, and never will in this round. The outcome applies if another may have.
+    Unclaimed(InstanceId),
 }
 
 /// The broker that a call goes through, if any.
@@ -255,33 +269,35 @@ fn classify(queue: &RecipientQueue, entry: QueueEntry, result: Result<()>) -> (Q
     (entry, result)
 }
 
-/// `check` gets the request's queue and action, and may refuse the reply.
+/// `check` gets the request's queue and action, and may refuse the reply. Returns whether a claim is granted.
 pub fn record_reply(
     table: &Arc<OutboxTable>,
     tx: &mut Tx,
     reply: &BrokerReply,
     check: impl FnOnce(&str, &str) -> Result<()>,
-) -> SqlResult<Result<()>> {
+) -> SqlResult<Result<bool>> {
     let select = sql!(
         "SELECT seq, round, lane, action FROM outbox WHERE id = ?1 AND (lane = ?2 OR lane GLOB ?2 || '/*')
          AND (state = {Published} OR {UNFINISHED} AND resent) AND (?3 IS NULL OR seq || '.' || round = ?3) ORDER BY seq"
     );
-    let retried = reply.tag.as_deref().and_then(|tag| tag.strip_prefix(RETRIED_TAG));
-    let tag = retried.or(reply.tag.as_deref());
     let request: Option<(i64, u32, String, String)> =
-        tx.query_row(select, params![reply.request_id, reply.sender, tag], |row| row.try_into())?;
+        tx.query_row(select, params![reply.request_id, reply.sender, reply.tag], |row| row.try_into())?;
     let Some((seq, round, queue, action)) = request else {
         debug!(message_id = reply.request_id, "ignored a reply from a broker that answers no open message");
-        return Ok(Ok(()));
+        return Ok(Ok(false));
     };
-    match check(&queue, &action) {
-        Ok(()) if retried.is_some() => {
-            let report = Outcome::read(reply.outcome.clone());
-            OutboxRow::read(tx, seq)?
-                .map_or(Ok(()), |row| table.attempts.count_last(tx, &row, &report))
-                .map(Ok)
-        }
-        Ok(()) => table.finish(tx, seq, round, &reply.outcome).map(Ok),
-        refused => Ok(refused),
+    if let Err(refused) = check(&queue, &action) {
+        return Ok(Err(refused));
     }
+    match reply.kind {
+        ReplyKind::Claim(store) => return claims::grant(tx, seq, store).map(Ok),
+        ReplyKind::Unclaimed(store) if claims::publish_again(table, tx, seq, store)? => {}
+        ReplyKind::Outcome | ReplyKind::Unclaimed(_) => table.finish(tx, seq, round, &reply.outcome)?,
+        ReplyKind::Retried => {
+            if let Some(row) = OutboxRow::read(tx, seq)? {
+                table.attempts.count_last(tx, &row, &Outcome::read(reply.outcome.clone()))?;
+            }
+        }
+    }
+    Ok(Ok(false))
 }

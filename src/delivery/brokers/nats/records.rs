@@ -20,8 +20,6 @@ use crate::error::Result;
 const SKEW: Duration = Duration::from_secs(crate::seal::MAX_CLOCK_SKEW_SECS);
 /// Short, as the server holds each entry's subject in memory. A message that waits longer is only marked.
 const MESSAGES_MAX_AGE: Duration = Duration::from_mins(15);
-/// A task that is marked does not run, so this outlasts the default `delivery.max_age`.
-const TASKS_MAX_AGE: Duration = Duration::from_hours(25);
 /// These do not expire, as an outage may be of any length. After one, the deliveries that the server has forgotten
 /// are the first that it repeats.
 const MAX_DELIVERIES: i64 = 100_000;
@@ -32,8 +30,6 @@ pub type LeaseId = [u8; 8];
 pub struct SharedRecords {
     /// Signed messages, which anyone who can publish can copy.
     messages: Record,
-    /// Those of them that run at most once.
-    tasks: Record,
     /// Deliveries of unsigned messages. The server saves its own count only after it has made them, so a crash or a
     /// new leader can set that back to 1.
     deliveries: Record,
@@ -49,7 +45,6 @@ impl SharedRecords {
         };
         Self {
             messages: record("seen", stream::Config { max_age: MESSAGES_MAX_AGE, ..Default::default() }),
-            tasks: record("once", stream::Config { max_age: TASKS_MAX_AGE, ..Default::default() }),
             deliveries: record(
                 "delivered",
                 stream::Config { max_messages: MAX_DELIVERIES, ..Default::default() },
@@ -59,8 +54,8 @@ impl SharedRecords {
 
     /// Records a message, and says whether it is new. One that an expired entry could have named is not.
     pub async fn insert_message(&self, message: &Fingerprint, lease: LeaseId) -> Result<bool> {
-        let record = if message.at_most_once { &self.tasks } else { &self.messages };
-        Ok(record.insert(&message.id, lease).await?.is_some_and(|max_age| message.age() + SKEW < max_age))
+        let max_age = self.messages.insert(&message.id, lease).await?;
+        Ok(max_age.is_some_and(|max_age| message.age() + SKEW < max_age))
     }
 
     /// Records the delivery of `message`, and says whether it is the first.

@@ -42,7 +42,7 @@ pub async fn run(agent: Arc<A2aAgent>, call: SkillCall) -> Result<Reply> {
 }
 
 pub fn is_cancellation(envelope: &Envelope) -> bool {
-    envelope.passthrough.iter().any(|(name, mode)| name == names::TASK && mode == names::TASK_CANCEL)
+    envelope.task_mode().is_some_and(|mode| mode == names::TASK_CANCEL)
 }
 
 struct Follower {

@@ -1,0 +1,117 @@
+"""Tasks that are not safe to repeat, over a broker: each runs at the one replica whose claim its sender grants."""
+
+import threading
+
+import pytest
+from durable.support import marks, payloads
+from faces.a2a_caller import A2aCaller, result, state
+from harness import wait_for
+
+pytestmark = pytest.mark.servers
+
+
+class Tasks:
+    def __init__(self, fleet, **config):
+        self.fleet, self.replicas, self.go_on = fleet, 0, threading.Event()
+        self.orders = fleet.sender(route={"delivery": "durable"}, **config)
+        self.caller = A2aCaller(self.orders, f"stock-{fleet.tag}/v1")
+
+    def _answer(self, request):
+        assert not request.json.get("waits") or self.go_on.wait(120)
+        return request.json
+
+    def replica(self, **config):
+        self.replicas += 1
+        return self.fleet.receiver(self._answer, state_dir=f"replica{self.replicas}", actions={"work": {}}, **config)
+
+    def start(self, payload, **members):
+        return self.caller.start(payload, "work", **members)
+
+    def reply(self, task):
+        [part] = result(self.caller.end_of(task))
+        return part["data"]
+
+    def published(self, count):
+        wait_for(lambda: self.orders.metric("broker_messages_total", event="published") == count, "the broker")
+
+
+@pytest.fixture
+def tasks(fleet):
+    tasks = Tasks(fleet)
+    yield tasks
+    tasks.go_on.set()
+
+
+@pytest.fixture
+def nats_tasks(nats_fleet):
+    tasks = Tasks(nats_fleet)
+    yield tasks
+    tasks.go_on.set()
+
+
+def test_each_runs_once_with_several_replicas_also_if_it_came_before_them(tasks):
+    started = [tasks.start({"n": 0})]
+    tasks.published(1)
+    replicas = [tasks.replica(), tasks.replica()]
+    started += [tasks.start({"n": n}) for n in range(1, 12)]
+    assert [tasks.reply(task)["n"] for task in started] == list(range(12))
+    assert sorted(payload["n"] for replica in replicas for payload in payloads(replica)) == list(range(12))
+    assert not any(mark for replica in replicas for mark in marks(replica))
+
+
+def test_one_whose_replica_crashes_does_not_run_at_another(tasks):
+    first = tasks.replica()
+    task = tasks.start({"waits": True})
+    wait_for(lambda: first.requests, "the task's start", seconds=60)
+    first.sidecar.kill()
+    second = tasks.replica()
+    ended = tasks.caller.end_of(task)
+    assert (state(ended), ended["metadata"]["fate"], second.requests) == ("FAILED", "unknown", [])
+
+
+def test_one_runs_at_a_replica_that_lists_several_brokers(nats_tasks, running):
+    fleet, agent = nats_tasks.fleet, nats_tasks.fleet.mesh.agent(lambda request: request.json)
+    brokers = {"bus": fleet.server.config, "other": running("kafka").config}
+    fleet.mesh.sidecar(f"stock-{fleet.tag}", agent, brokers=brokers, actions={"work": {}})
+    assert nats_tasks.reply(nats_tasks.start({"n": 1})) == {"n": 1}
+
+
+def test_a_copy_does_not_run_at_another_replica(nats_tasks):
+    tasks, server, queue = nats_tasks, nats_tasks.fleet.server, nats_tasks.fleet.queue
+    task = tasks.start({"n": 1})
+    tasks.published(1)
+    copy = server.first_stored(queue)
+    first = tasks.replica()
+    assert tasks.reply(task) == {"n": 1}
+    first.sidecar.stop()
+
+    second = tasks.replica()
+    server.post(queue, copy)
+    wait_for(lambda: second.sidecar.metric("broker_messages_total", event="consumed") and not server.stored(queue))
+    assert (len(first.requests), second.requests) == (1, [])
+
+
+def test_those_of_a_sender_that_is_away_run_in_order_once_it_is_back(tasks):
+    started = [tasks.start({"n": n}, contextId="one") for n in range(4)]
+    tasks.published(4)
+    tasks.orders.kill()
+    stock = tasks.replica(delivery={"failover": "3s"})
+    wait_for(lambda: stock.sidecar.logs("a claim is unanswered; its task goes back"), "a claim's end", seconds=60)
+    assert not stock.requests
+    tasks.orders.start()
+    assert [tasks.reply(task)["n"] for task in started] == [0, 1, 2, 3]
+    assert [payload["n"] for payload in payloads(stock)] == [0, 1, 2, 3]
+
+
+def test_one_that_waits_at_a_replica_that_drains_runs_at_another(nats_tasks):
+    tasks = nats_tasks
+    first = tasks.replica(delivery={"concurrency": 1})
+    running = tasks.start({"waits": True}, contextId="a")
+    wait_for(lambda: first.requests, "the first task's start")
+    waiting = tasks.start({"n": 1}, contextId="b")
+    wait_for(lambda: first.sidecar.metric("inbox_backlog") == 2, "the grant of the second")
+    first.sidecar.process.terminate()
+    second = tasks.replica()
+    assert tasks.reply(waiting) == {"n": 1} and payloads(second) == [{"n": 1}]
+    tasks.go_on.set()
+    assert tasks.reply(running) == {"waits": True}
