@@ -63,7 +63,7 @@ pub struct BatchItem {
     pub message: Bytes,
     #[prost(message, required, tag = 2)]
     pub terms: DeliveryTerms,
-    /// Replays so far. A later round runs again what ended without success.
+    /// How often it was sent anew from the start. A later round runs again what ended without success.
     #[prost(uint32, tag = 3)]
     pub round: u32,
     /// It was sent to this store before, so if the store does not have it, it may have run and been lost.
@@ -93,6 +93,9 @@ pub struct DeliveryTerms {
     /// How long the message has waited so far.
     #[prost(uint64, tag = 5)]
     pub age_ms: u64,
+    /// Only in the inbox: a broker may bring copies of it for all its life, so its outcome is kept for as long.
+    #[prost(bool, tag = 14)]
+    pub is_from_broker: bool,
     /// Only in the inbox: the store that sent the message, which a later reply must reach.
     #[prost(fixed64, optional, tag = 15)]
     pub origin: Option<u64>,

@@ -42,7 +42,7 @@ CREATE TABLE outbox (
     redelivered INTEGER NOT NULL DEFAULT 0, -- it may have run elsewhere, or before a replay
     acked INTEGER NOT NULL DEFAULT 0,
     cancel INTEGER NOT NULL DEFAULT 0,
-    round INTEGER NOT NULL DEFAULT 0,       -- replays so far
+    round INTEGER NOT NULL DEFAULT 0,       -- replays so far, and returns unclaimed
     forget INTEGER                          -- set once it is finished and not a dead letter
 ) STRICT;
 

@@ -6,6 +6,7 @@ import pytest
 from durable.support import marks, payloads
 from faces.a2a_caller import A2aCaller, result, state
 from harness import wait_for
+from operating.support import get
 
 pytestmark = pytest.mark.servers
 
@@ -60,6 +61,7 @@ def test_each_runs_once_with_several_replicas_also_if_it_came_before_them(tasks)
 
 
 def test_one_whose_replica_crashes_does_not_run_at_another(tasks):
+    tasks.orders.reload(delivery={"failover": "1s", "dedup_window": "20s"})
     first = tasks.replica()
     task = tasks.start({"waits": True})
     wait_for(lambda: first.requests, "the task's start", seconds=60)
@@ -67,6 +69,41 @@ def test_one_whose_replica_crashes_does_not_run_at_another(tasks):
     second = tasks.replica()
     ended = tasks.caller.end_of(task)
     assert (state(ended), ended["metadata"]["fate"], second.requests) == ("FAILED", "unknown", [])
+
+
+def test_one_whose_replica_restarts_does_not_run_again_however_short_its_memory(nats_tasks):
+    stock = nats_tasks.replica(delivery={"dedup_window": "1s"})
+    task = nats_tasks.start({"waits": True})
+    wait_for(lambda: stock.requests, "the task's start")
+    stock.sidecar.kill()
+    nats_tasks.go_on.set()
+    stock.sidecar.start()
+    assert (state(nats_tasks.caller.end_of(task)), len(stock.requests)) == ("FAILED", 1)
+
+
+def test_one_that_runs_is_not_failed_by_a_copy_at_another_replica(nats_tasks):
+    tasks, server, queue = nats_tasks, nats_tasks.fleet.server, nats_tasks.fleet.queue
+    task = tasks.start({"waits": True})
+    tasks.published(1)
+    copy, first = server.first_stored(queue), tasks.replica()
+    wait_for(lambda: first.requests, "the task's start")
+    # It reads no more, but finishes what it has started.
+    first.sidecar.process.terminate()
+    second = tasks.replica()
+    server.post(queue, copy)
+    wait_for(lambda: tasks.orders.metric("broker_messages_total", event="consumed") == 3, "two claims and a return")
+    tasks.go_on.set()
+    assert (tasks.reply(task), second.requests) == ({"waits": True}, [])
+
+
+def test_one_ends_after_its_route_has_left_the_broker(nats_tasks):
+    task = nats_tasks.start({"n": 1})
+    wait_for(lambda: [peer["states"] for peer in get(nats_tasks.orders, "/backlog")] == [{"published": 1}])
+    nats_tasks.orders.reload(outbound={})
+    nats_tasks.orders.stop()
+    nats_tasks.orders.start()
+    nats_tasks.replica()
+    assert nats_tasks.reply(task) == {"n": 1}
 
 
 def test_one_runs_at_a_replica_that_lists_several_brokers(nats_tasks, running):
@@ -101,6 +138,18 @@ def test_those_of_a_sender_that_is_away_run_in_order_once_it_is_back(tasks):
     tasks.orders.start()
     assert [tasks.reply(task)["n"] for task in started] == [0, 1, 2, 3]
     assert [payload["n"] for payload in payloads(stock)] == [0, 1, 2, 3]
+
+
+def test_returned_ones_keep_their_order_at_a_sender_with_several_workers(nats_fleet):
+    tasks = Tasks(nats_fleet, workers=2)
+    started = [tasks.start({"context": c, "n": n}, contextId=f"c{c}") for c in range(8) for n in range(2)]
+    tasks.published(16)
+    tasks.orders.kill()
+    stock = tasks.replica(delivery={"failover": "3s"})
+    wait_for(lambda: stock.sidecar.metric("broker_messages_total", event="consumed") > 8, "a claim's end")
+    tasks.orders.start()
+    assert all(map(tasks.reply, started))
+    assert all([ran["n"] for ran in payloads(stock) if ran["context"] == c] == [0, 1] for c in range(8))
 
 
 def test_one_that_waits_at_a_replica_that_drains_runs_at_another(nats_tasks):

@@ -32,6 +32,7 @@ const MAX_BATCH: usize = 32;
 
 pub struct Consumer {
     services: Arc<Services>,
+    outbox: Arc<Outbox>,
     inbox: Arc<Inbox>,
     requests: RequestHandler,
     replies: ReplyHandler,
@@ -47,6 +48,7 @@ impl Consumer {
         let claims = Claims::new(services);
         Arc::new(Self {
             services: services.clone(),
+            outbox: outbox.clone(),
             inbox: inbox.clone(),
             requests: RequestHandler::new(services, outbox, inbox, &claims),
             replies: ReplyHandler::new(services, publisher, outbox, &claims),
@@ -63,7 +65,7 @@ impl Consumer {
         recovered.cancelled().await;
         if address.kind == AddressKind::Agent {
             self.services.outbound.sealer.ensure_own_key(&self.services.config.load_full()).await;
-        } else if address.kind == AddressKind::Replies {
+        } else if address.kind == AddressKind::Replies && !self.outbox.has_published().await.unwrap_or(true) {
             client.awaits_replies.cancelled().await;
         }
         let prefetch =

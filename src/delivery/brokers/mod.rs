@@ -84,13 +84,13 @@ impl Brokers {
                 config.topics.get(topic).is_some_and(|policy| policy.transport.as_ref() == Some(name))
             });
             let mut addresses: Vec<_> = topics.map(|topic| Address::topic(topic, own)).collect();
+            addresses.push(Address::replies(own, self.services.store.id));
             if sends {
                 client.awaits_replies.cancel();
             }
             // An agent that only calls still gets the replies that were promised for later.
             if config.takes_calls() || sends {
                 addresses.extend([own, &own.unversioned()].map(Address::agent));
-                addresses.push(Address::replies(own, self.services.store.id));
             }
             wanted.extend(
                 addresses

@@ -162,6 +162,7 @@ impl RequestHandler {
             life_ms: millis(time_left) as u64,
             max_attempts,
             failover_ms: millis(exclusive) as u64,
+            is_from_broker: true,
             ..DeliveryTerms::default()
         };
         let round = reply_to.as_ref().and_then(ReplyTarget::round).unwrap_or(0);

@@ -86,7 +86,7 @@ impl ReplyTarget {
         self.address.store().is_some() && self.round().is_some()
     }
 
-    /// How often a sidecar has replayed the message. Only a later round runs a dead letter again.
+    /// How often a sidecar has sent the message anew. Only a later round runs a dead letter again.
     pub fn round(&self) -> Option<u32> {
         self.tag.as_ref()?.to_str().ok()?.split_once('.')?.1.parse().ok()
     }

@@ -102,6 +102,7 @@ impl Admission {
             .unwrap_or(0)
             .min(u32::MAX.into());
         terms.failover_ms = terms.failover_ms.min(u32::MAX.into());
+        terms.is_from_broker &= peer.is_none();
         Ok(AdmittedMessage { key, item, call, outcome })
     }
 

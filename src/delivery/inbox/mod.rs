@@ -49,7 +49,6 @@ use self::worker::Worker;
 use super::attempt_report::AttemptReport;
 use super::message::{MessageKey, Outcome, StoredMessage};
 use super::services::{Lifecycle, Services};
-use super::time::millis;
 use super::wire::{self, Batch, BatchEvent, BatchItem, Confirmation};
 use crate::config::{AccessLog, Config, Limits, Size};
 use crate::context::InstanceId;
@@ -214,10 +213,6 @@ impl Inbox {
             report_permits: Some(permits.clone()),
         };
         let message = self.admission.admit(config, None, item).await?;
-        // A copy of a sealed message is valid until it expires, so it must be recognized for as long.
-        let lifetime = Duration::from_millis(message.item.terms.life_ms);
-        let retention = (lifetime > config.delivery.dedup_window.0)
-            .then(|| (message.key.clone(), store.now() + millis(lifetime)));
         let inbox = self.clone();
         let insert = move |tx: &mut Tx| {
             let replies = std::mem::take(&mut *inbox.published_replies.lock());
@@ -225,23 +220,19 @@ impl Inbox {
             inbox.store_message(tx, message, origin, sink, &mut 0)
         };
         store.run(insert).await?;
-        let finished = loop {
+        loop {
             let event =
                 stream.recv().await.ok_or_else(|| Code::Overloaded.because("the inbox has stopped"))?;
             match (event.error(), event.outcome) {
                 (Some(error), _) => return Err(error),
-                (None, Some(outcome)) => break (Outcome::read(outcome), event.row),
+                (None, Some(outcome)) => return Ok((Outcome::read(outcome), event.row)),
                 (None, None) => {}
             }
             if let Some(attempt) = event.retried {
                 report_retried(attempt).await;
                 permits.add_permits(1);
             }
-        };
-        if let Some((key, until)) = retention {
-            store.run(move |tx| table::retain_until(tx, &key, until)).await?;
         }
-        Ok(finished)
     }
 
     /// Makes sure that this store never runs a broker's message in its current round, by giving it the outcome
@@ -249,7 +240,7 @@ impl Inbox {
     pub async fn decline(&self, item: &BatchItem) -> Result<bool> {
         let key = MessageKey::at_receiver(&StoredMessage::read_call(item.message.clone())?);
         let (config, item) =
-            (self.services.config.load_full(), BatchItem { round: item.round, ..Default::default() });
+            (self.services.config.load_full(), BatchItem { message: Bytes::new(), ..item.clone() });
         let decline = move |tx: &mut Tx| {
             let existing = table::find(tx, &key, item.round)?;
             if let Some(ExistingRow { is_replayed: false, is_finished, blob, .. }) = existing {
@@ -259,7 +250,15 @@ impl Inbox {
             }
             existing.into_iter().try_for_each(|replayed| table::delete(tx, replayed.seq))?;
             let (seq, _) = table::insert(tx, &key, &item, None, false)?;
-            table::store_outcome(tx, &config, seq, &key, &Outcome::unclaimed().encode_to_vec(), false)?;
+            table::store_outcome(
+                tx,
+                &config,
+                seq,
+                &key,
+                item.terms,
+                &Outcome::unclaimed().encode_to_vec(),
+                false,
+            )?;
             Ok(Ok(true))
         };
         self.services.store.run(decline).await?
@@ -294,7 +293,8 @@ impl Inbox {
                 .because("many large replies wait")
                 .delivered(Delivered::Maybe)
                 .retry_in(Duration::ZERO)),
-            Some(ExistingRow { is_replayed: false, blob, .. }) => {
+            Some(ExistingRow { is_replayed: false, seq, blob, .. }) => {
+                table::retain_for_copies(tx, seq, item.terms)?;
                 debug!(message_id = key.id, "received a repeat of a finished message; sending its outcome");
                 Ok(Outcome::for_repeat(tx.blob(blob).inspect(|outcome| *loaded += outcome.len())?))
             }
@@ -356,7 +356,15 @@ impl Inbox {
                 "received a message that needs no attempt"
             );
             let encoded = Bytes::from(outcome.encode_to_vec());
-            table::store_outcome(tx, &self.services.config.load(), seq, &key, &encoded, outcome.is_reply())?;
+            table::store_outcome(
+                tx,
+                &self.services.config.load(),
+                seq,
+                &key,
+                item.terms,
+                &encoded,
+                outcome.is_reply(),
+            )?;
             tx.after_commit(move || sink.send_result(seq, Ok(&encoded)));
             return Ok(());
         }

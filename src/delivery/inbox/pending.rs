@@ -24,7 +24,7 @@ pub struct PendingMessage {
     pub size: usize,
     pub terms: DeliveryTerms,
     pub created: i64,
-    /// Replays so far.
+    /// See `BatchItem::round`.
     pub round: u32,
     /// Failures that count toward `max_attempts`.
     pub attempts: u32,

@@ -120,6 +120,7 @@ pub fn store_outcome(
     config: &Config,
     seq: i64,
     key: &MessageKey,
+    terms: DeliveryTerms,
     outcome: &[u8],
     is_reply: bool,
 ) -> SqlResult<()> {
@@ -127,7 +128,8 @@ pub fn store_outcome(
     let row: Option<(i64, i64)> = tx.query_row(select, [seq], |row| row.try_into())?;
     let Some((message, old_size)) = row else { return Ok(()) };
     let blob = tx.replace_blob(message, old_size - row_size(key, &[]), outcome)?;
-    let (size, forget) = (row_size(key, outcome), tx.now + millis(config.delivery.dedup_window.0));
+    let (size, forget) =
+        (row_size(key, outcome), tx.now + millis(config.delivery.dedup_window.0).max(life_of_copies(terms)));
     let update = "UPDATE inbox SET blob = ?, size = ?, replied = ?, forget = ? WHERE seq = ?";
     tx.execute(update, params![blob, size, is_reply, forget, seq])?;
     tx.add_to_totals(
@@ -204,10 +206,14 @@ pub fn retention_queries() -> (&'static str, &'static str) {
     )
 }
 
-/// Keeps a finished message at least until the store's clock reads `until`.
-pub fn retain_until(tx: &Tx, key: &MessageKey, until: i64) -> SqlResult<()> {
-    let update = "UPDATE inbox SET forget = max(forget, ?) WHERE id = ? AND sender = ? AND recipient = ? AND action = ?";
-    tx.execute(update, params![until, key.id, key.sender, key.recipient, key.action]).map(drop)
+/// Keeps a finished row for as long as its repeat with these `terms` may come again.
+pub fn retain_for_copies(tx: &Tx, seq: i64, terms: DeliveryTerms) -> SqlResult<()> {
+    let update = "UPDATE inbox SET forget = ?1 WHERE seq = ?2 AND forget < ?1";
+    tx.execute(update, [tx.now + life_of_copies(terms), seq]).map(drop)
+}
+
+fn life_of_copies(terms: DeliveryTerms) -> i64 {
+    if terms.is_from_broker { terms.life_ms as i64 } else { 0 }
 }
 
 pub fn delete(tx: &mut Tx, seq: i64) -> SqlResult<()> {

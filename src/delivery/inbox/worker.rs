@@ -76,7 +76,7 @@ impl Worker {
             let _ = tokio::time::timeout(RECONNECT_GRACE, async { joined.await.is_some() }).await;
         }
         let end = self.retry_loop(&mut message, &mut senders).await;
-        let PendingMessage { seq, key, .. } = message;
+        let PendingMessage { seq, key, terms, .. } = message;
         if let (true, TaskEnd::Finished(outcome)) = (message.handling.runs_workflow, &end)
             && !outcome.is_reply()
             && outcome.error().is_none_or(|error| error.code == Code::Expired)
@@ -114,7 +114,15 @@ impl Worker {
         let record = move |tx: &mut Tx| {
             match &result {
                 Ok((outcome, is_reply)) => {
-                    table::store_outcome(tx, &worker.services.config.load(), seq, &key, outcome, *is_reply)?;
+                    table::store_outcome(
+                        tx,
+                        &worker.services.config.load(),
+                        seq,
+                        &key,
+                        terms,
+                        outcome,
+                        *is_reply,
+                    )?;
                 }
                 Err(_) => table::delete(tx, seq)?,
             }

@@ -1,5 +1,7 @@
 //! The sender's side of a claim. A message that runs at most once is pinned to one store over a broker too: to the first
 //! that claims it. No store runs it without a grant, so a row that is not pinned has not run.
+//!
+//! The condition for a published task is spelled exactly as in the index `outbox_published_tasks`.
 
 use std::sync::Arc;
 
@@ -10,38 +12,65 @@ use super::state::{MessageState, sql};
 use super::table::OutboxTable;
 use crate::context::InstanceId;
 use crate::delivery::message::StoredMessage;
+use crate::delivery::time::millis;
+use crate::error::{Code, Result};
 use crate::store::{AccountTotals, SqlResult, Tx};
 
-/// Pins the open row `seq` to `store`, unless it may have run at another. Returns whether `store` may run it.
-pub fn grant(tx: &Tx, seq: i64, store: InstanceId) -> SqlResult<bool> {
+/// Returns whether `store` may run the open row `seq`. It fails, to be asked again, while the broker has an earlier task
+/// of the session: replies are handled in no set order, and that one may have come back unclaimed.
+pub fn grant(tx: &Tx, seq: i64, store: InstanceId) -> SqlResult<Result<bool>> {
+    let earlier = sql!(
+        "SELECT 1 FROM outbox WHERE state = {Published} AND callback = 'own task' AND seq < ?1
+         AND session = (SELECT session FROM outbox WHERE seq = ?1 AND store IS NULL)"
+    );
+    if tx.query_row(earlier, [seq], |_| Ok(()))?.is_some() {
+        return Ok(Err(Code::Overloaded.because("an earlier task of its session has not ended")));
+    }
+    pin(tx, seq, store).map(Ok)
+}
+
+/// Returns `false` if it may have run at another store.
+fn pin(tx: &Tx, seq: i64, store: InstanceId) -> SqlResult<bool> {
     let pin = "UPDATE outbox SET store = ?1 WHERE seq = ?2 AND coalesce(store, ?1) = ?1 AND NOT redelivered";
     tx.execute(pin, [store.0 as i64, seq]).map(|changed| changed > 0)
 }
 
-/// `store` has not run the open row `seq`, and never will in this round. Starts another round, unless the message may
-/// have run elsewhere. Returns whether it did.
-pub fn publish_again(table: &Arc<OutboxTable>, tx: &mut Tx, seq: i64, store: InstanceId) -> SqlResult<bool> {
-    if !grant(tx, seq, store)? {
-        return Ok(false);
+/// `store` has not run the open row `seq`, and never will in this round. Returns whether the message stays open.
+pub fn record_unclaimed(
+    table: &Arc<OutboxTable>,
+    tx: &mut Tx,
+    seq: i64,
+    store: InstanceId,
+) -> SqlResult<bool> {
+    if pin(tx, seq, store)? {
+        return publish_again(table, tx, seq).map(|()| true);
     }
+    // The broker has given up on the store that has the grant, which may yet be at work.
+    let due = tx.now + millis(table.config.load().delivery.failover.0);
+    let update = sql!(
+        "UPDATE outbox SET forget = min(forget, ?) WHERE seq = ? AND state = {Published} AND store IS NOT NULL"
+    );
+    tx.execute(update, [due, seq]).map(|changed| changed > 0)
+}
+
+fn publish_again(table: &Arc<OutboxTable>, tx: &mut Tx, seq: i64) -> SqlResult<()> {
     let select = "SELECT lane, session FROM outbox WHERE seq = ?";
     let row: Option<(String, Option<String>)> = tx.query_row(select, [seq], |row| row.try_into())?;
-    let Some((queue, session)) = row else { return Ok(false) };
+    let Some((queue, session)) = row else { return Ok(()) };
     let Some(session) = session else {
         start_round(tx, &queue, seq, MessageState::Ready)?;
         table.wake_after_commit(tx, queue);
-        return Ok(true);
+        return Ok(());
     };
     // They would overtake it.
     for seq in unclaimed_after(tx, &session, seq)?.into_iter().chain([seq]) {
         start_round(tx, &queue, seq, MessageState::Waiting)?;
     }
-    table.release_next(tx, &session).map(|()| true)
+    table.release_next(tx, &session)
 }
 
 /// A session's later messages that the broker has or is about to get, and that cannot run without a grant.
 fn unclaimed_after(tx: &Tx, session: &str, seq: i64) -> SqlResult<Vec<i64>> {
-    // The first condition is spelled as in the index `outbox_published_tasks`.
     let select = sql!(
         "SELECT seq, message FROM outbox WHERE state = {Published} AND callback = 'own task'
                                          AND session = ?1 AND seq > ?2 AND store IS NULL

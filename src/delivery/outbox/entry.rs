@@ -19,7 +19,7 @@ use crate::store::{MAX_COPIED_BLOB, SqlResult, Tx};
 pub struct QueueEntry {
     pub seq: i64,
     pub id: String,
-    /// Replays so far.
+    /// How often it was replayed, or came back unclaimed.
     pub round: u32,
     pub size: usize,
     pub created: i64,
@@ -48,7 +48,7 @@ impl QueueEntry {
             max_attempts: policy.max_attempts.get(),
             failover_ms: millis(policy.failover.0) as u64,
             age_ms: age as u64,
-            origin: None,
+            ..DeliveryTerms::default()
         }
     }
 
@@ -109,8 +109,8 @@ pub fn ready(tx: &Tx, queue: &str, lowest: Priority, limit: usize) -> SqlResult<
     })
 }
 
-/// Marks the entries as in flight and pinned to `store`, and loads their messages. Those that were cancelled since
-/// they were read are left out. A broker has no `store`.
+/// Marks the entries as in flight and pinned to `store`, and loads their messages. Those that were cancelled or have
+/// begun another round since they were read are left out. A broker has no `store`.
 pub fn take(
     tx: &Tx,
     entries: Vec<QueueEntry>,
@@ -118,7 +118,7 @@ pub fn take(
 ) -> SqlResult<Vec<(QueueEntry, Bytes)>> {
     let select = sql!(
         "SELECT cancel, message, iif(length(data) <= ?, data, NULL)
-         FROM outbox JOIN blobs ON blobs.id = message WHERE seq = ? AND state = {Ready}"
+         FROM outbox JOIN blobs ON blobs.id = message WHERE seq = ? AND round = ? AND state = {Ready}"
     );
     // One that leaves its store for a broker may have run at that store.
     let update = sql!(
@@ -128,7 +128,7 @@ pub fn take(
     let mut taken = Vec::with_capacity(entries.len());
     for entry in entries {
         let row: Option<(bool, i64, Option<Vec<u8>>)> =
-            tx.query_row(select, [MAX_COPIED_BLOB, entry.seq], |row| row.try_into())?;
+            tx.query_row(select, [MAX_COPIED_BLOB, entry.seq, entry.round.into()], |row| row.try_into())?;
         let Some((cancel, blob, short)) = row else { continue };
         let message = short.map_or_else(|| tx.blob(blob), |message| Ok(message.into()))?;
         tx.execute(update, params![store.map(|store| store.0 as i64), entry.seq])?;

@@ -3,22 +3,29 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use prost::Message as _;
 
 use super::state::{MessageState, sql};
 use super::table::OutboxTable;
 use crate::delivery::message::Outcome;
-use crate::delivery::space;
+use crate::delivery::{interrupted, space};
 use crate::error::{Code, Delivered};
 use crate::store::{AccountTotals, RowKind, SqlResult, Tx};
 
 /// Makes dead letters of up to `limit` messages whose reply has not come through their broker. Returns how many.
 pub fn expire_published(table: &Arc<OutboxTable>, tx: &mut Tx, limit: usize) -> SqlResult<usize> {
-    let overdue = sql!("SELECT seq, round FROM outbox WHERE forget <= ? AND +state = {Published} LIMIT ?");
-    let rows: Vec<(i64, u32)> = tx.query_rows(overdue, [tx.now, limit as i64], |row| row.try_into())?;
-    let error = Code::Expired.because("the broker took it, but no reply has come").key("delivery.max_age");
-    let outcome = Outcome::dead_letter(&error.delivered(Delivered::Maybe), 0).encode_to_vec().into();
-    rows.iter().try_for_each(|&(seq, round)| table.finish(tx, seq, round, &outcome)).map(|()| rows.len())
+    let overdue = sql!(
+        "SELECT seq, round, store IS NOT NULL FROM outbox WHERE forget <= ? AND +state = {Published} LIMIT ?"
+    );
+    let rows: Vec<(i64, u32, bool)> = tx.query_rows(overdue, [tx.now, limit as i64], |row| row.try_into())?;
+    let expired = Code::Expired.because("the broker took it, but no reply has come").key("delivery.max_age");
+    let [unanswered, granted] = [expired.delivered(Delivered::Maybe), interrupted()]
+        .map(|error| Bytes::from(Outcome::dead_letter(&error, 0).encode_to_vec()));
+    for &(seq, round, is_granted) in &rows {
+        table.finish(tx, seq, round, if is_granted { &granted } else { &unanswered })?;
+    }
+    Ok(rows.len())
 }
 
 /// Fails up to `limit` messages whose agent has not sent the reply that it promised. Returns how many.

@@ -346,6 +346,11 @@ impl Outbox {
         self.services.store.run(move |tx| publish::record_reply(&table, tx, &reply, check)).await?
     }
 
+    /// Whether a broker has a message whose reply is still to come.
+    pub async fn has_published(&self) -> Result<bool> {
+        self.services.store.run(|tx| publish::has_published(tx)).await
+    }
+
     /// Keeps a failed message from a broker as a dead letter of this sidecar, if its sender has no outbox to keep it
     /// in. A replay sends it to this sidecar's own inbox.
     pub async fn keep_dead_letter(

@@ -52,7 +52,7 @@ pub struct Publication<'a> {
     pub terms: DeliveryTerms,
     /// A copy of it may have been published or may have run before.
     pub redelivered: bool,
-    /// Set if a reply is expected, which is to repeat this tag. It is `SEQ.ROUND`: the row, and its replays so far.
+    /// Set if a reply is expected, which is to repeat this tag. It is `SEQ.ROUND`: the row and its round.
     pub reply_tag: Option<String>,
 }
 
@@ -290,8 +290,8 @@ pub fn record_reply(
         return Ok(Err(refused));
     }
     match reply.kind {
-        ReplyKind::Claim(store) => return claims::grant(tx, seq, store).map(Ok),
-        ReplyKind::Unclaimed(store) if claims::publish_again(table, tx, seq, store)? => {}
+        ReplyKind::Claim(store) => return claims::grant(tx, seq, store),
+        ReplyKind::Unclaimed(store) if claims::record_unclaimed(table, tx, seq, store)? => {}
         ReplyKind::Outcome | ReplyKind::Unclaimed(_) => table.finish(tx, seq, round, &reply.outcome)?,
         ReplyKind::Retried => {
             if let Some(row) = OutboxRow::read(tx, seq)? {
@@ -300,4 +300,12 @@ pub fn record_reply(
         }
     }
     Ok(Ok(false))
+}
+
+pub fn has_published(tx: &Tx) -> SqlResult<bool> {
+    // The first condition is that of the index `outbox_awaiting_reply`.
+    let select = sql!(
+        "SELECT 1 FROM outbox WHERE (state = {Accepted} OR state = {Published}) AND +state = {Published}"
+    );
+    Ok(tx.query_row(select, [], |_| Ok(()))?.is_some())
 }

@@ -12,7 +12,7 @@ pub struct OutboxRow {
     pub recipient: String,
     pub session: Option<String>,
     pub created: i64,
-    /// Replays so far.
+    /// See `QueueEntry::round`.
     pub round: u32,
     pub size: i64,
     pub message: Option<i64>,

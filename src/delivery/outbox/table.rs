@@ -34,7 +34,7 @@ use crate::store::{AccountTotals, RowKind, SqlResult, Tx};
 
 /// The table, and the state in memory that is updated when a change to it commits.
 pub struct OutboxTable {
-    config: SharedConfig,
+    pub config: SharedConfig,
     pub queues: Queues,
     pub polls: LongPolls,
     pub awaiting: Arc<AwaitingIndex>,
@@ -370,7 +370,8 @@ impl OutboxTable {
     pub fn release_next(self: &Arc<Self>, tx: &mut Tx, session: &str) -> SqlResult<()> {
         let update = sql!(
             "UPDATE outbox SET state = {Ready}
-             WHERE seq = (SELECT min(seq) FROM outbox WHERE session = ? AND {UNFINISHED}) RETURNING lane"
+             WHERE seq = (SELECT min(seq) FROM outbox WHERE session = ? AND {UNFINISHED}) AND state = {Waiting}
+             RETURNING lane"
         );
         if let Some(queue) = tx.query_row(update, [session], |row| row.get(0))? {
             self.wake_after_commit(tx, queue);
