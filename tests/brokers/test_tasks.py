@@ -164,3 +164,17 @@ def test_one_that_waits_at_a_replica_that_drains_runs_at_another(nats_tasks):
     assert tasks.reply(waiting) == {"n": 1} and payloads(second) == [{"n": 1}]
     tasks.go_on.set()
     assert tasks.reply(running) == {"waits": True}
+
+
+@pytest.mark.parametrize("is_trusted", [False, True])
+@pytest.mark.parametrize("seal", [{}, {"seal": "encrypt"}], ids=["default", "encrypt"])
+def test_a_skill_and_a_workflow_run_however_they_are_sealed(nats_fleet, is_trusted, seal):
+    fleet, broker = nats_fleet, {"trusted": is_trusted}
+    flow = {"allow": ["*"], "steps": {"one": {"call": fleet.stock, "action": "work"}}, "output": "steps.one"}
+    fleet.receiver(lambda request: {"n": 1}, broker=broker, actions={"work": {}}, workflows={"flow": flow})
+    orders = fleet.sender(route={"delivery": "durable"} | seal, broker=broker)
+    caller = A2aCaller(orders, f"stock-{fleet.tag}/v1")
+    for skill in ["work", "flow"]:
+        assert [part["data"] for part in result(caller.send({}, skill))] == [{"n": 1}]
+    # A claim and an outcome for each.
+    assert orders.metric("broker_messages_total", event="consumed") == 4
