@@ -189,6 +189,35 @@ def test_an_unsigned_repeat_is_marked_though_nats_has_forgotten_its_delivery(mes
         assert dict(zip(payloads(second), marks(second), strict=True)) == {"repeated": True, "new": False}
 
 
+def test_a_shard_goes_on_after_a_crash_of_nats_has_undone_an_acknowledgement(mesh, tmp_path):
+    (tmp_path / "server").mkdir()
+    with contextlib.closing(servers.Nats(tmp_path / "server")) as server:
+        server.start()
+        fleet, ends = Fleet(mesh, server), {"/older": threading.Event(), "/work": threading.Event()}
+        stock, orders = fleet.receiver(lambda request: ends[request.target].wait(120) and {}), fleet.sender()
+        # The server itself forgets a delivery that is older than all of the stream.
+        post(orders, "older", to=fleet.stock)
+        wait_for(lambda: stock.requests, "the older message")
+        first = post(orders, to=fleet.stock, session_id="s")
+
+        def saved():
+            files = server.folder.glob(f"data/jetstream/*/streams/*stock-{fleet.tag}_v1/obs/*_S*/o.dat")
+            return {file: state for file in files if any((state := file.read_bytes())[2:])}
+
+        pending = wait_for(saved, "the server to save its delivery")
+        ends["/work"].set()
+        reaches(orders, first)
+        wait_for(lambda: server.stored(fleet.queue) == 1, "the message's deletion")
+        # Cleanly, so that only what is put back below is undone.
+        server.process.terminate()
+        server.process.wait()
+        for file, state in pending.items():
+            file.write_bytes(state)
+        server.start()
+        reaches(orders, post(orders, to=fleet.stock, session_id="s"))
+        ends["/older"].set()
+
+
 @on("nats")
 @pytest.mark.parametrize(("record", "broker"), [("seen", {}), ("delivered", TRUSTED)])
 def test_a_message_is_not_marked_for_its_own_entry_whose_confirmation_was_lost(fleet, record, broker):

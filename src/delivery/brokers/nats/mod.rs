@@ -8,12 +8,11 @@ mod unreadable;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::jetstream::consumer::pull;
-use async_nats::jetstream::consumer::{DeliverPolicy, PullConsumer};
+use async_nats::jetstream::consumer::{self, DeliverPolicy, PullConsumer, pull};
 use async_nats::jetstream::context::{CreateStreamErrorKind, PublishErrorKind};
 use async_nats::jetstream::message::PublishMessage;
-use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy};
-use async_nats::jetstream::{self, ErrorCode};
+use async_nats::jetstream::stream::{self, DiscardPolicy, RawMessageErrorKind, RetentionPolicy};
+use async_nats::jetstream::{self, AckKind, ErrorCode};
 use async_nats::{ConnectOptions, Event};
 use futures_util::StreamExt;
 use futures_util::future::{BoxFuture, try_join_all};
@@ -76,9 +75,29 @@ impl Streams {
         let stream = &self.context.get_stream(stream_name(from)).await.map_err(broker_error)?;
         let consumers = from.suffixes().into_iter().map(|suffix| async move {
             let (name, config) = consumer_config(from, &suffix);
-            stream.get_or_create_consumer(&name, config).await
+            let consumer = stream.get_or_create_consumer(&name, config).await.map_err(broker_error)?;
+            self.unblock(stream, consumer.cached_info()).await.map(|()| consumer)
         });
-        try_join_all(consumers).await.map_err(broker_error)
+        try_join_all(consumers).await
+    }
+
+    /// A server that crashes can forget an acknowledgement whose message it has deleted. Before 2.10.25 it then waits
+    /// for that forever, and a shard delivers nothing more. So this acknowledges it again.
+    async fn unblock(&self, stream: &stream::Stream, info: &consumer::Info) -> Result<()> {
+        let consumer::Info { stream_name, name, delivered, .. } = info;
+        let (sequence, delivery) = (delivered.stream_sequence, delivered.consumer_sequence);
+        let is_blocked = info.config.max_ack_pending == 1
+            && info.num_ack_pending > 0
+            && sequence <= stream.cached_info().state.last_sequence
+            && stream
+                .get_raw_message(sequence)
+                .await
+                .is_err_and(|error| error.kind() == RawMessageErrorKind::NoMessageFound);
+        if !is_blocked {
+            return Ok(());
+        }
+        let subject = format!("$JS.ACK.{stream_name}.{name}.1.{sequence}.{delivery}.0.0");
+        self.context.client().publish(subject, AckKind::Ack.into()).await.map_err(broker_error)
     }
 }
 
