@@ -1,8 +1,11 @@
 """Tasks that are not safe to repeat, over a broker: each runs at the one replica whose claim its sender grants."""
 
+import contextlib
 import threading
 
 import pytest
+from brokers.conftest import Fleet
+from brokers.servers import Nats
 from durable.support import marks, payloads
 from faces.a2a_caller import A2aCaller, result, state
 from harness import wait_for
@@ -94,6 +97,24 @@ def test_one_that_runs_is_not_failed_by_a_copy_at_another_replica(nats_tasks):
     wait_for(lambda: tasks.orders.metric("broker_messages_total", event="consumed") == 3, "two claims and a return")
     tasks.go_on.set()
     assert (tasks.reply(task), second.requests) == ({"waits": True}, [])
+
+
+def test_one_that_ends_while_the_broker_is_down_is_answered_by_its_own_replica(mesh, tmp_path):
+    (tmp_path / "server").mkdir()
+    with contextlib.closing(Nats(tmp_path / "server")) as server:
+        server.start()
+        tasks = Tasks(Fleet(mesh, server))
+        first, task = tasks.replica(), tasks.start({"waits": True})
+        wait_for(lambda: first.requests, "the task's start")
+        server.kill()
+        wait_for(lambda: first.sidecar.logs("cannot consume"), "the subscription's end")
+        # From now on, only another replica can get the message again.
+        first.sidecar.process.terminate()
+        tasks.go_on.set()
+        wait_for(lambda: first.sidecar.logs("a consumed message waits"), "the reply to fail")
+        server.start()
+        tasks.replica()
+        assert tasks.reply(task) == {"waits": True}
 
 
 def test_one_ends_after_its_route_has_left_the_broker(nats_tasks):

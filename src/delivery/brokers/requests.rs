@@ -35,6 +35,9 @@ struct BrokerRequest {
     needs_claim: bool,
 }
 
+/// With the inbox's row, if that holds a reply.
+type Finished = (BrokerRequest, (Outcome, Option<Confirmation>));
+
 /// A message that was claimed at this store, with or without a grant.
 struct Claimed {
     target: ReplyTarget,
@@ -81,21 +84,51 @@ impl RequestHandler {
             }
         };
         let (result, guard) = (from.retry(run).await, self.inbox.drain_guard());
-        let is_unclaimed = match &result {
-            Some(result) => result.as_ref().is_ok_and(|(_, (outcome, _))| outcome.is_unclaimed()),
-            // No other replica would get the grant, so it goes back to its sender instead.
-            None => Box::pin(self.inbox.decline(&claimed.get()?.item)).await.ok()?,
+        let published = match claimed.get() {
+            Some(claimed) => boxed(|| self.finish_claimed(from, consumed, claimed, result)).await,
+            None => self.publish_result(from, consumed, result?).await,
         };
-        if let Some(Claimed { target, .. }) = claimed.get().filter(|_| is_unclaimed) {
-            return boxed(|| self.responder.return_unclaimed(from, consumed, target)).await.map(|()| guard);
-        }
-        let (BrokerRequest { reply_to, is_confidential, .. }, (outcome, stored_reply)) = match result? {
+        published.map(|()| guard)
+    }
+
+    /// No other replica would get the grant, so none could answer in this one's place. The sender is told even after
+    /// the subscription has ended, for as long as it waits.
+    async fn finish_claimed(
+        &self,
+        from: &Subscription,
+        consumed: &ConsumedMessage,
+        Claimed { target, item }: &Claimed,
+        result: Option<Result<Finished>>,
+    ) -> Option<()> {
+        let lasting = from.without_end();
+        let publish = async {
+            match result {
+                Some(Ok((_, (outcome, _)))) if outcome.is_unclaimed() => {}
+                Some(result) => return self.publish_result(&lasting, consumed, result).await,
+                None => self.inbox.decline(item).await.ok().filter(|&is_declined| is_declined).map(drop)?,
+            }
+            self.responder.return_unclaimed(&lasting, consumed, target).await
+        };
+        let give_up = async {
+            from.ended.cancelled().await;
+            tokio::time::sleep(self.services.config.load_full().delivery.failover.0).await;
+        };
+        tokio::select! { biased; published = publish => published, () = give_up => None }
+    }
+
+    async fn publish_result(
+        &self,
+        from: &Subscription,
+        consumed: &ConsumedMessage,
+        result: Result<Finished>,
+    ) -> Option<()> {
+        let (BrokerRequest { reply_to, is_confidential, .. }, (outcome, stored_reply)) = match result {
             Ok(finished) => finished,
             Err(error) => {
                 let error = error.delivered(Delivered::Maybe);
                 boxed(|| self.responder.dead_letter(from, &consumed.document, &error, error.to_string()))
                     .await?;
-                return boxed(|| self.responder.refuse(from, consumed, &error)).await.map(|()| guard);
+                return boxed(|| self.responder.refuse(from, consumed, &error)).await;
             }
         };
         if let Some(error) = dead_letter_error(&outcome) {
@@ -110,7 +143,7 @@ impl RequestHandler {
         if let Some(reply) = stored_reply.filter(|_| is_delivered) {
             self.inbox.mark_reply_published(reply);
         }
-        Some(guard)
+        Some(())
     }
 
     async fn read_request(

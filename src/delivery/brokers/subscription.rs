@@ -40,6 +40,12 @@ pub fn is_permanent(error: &Error) -> bool {
 }
 
 impl Subscription {
+    /// A copy whose retries go on after this has ended.
+    pub fn without_end(&self) -> Self {
+        let (client, address) = (self.client.clone(), self.address.clone());
+        Self { client, address, token: self.token, ended: CancellationToken::new() }
+    }
+
     /// Retries `work` until it succeeds or fails permanently. Returns `None` if the subscription ends first.
     pub async fn retry<T, F: Future<Output = Result<T>>>(&self, work: impl Fn() -> F) -> Option<Result<T>> {
         self.retry_for(Duration::MAX, work).await
