@@ -99,6 +99,15 @@ def test_one_that_runs_is_not_failed_by_a_copy_at_another_replica(nats_tasks):
     assert (tasks.reply(task), second.requests) == ({"waits": True}, [])
 
 
+def test_one_whose_agent_goes_down_before_its_start_runs_at_another_replica(nats_tasks):
+    first = nats_tasks.replica(delivery={"failover": "2s"})
+    first.stop()
+    task = nats_tasks.start({"n": 1})
+    wait_for(lambda: first.sidecar.logs("the agent is down"), "the attempt")
+    second = nats_tasks.replica()
+    assert nats_tasks.reply(task) == {"n": 1} and marks(second) == [False]
+
+
 def test_one_that_ends_while_the_broker_is_down_is_answered_by_its_own_replica(mesh, tmp_path):
     (tmp_path / "server").mkdir()
     with contextlib.closing(Nats(tmp_path / "server")) as server:

@@ -4,7 +4,6 @@
 //! one store only (`outbox::claims`). The answer comes to this store's own reply address.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -15,14 +14,13 @@ use super::responder::{ReplyTarget, Responder};
 use super::subscription::Subscription;
 use crate::config::Seal;
 use crate::delivery::services::Services;
+use crate::delivery::time::claim_timeout;
 use crate::envelope::{Agent, new_id};
 use crate::timeout;
 
 /// The `reply_tag` of the answers to a claim.
 pub const GRANTED: &str = "granted";
 pub const REFUSED: &str = "refused";
-/// Short, as the message holds up its shard meanwhile, and its sender publishes it again if it goes unclaimed.
-const MAX_WAIT: Duration = Duration::from_secs(15);
 
 struct OpenClaim {
     sender: Agent,
@@ -59,8 +57,7 @@ impl Claims {
             client.register(&own).await?;
             self.responder.claim(client, target, &id, &own).await
         };
-        let wait = MAX_WAIT.min(config.delivery.failover.0);
-        let ask = timeout::within(wait, async {
+        let ask = timeout::within(claim_timeout(&config), async {
             // After a failure it still waits, or the sender would publish the message again and again without a pause.
             if let Some(Err(error)) = from.retry(publish).await {
                 tracing::warn!(broker = client.name, cause = error.detail, "cannot publish a claim");

@@ -15,7 +15,7 @@ use crate::delivery::inbox::{DrainGuard, Inbox};
 use crate::delivery::message::{Outcome, StoredMessage};
 use crate::delivery::outbox::Outbox;
 use crate::delivery::services::Services;
-use crate::delivery::time::millis;
+use crate::delivery::time::{claim_timeout, millis};
 use crate::delivery::wire::{BatchItem, Confirmation, DeliveryTerms};
 use crate::envelope::{Recipient, names, unix_time};
 use crate::error::{Code, Delivered, Error, Result};
@@ -92,7 +92,7 @@ impl RequestHandler {
     }
 
     /// No other replica would get the grant, so none could answer in this one's place. The sender is told even after
-    /// the subscription has ended, for as long as it waits.
+    /// the subscription has ended, for up to `delivery.failover`.
     async fn finish_claimed(
         &self,
         from: &Subscription,
@@ -225,8 +225,7 @@ impl RequestHandler {
             let _guard = self.inbox.drain_guard();
             if boxed(|| self.claims.claim(from, target)).await {
                 // Whatever the broker says, no other store has run it.
-                (item.redelivered, item.terms.failover_ms) =
-                    (false, millis(config.delivery.failover.0) as u64);
+                (item.redelivered, item.terms.failover_ms) = (false, millis(claim_timeout(config)) as u64);
             } else if boxed(|| self.inbox.decline(&item)).await? {
                 return Ok((Outcome::unclaimed(), None));
             }

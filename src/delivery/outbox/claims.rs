@@ -12,7 +12,7 @@ use super::state::{MessageState, sql};
 use super::table::OutboxTable;
 use crate::context::InstanceId;
 use crate::delivery::message::StoredMessage;
-use crate::delivery::time::millis;
+use crate::delivery::time::{claim_timeout, millis};
 use crate::error::{Code, Result};
 use crate::store::{AccountTotals, SqlResult, Tx};
 
@@ -45,8 +45,8 @@ pub fn record_unclaimed(
     if pin(tx, seq, store)? {
         return publish_again(table, tx, seq).map(|()| true);
     }
-    // The broker has given up on the store that has the grant, which may yet be at work.
-    let due = tx.now + millis(table.config.load().delivery.failover.0);
+    // The broker has given up on the store that has the grant, whose reply may yet be on its way.
+    let due = tx.now + millis(claim_timeout(&table.config.load()));
     let update = sql!(
         "UPDATE outbox SET forget = min(forget, ?) WHERE seq = ? AND state = {Published} AND store IS NOT NULL"
     );
