@@ -81,7 +81,7 @@ impl Streams {
         try_join_all(consumers).await
     }
 
-    /// A server that crashes can forget an acknowledgement whose message it has deleted. Before 2.10.25 it then waits
+    /// A server that crashes can forget an acknowledgement whose message it has deleted. Before 2.12.7 it then waits
     /// for that forever, and a shard delivers nothing more. So this acknowledges it again.
     async fn unblock(&self, stream: &stream::Stream, info: &consumer::Info) -> Result<()> {
         let consumer::Info { stream_name, name, delivered, .. } = info;
