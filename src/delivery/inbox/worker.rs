@@ -190,8 +190,14 @@ impl Worker {
             retries += 1;
             let config = self.services.config.load_full();
             let (first, max) = (config.delivery.backoff.0, config.delivery.max_backoff.0);
+            // Without an exclusive time, the delay is what keeps it from going back and forth without a pause.
+            let exclusive = Duration::from_millis(message.terms.failover_ms);
+            let will_return = may_return && !seen && !exclusive.is_zero();
+            let until_return =
+                if will_return { exclusive.saturating_sub(since.elapsed()) } else { time_left };
             let delay = retry_after
                 .map_or_else(|| backoff(retries, first, max), |asked| asked.clamp(first.min(max), max))
+                .min(until_return)
                 .min(time_left);
             debug!(
                 message_id = message.key.id,
