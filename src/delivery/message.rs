@@ -101,10 +101,6 @@ impl StoredMessage {
         self.is_callback || self.needs_admission || !self.post_to.is_empty()
     }
 
-    pub fn runs_at_most_once(&self) -> bool {
-        self.method_if_once.is_some()
-    }
-
     pub fn read(stored: Bytes) -> Result<Self> {
         Self::decode(stored).map_err(unreadable)
     }

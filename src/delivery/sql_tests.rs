@@ -8,16 +8,14 @@ use rusqlite::config::DbConfig;
 use super::outbox::state::{MessageState, UNFINISHED};
 
 /// The steps of a query plan that reach their rows without reading others.
-const NARROW: [&str; 20] = [
+const NARROW: [&str; 19] = [
     "(rowid=?)",
     // One page at a time.
     "(rowid>?)",
     "delivered USING PRIMARY KEY (account=?",
     "_by_id (id=?",
     "outbox_by_session (session=?)",
-    // One session's tasks at a broker. Its other later messages are read only when a task comes back unclaimed.
-    "outbox_published_tasks (session=? AND seq",
-    "outbox_by_session (session=? AND seq>?)",
+    "outbox_published_tasks (session=?)",
     // Once for each broker at the start, and only up to the first published message.
     "SCAN outbox USING COVERING INDEX outbox_awaiting_reply",
     "outbox_in_order (state=? AND lane=? AND priority",

@@ -2,21 +2,16 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::config::Config;
 use crate::policy::backoff;
 
 pub const MIN_BACKOFF: Duration = Duration::from_millis(50);
 pub const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// How often a replica repeats its claim to a task that it is running.
+pub const CLAIM_RENEWAL: Duration = Duration::from_secs(5);
 
 /// How long to wait before using a peer or a broker again. Attempts at the agent use `delivery.backoff` instead.
 pub fn transport_backoff(failures: u32) -> Duration {
     backoff(failures, MIN_BACKOFF, MAX_BACKOFF)
-}
-
-/// How long either side of a claim waits for the other. It is short, as the task holds up its shard or its session
-/// meanwhile, and under the time after which Kafka and Pulsar hand a leaving consumer's messages to another.
-pub fn claim_timeout(config: &Config) -> Duration {
-    config.delivery.failover.0.min(Duration::from_secs(15))
 }
 
 pub fn millis(duration: Duration) -> i64 {

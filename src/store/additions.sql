@@ -15,8 +15,8 @@ CREATE TABLE IF NOT EXISTS adopted (
 -- The messages whose reply is still to come, which `outbox_in_order` does not have. See delivery::outbox::waiting.
 CREATE INDEX IF NOT EXISTS outbox_awaiting_reply ON outbox (lane, state, priority, seq) WHERE state = 4 OR state = 7;
 
--- The tasks that a broker has. See delivery::outbox::claims.
-CREATE INDEX IF NOT EXISTS outbox_published_tasks ON outbox (session, seq) WHERE state = 7 AND callback = 'own task';
+-- The tasks that a broker has, for which their sessions wait.
+CREATE INDEX IF NOT EXISTS outbox_published_tasks ON outbox (session) WHERE state = 7 AND callback = 'own task';
 
 -- The messages of a task are in the outbox.
 CREATE TABLE IF NOT EXISTS tasks (

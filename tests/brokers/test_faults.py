@@ -16,11 +16,13 @@ MAX_OPEN = 8
 
 
 class BrokerWorld(World):
-    skills = {}
+    # Over a broker alone there is no catalog, so no skill is known to be safe to repeat.
+    skills = {"pay": False}
 
     def __init__(self, mesh, server):
         self.server = server
-        super().__init__(mesh, SEED)
+        # A task whose replica is killed ends only after this time.
+        super().__init__(mesh, SEED, failover="15s")
 
     def _sidecar(self, number, name, identities, **config):
         if config.pop("discovery", None):
@@ -53,11 +55,6 @@ class BrokerWorld(World):
         self.server.leader("a2a.agent.stock.v1").kill()
         self.go_on()
         self.server.start()
-
-
-class NatsWorld(BrokerWorld):
-    # Over a broker alone there is no catalog, so no skill is known to be safe to repeat.
-    skills = {"pay": False}
 
 
 class RabbitWorld(BrokerWorld):
@@ -110,4 +107,4 @@ def test_any_process_is_killed_and_pulsar_too_with_order_unchecked(mesh, running
 def test_any_process_is_killed_and_the_leader_of_a_nats_cluster_too(mesh, tmp_path):
     with contextlib.closing(servers.NatsCluster(tmp_path)) as cluster:
         cluster.start()
-        assert endure(NatsWorld(mesh, cluster), BrokerWorld.kill_leader) == []
+        assert endure(BrokerWorld(mesh, cluster), BrokerWorld.kill_leader) == []

@@ -6,9 +6,9 @@ import threading
 import pytest
 from brokers.conftest import Fleet
 from brokers.servers import Nats
-from durable.support import marks, payloads
+from durable.support import let_pass, marks, payloads, status
 from faces.a2a_caller import A2aCaller, result, state
-from harness import wait_for
+from harness import Link, wait_for
 from operating.support import get
 
 pytestmark = pytest.mark.servers
@@ -64,7 +64,7 @@ def test_each_runs_once_with_several_replicas_also_if_it_came_before_them(tasks)
 
 
 def test_one_whose_replica_crashes_does_not_run_at_another(tasks):
-    tasks.orders.reload(delivery={"failover": "1s", "dedup_window": "20s"})
+    tasks.orders.reload(delivery={"failover": "1s", "dedup_window": "8s"})
     first = tasks.replica()
     task = tasks.start({"waits": True})
     wait_for(lambda: first.requests, "the task's start", seconds=60)
@@ -84,19 +84,43 @@ def test_one_whose_replica_restarts_does_not_run_again_however_short_its_memory(
     assert (state(nats_tasks.caller.end_of(task)), len(stock.requests)) == ("FAILED", 1)
 
 
-def test_one_that_runs_is_not_failed_by_a_copy_at_another_replica(nats_tasks):
-    tasks, server, queue = nats_tasks, nats_tasks.fleet.server, nats_tasks.fleet.queue
-    task = tasks.start({"waits": True})
-    tasks.published(1)
-    copy, first = server.first_stored(queue), tasks.replica()
-    wait_for(lambda: first.requests, "the task's start")
+def copy_to_another_replica(tasks, first):
+    """Gives a second replica, which has had a copy of the task that runs at the first."""
+    server, queue = tasks.fleet.server, tasks.fleet.queue
     # It reads no more, but finishes what it has started.
     first.sidecar.process.terminate()
     second = tasks.replica()
-    server.post(queue, copy)
-    wait_for(lambda: tasks.orders.metric("broker_messages_total", event="consumed") == 3, "two claims and a return")
+    server.post(queue, server.first_stored(queue))
+    wait_for(lambda: second.sidecar.metric("broker_messages_total", event="published") >= 2, "a claim and a return")
+    return second
+
+
+def test_one_that_runs_on_is_not_failed_by_a_copy_at_another_replica(nats_tasks):
+    tasks = nats_tasks
+    tasks.orders.reload(delivery={"failover": "1s", "dedup_window": "8s"})
+    first, task = tasks.replica(drain="2m"), tasks.start({"waits": True})
+    wait_for(lambda: first.requests, "the task's start")
+    second = copy_to_another_replica(tasks, first)
+    let_pass(19)
     tasks.go_on.set()
     assert (tasks.reply(task), second.requests) == ({"waits": True}, [])
+
+
+def test_a_grant_outlasts_a_lost_confirmation_and_a_crash_of_the_sender(nats_fleet):
+    with contextlib.closing(Link(f"127.0.0.1:{nats_fleet.server.port}")) as link:
+        link.lose = b'"seq":'
+        tasks = Tasks(nats_fleet, broker={"nats": f"nats://{link.address}"})
+        task = tasks.start({"waits": True})
+        wait_for(lambda: link.lost, "the confirmation")
+        link.lose = None
+        first = tasks.replica(drain="2m")
+        wait_for(lambda: first.requests, "the task's start")
+        tasks.orders.kill()
+        tasks.orders.start()
+        second = copy_to_another_replica(tasks, first)
+        let_pass(1)
+        tasks.go_on.set()
+        assert (tasks.reply(task), second.requests) == ({"waits": True}, [])
 
 
 def test_one_whose_agent_goes_down_before_its_start_runs_at_another_replica(nats_tasks):
@@ -160,7 +184,7 @@ def test_a_copy_does_not_run_at_another_replica(nats_tasks):
 
 def test_those_of_a_sender_that_is_away_run_in_order_once_it_is_back(tasks):
     started = [tasks.start({"n": n}, contextId="one") for n in range(4)]
-    tasks.published(4)
+    tasks.published(1)
     tasks.orders.kill()
     stock = tasks.replica(delivery={"failover": "3s"})
     wait_for(lambda: stock.sidecar.logs("a claim is unanswered; its task goes back"), "a claim's end", seconds=60)
@@ -170,16 +194,24 @@ def test_those_of_a_sender_that_is_away_run_in_order_once_it_is_back(tasks):
     assert [payload["n"] for payload in payloads(stock)] == [0, 1, 2, 3]
 
 
-def test_returned_ones_keep_their_order_at_a_sender_with_several_workers(nats_fleet):
-    tasks = Tasks(nats_fleet, workers=2)
-    started = [tasks.start({"context": c, "n": n}, contextId=f"c{c}") for c in range(8) for n in range(2)]
-    tasks.published(16)
+def test_one_that_comes_back_is_not_overtaken_by_a_message_of_its_session(nats_tasks):
+    tasks = nats_tasks
+    task = tasks.start({"n": 0}, contextId="one")
+    tasks.published(1)
+    assert tasks.orders.send(tasks.fleet.stock, "work", {"n": 1}, session_id="one", message_id="next").status == 202
     tasks.orders.kill()
     stock = tasks.replica(delivery={"failover": "3s"})
-    wait_for(lambda: stock.sidecar.metric("broker_messages_total", event="consumed") > 8, "a claim's end")
+    wait_for(lambda: stock.sidecar.logs("a claim is unanswered; its task goes back"), "a claim's end", seconds=60)
     tasks.orders.start()
-    assert all(map(tasks.reply, started))
-    assert all([ran["n"] for ran in payloads(stock) if ran["context"] == c] == [0, 1] for c in range(8))
+    wait_for(lambda: status(tasks.orders, "/api/v1/messages/next")["state"] == "completed", "the message's reply")
+    assert (tasks.reply(task), payloads(stock)) == ({"n": 0}, [{"n": 0}, {"n": 1}])
+
+
+def test_without_a_persistent_store_a_message_behind_one_is_told_why_it_waits(nats_fleet):
+    tasks = Tasks(nats_fleet, state_volatile=True)
+    tasks.start({"n": 0}, contextId="one")
+    response = tasks.orders.send(nats_fleet.stock, "work", {"n": 1}, session_id="one")
+    assert response.status != 202 and b"an earlier message of its session has not finished" in response.body
 
 
 def test_one_that_waits_at_a_replica_that_drains_runs_at_another(nats_tasks):

@@ -21,6 +21,8 @@ class Link:
         self.lost = self.delay = 0
         # Bytes after which all is held, until `flowing` is set again.
         self.hold_after = None
+        # Bytes for which an answer is lost.
+        self.lose = None
         self._sockets = set()
         self._listener = socket.create_server((host, port))
         threading.Thread(target=self._accept, daemon=True).start()
@@ -54,7 +56,7 @@ class Link:
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(self.room):
-                if is_answer and self.is_mute:
+                if is_answer and (self.is_mute or self.lose and self.lose in data):
                     self.lost += len(data)
                 else:
                     time.sleep(self.delay)

@@ -66,7 +66,7 @@ class Member:
                     "advertise": self.link.address if self.link else inbound,
                 },
                 # Short, so that the stores reach their lasting size within minutes.
-                delivery={"max_age": "3m", "dedup_window": "2m", "max_backoff": "1s"},
+                delivery={"max_age": "3m", "dedup_window": "2m", "failover": "1m", "max_backoff": "1s"},
                 actions=actions | {"secret": {"allow": [f"agent://{WITNESS}"]}},
                 subscribe={TOPIC: "POST /event"} if name in SUBSCRIBERS else {},
                 workflows={"both": {"steps": steps}},

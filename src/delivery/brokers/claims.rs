@@ -3,7 +3,9 @@
 //! A broker may give copies of a message to several. So each asks the sender first, whose outbox grants the message to
 //! one store only (`outbox::claims`). The answer comes to this store's own reply address.
 
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -12,15 +14,21 @@ use tokio::sync::oneshot;
 use super::address::Address;
 use super::responder::{ReplyTarget, Responder};
 use super::subscription::Subscription;
-use crate::config::Seal;
+use crate::config::{Config, Seal};
 use crate::delivery::services::Services;
-use crate::delivery::time::claim_timeout;
+use crate::delivery::time::CLAIM_RENEWAL;
 use crate::envelope::{Agent, new_id};
 use crate::timeout;
 
 /// The `reply_tag` of the answers to a claim.
 pub const GRANTED: &str = "granted";
 pub const REFUSED: &str = "refused";
+
+/// How long a replica waits for a grant, and then for an agent that is down. It is short, as the task holds up its shard
+/// meanwhile, and under the time after which Kafka and Pulsar hand a leaving consumer's messages to another.
+pub fn claim_timeout(config: &Config) -> Duration {
+    config.delivery.failover.0.min(Duration::from_secs(15))
+}
 
 struct OpenClaim {
     sender: Agent,
@@ -71,6 +79,18 @@ impl Claims {
             tracing::warn!(broker = client.name, sender, cause, "a claim is unanswered; its task goes back");
         }
         matches!(result, Some(Ok(true)))
+    }
+
+    /// Repeats a claim until the future is dropped. A broker also takes messages from a replica that is still at work, and
+    /// the sender then waits only while it hears from this store.
+    pub async fn renew(&self, from: &Subscription, target: &ReplyTarget) -> Infallible {
+        let own = Address::replies(&self.services.config.load().agent, self.services.store.id);
+        loop {
+            tokio::time::sleep(CLAIM_RENEWAL).await;
+            if let Err(error) = self.responder.claim(&from.client, target, &new_id(), &own).await {
+                tracing::debug!(broker = from.client.name, cause = error.detail, "cannot renew a claim");
+            }
+        }
     }
 
     /// Takes an answer from the authenticated `sender`. One that comes too late is ignored.

@@ -3,10 +3,11 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use prost::Message as _;
 
 use super::address::Address;
-use super::claims::Claims;
+use super::claims::{Claims, claim_timeout};
 use super::responder::{ReplyTarget, Responder};
 use super::subscription::{ConsumedMessage, Subscription, is_permanent};
 use super::{event_user, format};
@@ -15,7 +16,7 @@ use crate::delivery::inbox::{DrainGuard, Inbox};
 use crate::delivery::message::{Outcome, StoredMessage};
 use crate::delivery::outbox::Outbox;
 use crate::delivery::services::Services;
-use crate::delivery::time::{claim_timeout, millis};
+use crate::delivery::time::millis;
 use crate::delivery::wire::{BatchItem, Confirmation, DeliveryTerms};
 use crate::envelope::{Recipient, names, unix_time};
 use crate::error::{Code, Delivered, Error, Result};
@@ -220,7 +221,8 @@ impl RequestHandler {
             return Err(Code::TooLarge.because(cause).key("limits.store"));
         }
         let mut item = BatchItem { message: message.encode_to_vec().into(), ..item.clone() };
-        if let Some(target) = reply_to.as_ref().filter(|_| request.needs_claim) {
+        let claim_target = reply_to.as_ref().filter(|_| request.needs_claim);
+        if let Some(target) = claim_target {
             claimed.get_or_init(|| Claimed { target: target.clone(), item: item.clone() });
             let _guard = self.inbox.drain_guard();
             if boxed(|| self.claims.claim(from, target)).await {
@@ -233,7 +235,12 @@ impl RequestHandler {
         let origin = reply_to.as_ref().and_then(|target| target.address.store());
         let report =
             |attempt| boxed(|| self.responder.report_retried(&from.client, reply_to.as_ref(), attempt));
-        let (outcome, row) = self.inbox.receive_from_broker(config, item, from.token, origin, report).await?;
+        let renew = OptionFuture::from(claim_target.map(|target| boxed(|| self.claims.renew(from, target))));
+        let (outcome, row) = tokio::select! {
+            biased;
+            received = self.inbox.receive_from_broker(config, item, from.token, origin, report) => received?,
+            Some(never) = renew => match never {},
+        };
         let id = call.envelope.message_id.decode().into_owned();
         let stored_reply = outcome.is_reply().then_some(Confirmation { row, id });
         let outcome = if reply_to.is_some() { outcome } else { outcome.dead_letter_if_failed() };

@@ -51,6 +51,7 @@ pub use self::owned::{DeliveryResult, MessageOwner, OWNED_PREFIX, OwnedOutcome, 
 pub use self::publish::{BrokerPublisher, BrokerReply, Publication, ReplyKind};
 use self::queue::LOCAL_QUEUE;
 pub use self::read_replies::reply_queries;
+use self::state::MessageState;
 pub use self::status::MessageRef;
 use self::status::{CopyStatus, MessageStatus};
 use self::table::OutboxTable;
@@ -213,11 +214,19 @@ impl Outbox {
         let error = progress.error.clone().and_then(|error| serde_json::from_value::<Error>(error).ok());
         match (progress.state, error) {
             ("sending", error) => {
-                let why = error.map(|error| format!(": {}", error.detail)).unwrap_or_default();
+                let rows = self.services.store.run(move |tx| status::find(tx, &message, false)).await;
+                let mut copies = rows.into_iter().flatten().flat_map(|rows| rows.copies);
+                let (why, key) = match error {
+                    Some(error) => (format!(": {}", error.detail), "brokers"),
+                    None if copies.any(|copy| copy.state == MessageState::Waiting) => {
+                        (": an earlier message of its session has not finished".into(), "state_volatile")
+                    }
+                    None => (String::new(), "brokers"),
+                };
                 let cause = format!(
                     "this sidecar has no persistent store, and no broker has confirmed the message{why}"
                 );
-                Err(Code::Unreachable.because(cause).key("brokers").delivered(Delivered::Maybe))
+                Err(Code::Unreachable.because(cause).key(key).delivered(Delivered::Maybe))
             }
             (_, Some(error)) if error.code == Code::TooLarge => Err(error),
             _ => Ok(Receipt { message, status }),

@@ -15,6 +15,7 @@ use super::queue::{BROKER_QUEUE_PREFIX, QueuePermit, RecipientQueue};
 use super::row::OutboxRow;
 use super::state::{MessageState, sql};
 use super::table::OutboxTable;
+use super::tasks::TASK_TAG;
 use crate::config::Config;
 use crate::context::InstanceId;
 use crate::delivery::attempt_report::AttemptReport;
@@ -212,7 +213,7 @@ impl BrokerSender {
         let (sender, results) = (self.clone(), Arc::new(results));
         let record = move |tx: &mut Tx| {
             results.iter().try_for_each(|(entry, result)| match result {
-                PublishResult::Confirmed => sender.mark_published(tx, entry),
+                PublishResult::Confirmed => mark_published(&sender.table, tx, entry.seq, entry.round),
                 PublishResult::Requeue(reason, failure) => {
                     sender.table.attempts.count_retried(tx, entry.seq, failure)?;
                     entry::requeue(tx, entry, *reason)
@@ -224,31 +225,32 @@ impl BrokerSender {
         };
         self.services.store.run_until_committed(record).await;
     }
+}
 
-    /// The broker has the message, and keeps its order from here on. An event is complete, as it gets no reply.
-    fn mark_published(&self, tx: &mut Tx, entry: &QueueEntry) -> SqlResult<()> {
-        let select = sql!(
-            "SELECT id, lane, recipient GLOB 'topic:*' FROM outbox
-             WHERE seq = ? AND round = ? AND state IN ({Ready}, {InFlight})"
-        );
-        let row: Option<(String, String, bool)> =
-            tx.query_row(select, params![entry.seq, entry.round], |row| row.try_into())?;
-        // Without a row, its reply has arrived before the confirmation.
-        let Some((id, queue, is_event)) = row else { return Ok(()) };
-        if is_event {
-            return self.table.close(tx, entry.seq, MessageState::Completed, None);
-        }
-        let policy = &self.services.config.load().delivery;
-        let due = entry.created + millis(policy.max_age.0 + policy.failover.0);
-        tx.execute(
-            sql!("UPDATE outbox SET state = {Published}, acked = 1, forget = ? WHERE seq = ?"),
-            [due, entry.seq],
-        )?;
-        tx.add_to_totals(&queue, AccountTotals { unfinished: -1, ..AccountTotals::default() });
-        let table = self.table.clone();
-        tx.after_commit(move || table.polls.notify(&id));
-        entry.session.as_ref().map_or(Ok(()), |session| self.table.release_next(tx, session))
+/// The broker has the message, and keeps its order from here on. But a task can come back unclaimed, so its session
+/// waits for its end. An event is complete, as it gets no reply.
+fn mark_published(table: &Arc<OutboxTable>, tx: &mut Tx, seq: i64, round: u32) -> SqlResult<()> {
+    let select = sql!(
+        "SELECT id, lane, created, recipient GLOB 'topic:*', iif(callback = ?, NULL, session) FROM outbox
+         WHERE seq = ? AND round = ? AND state IN ({Ready}, {InFlight})"
+    );
+    let row: Option<(String, String, i64, bool, Option<String>)> =
+        tx.query_row(select, params![TASK_TAG, seq, round], |row| row.try_into())?;
+    // Without a row, a reply has arrived before the confirmation.
+    let Some((id, queue, created, is_event, session_to_release)) = row else { return Ok(()) };
+    if is_event {
+        return table.close(tx, seq, MessageState::Completed, None);
     }
+    let policy = &table.config.load().delivery;
+    let due = created + millis(policy.max_age.0 + policy.failover.0);
+    tx.execute(
+        sql!("UPDATE outbox SET state = {Published}, acked = 1, forget = ? WHERE seq = ?"),
+        [due, seq],
+    )?;
+    tx.add_to_totals(&queue, AccountTotals { unfinished: -1, ..AccountTotals::default() });
+    let notified = table.clone();
+    tx.after_commit(move || notified.polls.notify(&id));
+    session_to_release.map_or(Ok(()), |session| table.release_next(tx, &session))
 }
 
 fn classify(queue: &RecipientQueue, entry: QueueEntry, result: Result<()>) -> (QueueEntry, PublishResult) {
@@ -290,7 +292,11 @@ pub fn record_reply(
         return Ok(Err(refused));
     }
     match reply.kind {
-        ReplyKind::Claim(store) => return claims::grant(tx, seq, store),
+        // Whatever becomes of its confirmation, the broker has it. To publish it again would lose the grant.
+        ReplyKind::Claim(store) if claims::grant(table, tx, seq, store)? => {
+            return mark_published(table, tx, seq, round).map(|()| Ok(true));
+        }
+        ReplyKind::Claim(_) => {}
         ReplyKind::Unclaimed(store) if claims::record_unclaimed(table, tx, seq, store)? => {}
         ReplyKind::Outcome | ReplyKind::Unclaimed(_) => table.finish(tx, seq, round, &reply.outcome)?,
         ReplyKind::Retried => {

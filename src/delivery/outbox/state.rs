@@ -20,7 +20,8 @@ pub enum MessageState {
     Completed = 5,
     /// Cancelled, or failed without being kept as a dead letter.
     Cancelled = 6,
-    /// A broker has it, so its queue and its session have moved on. Its reply is due by the time in `forget`.
+    /// A broker has it, so its queue has moved on, and unless it is a task, its session too. Its reply is due by the
+    /// time in `forget`.
     Published = 7,
 }
 

@@ -260,6 +260,9 @@ impl OutboxTable {
         outcome: Option<&Bytes>,
     ) -> SqlResult<MessageState> {
         let OutboxRow { resent: was_sent, redelivered, cancel: is_cancelled, .. } = row;
+        if let (Some(session), MessageState::Published) = (&row.session, row.state) {
+            self.release_next(tx, session)?;
+        }
         let (state, outcome) = match state {
             MessageState::Accepted if !is_cancelled => {
                 return self.close_row(tx, row, state, outcome).map(|()| state);
@@ -385,9 +388,13 @@ impl OutboxTable {
     }
 }
 
-/// A session has only one message in flight at a time, which keeps its order through any failure.
+/// A session has only one message in flight at a time, which keeps its order through any failure. A task that a broker
+/// has counts too. Its condition is spelled exactly as in the index `outbox_published_tasks`.
 pub fn initial_state(tx: &Tx, session: Option<&str>) -> SqlResult<MessageState> {
-    let select = sql!("SELECT 1 FROM outbox WHERE session = ? AND {UNFINISHED}");
+    let select = sql!(
+        "SELECT 1 FROM outbox WHERE session = ?1 AND {UNFINISHED}
+         UNION ALL SELECT 1 FROM outbox WHERE session = ?1 AND state = {Published} AND callback = 'own task'"
+    );
     let earlier = session.map(|session| tx.query_row(select, [session], |_| Ok(()))).transpose()?.flatten();
     Ok(if earlier.is_some() { MessageState::Waiting } else { MessageState::Ready })
 }
