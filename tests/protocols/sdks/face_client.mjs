@@ -24,11 +24,13 @@ for (const [server, steps] of JSON.parse(process.argv[2])) {
   const changed = new Promise((resolve) => (onChanged = () => resolve(true)));
   const options = { versionNegotiation: { mode: "auto" }, listChanged: { tools: { onChanged } } };
   const client = new Client({ name: "test", version: "1" }, options);
-  await client.connect(
-    Array.isArray(server)
-      ? new StdioClientTransport({ command: server[0], args: server.slice(1), env: process.env })
-      : new StreamableHTTPClientTransport(new URL(server)),
-  );
+  const transport = Array.isArray(server)
+    ? new StdioClientTransport({ command: server[0], args: server.slice(1), env: process.env })
+    : new StreamableHTTPClientTransport(new URL(server));
+  await client.connect(transport);
+  // The SDK drops progress that one read of stdio brings together with the result, so each message gets its own turn.
+  const { onmessage } = transport;
+  transport.onmessage = (...message) => setImmediate(onmessage, ...message);
   const results = [];
   for (const step of steps)
     results.push(await take(client, changed, ...step).catch((error) => ({ raised: error.message })));
