@@ -34,6 +34,7 @@ type seen struct {
 
 // Status is 0 if no response came, and Body is then the reason.
 type outcome struct {
+	URL    string `json:"url"`
 	Status int    `json:"status"`
 	Body   string `json:"body"`
 	Time   string `json:"time"`
@@ -152,7 +153,7 @@ func call(method, url string, headers ...string) outcome {
 	if err != nil {
 		status, body = 0, []byte(err.Error())
 	}
-	return outcome{status, string(body), time.Now().Format(time.TimeOnly)}
+	return outcome{url, status, string(body), time.Now().Format(time.TimeOnly)}
 }
 
 func exchange(method, url string, headers []string) (int, []byte, error) {

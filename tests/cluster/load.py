@@ -15,11 +15,12 @@ def eventually(condition, what):
 
 class Load:
     def __init__(self, namespace, name, *urls):
-        """Returns once the calls succeed."""
+        """Returns once the latest call to each URL has succeeded."""
         self.namespace = namespace
         namespace.start(deployment(name, ["load", *urls]))
         [self.pod] = namespace.pod_names(name)
-        eventually(lambda: all(outcome.status == 200 for outcome in self.next(2 * len(urls))), "the first calls")
+        served = dict.fromkeys(urls, 200)
+        eventually(lambda: {outcome.url: outcome.status for outcome in self.outcomes()} == served, "the first calls")
 
     def outcomes(self):
         return [Outcome(line) for line in self.namespace.kubectl("logs", self.pod, "--container=agent").splitlines()]

@@ -15,7 +15,7 @@ class Outcome:
     def __init__(self, line):
         self.line = line
         printed = json.loads(line)
-        self.status, self.body = printed["status"], printed["body"]
+        self.url, self.status, self.body = printed["url"], printed["status"], printed["body"]
 
     def __repr__(self):
         return self.line
