@@ -194,6 +194,19 @@ def test_those_of_a_sender_that_is_away_run_in_order_once_it_is_back(tasks):
     assert [payload["n"] for payload in payloads(stock)] == [0, 1, 2, 3]
 
 
+def test_returned_ones_keep_their_order_at_a_sender_with_several_workers(nats_fleet):
+    tasks = Tasks(nats_fleet, workers=2)
+    started = [tasks.start({"context": c, "n": n}, contextId=f"c{c}") for c in range(8) for n in range(2)]
+    # The first of each context.
+    tasks.published(8)
+    tasks.orders.kill()
+    stock = tasks.replica(delivery={"failover": "3s"})
+    wait_for(lambda: stock.sidecar.logs("a claim is unanswered; its task goes back"), "a claim's end", seconds=60)
+    tasks.orders.start()
+    assert all(map(tasks.reply, started))
+    assert all([ran["n"] for ran in payloads(stock) if ran["context"] == c] == [0, 1] for c in range(8))
+
+
 def test_one_that_comes_back_is_not_overtaken_by_a_message_of_its_session(nats_tasks):
     tasks = nats_tasks
     task = tasks.start({"n": 0}, contextId="one")
