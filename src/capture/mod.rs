@@ -6,9 +6,11 @@
 //! |---|---|
 //! | `rules` | the nftables rules, and how the sidecar adds Services to them with no privilege |
 //! | `dns` | makes `NAME.agent` resolve to an address that is redirected, and relays all other queries |
+//! | `connect` | the sidecar's own connections to a Service |
 //! | `services` | the Services of meshed pods, by name and by address |
 //! | `record` | what the injector notes on a pod, from which the registry finds those Services |
 
+mod connect;
 #[cfg(feature = "dns")]
 pub mod dns;
 pub mod record;
@@ -18,6 +20,7 @@ mod services;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+pub use self::connect::{connect, probe};
 pub use self::resolv_conf::ResolvConf;
 pub use self::services::Services;
 

@@ -41,6 +41,14 @@ keywords! {
 /// The addresses of the pods that a Kubernetes Service selects.
 pub type Backends = Arc<[IpAddr]>;
 
+/// The Kubernetes Service that a call was addressed to.
+#[derive(Debug)]
+pub struct CalledService {
+    pub address: http::uri::Authority,
+    /// `None` if it selects every pod of the agent.
+    pub backends: Option<Backends>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Envelope {
     pub message_id: HeaderText,
@@ -51,8 +59,8 @@ pub struct Envelope {
     pub correlation_id: Option<HeaderText>,
     pub sender: Agent,
     pub recipient: Recipient,
-    /// If set, only the recipient's instances at these addresses may get the call. It never leaves this sidecar.
-    pub backends: Option<Backends>,
+    /// It never leaves this sidecar.
+    pub service: Option<Arc<CalledService>>,
     /// Set by the sender of a document. A plain HTTP call has none until the receiving sidecar resolves it.
     pub action: Option<HeaderText>,
     pub priority: Priority,
@@ -73,6 +81,11 @@ impl Envelope {
         Self::with_ids(None, TraceContext::new_root(), sender, recipient)
     }
 
+    /// If set, only the recipient's instances at these addresses may get the call.
+    pub fn backends(&self) -> Option<&Backends> {
+        self.service.as_ref()?.backends.as_ref()
+    }
+
     fn with_ids(
         message_id: Option<HeaderText>,
         trace: TraceContext,
@@ -86,7 +99,7 @@ impl Envelope {
             correlation_id: None,
             sender,
             recipient,
-            backends: None,
+            service: None,
             action: None,
             priority: Priority::Normal,
             requires_ack: false,

@@ -70,7 +70,7 @@ pub async fn dispatch(
         let to = match &call.envelope.recipient {
             Recipient::Agent(to) if !call.envelope.requires_ack => to.clone(),
             // The outbox knows only the agent, and would deliver to any of its pods.
-            to if call.envelope.backends.is_some() => {
+            to if call.envelope.backends().is_some() => {
                 let cause =
                     format!("this Service has only some pods of {to}; send durable messages to the agent");
                 return Err(Code::InvalidRequest.because(cause));

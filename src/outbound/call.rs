@@ -25,8 +25,8 @@ use crate::protocol::a2a::{ListTasksCall, MergedPageToken};
 use crate::protocol::affinity::{AffinityLearner, OnAffinityKey};
 use crate::protocol::{self, RequestInfo};
 use crate::telemetry::{CallRecord, debug_call};
-use crate::transport::{self, Body, Call};
-use crate::{seal, timeout};
+use crate::transport::{self, Body, Call, outside};
+use crate::{capture, seal, timeout};
 
 pub struct OutboundCall<'a> {
     resources: &'a Resources,
@@ -103,7 +103,7 @@ impl<'a> OutboundCall<'a> {
             deadline,
             pin!(async {
                 let view = resources.directory.view(to, start, false).await;
-                let view = view.among(self.call.envelope.backends.as_ref());
+                let view = view.among(self.call.envelope.backends());
                 let speaks = replicas::recipient_protocol(&view, policy).await;
                 Ok((view, speaks, protocol::inspect(speaks, &resources.buffer, self.call).await))
             }),
@@ -322,8 +322,12 @@ impl<'a> OutboundCall<'a> {
             Err("`timeouts.wait` is zero")
         } else if self.is_fallback || self.route.fallback.is_some() {
             Err("a route with a fallback does not wait")
-        } else if envelope.backends.is_some() {
+        } else if envelope.backends().is_some() {
             Err("a call to only some of an agent's pods does not wait")
+        } else if let Some(service) = &envelope.service
+            && capture::probe(&outside::address(&service.address)).await.is_some()
+        {
+            Err("the Service has a pod outside the mesh")
         } else {
             self.resources.outages.join(to).ok_or("too many recipients are down at once")
         };
@@ -375,7 +379,7 @@ impl<'a> OutboundCall<'a> {
             Fallback::Agent(other) => {
                 debug_call!(id, to = other.as_str(), error = error.code.as_str(), "falling back");
                 (self.route, self.is_fallback) = (self.config.outbound.get(other), true);
-                self.call.envelope.backends = None;
+                self.call.envelope.service = None;
                 let both =
                     |second: Error| second.about(format_args!("{}; then the fallback failed", error.detail));
                 self.send_to(other).await.map_err(both)?

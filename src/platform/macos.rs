@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
@@ -128,6 +129,11 @@ fn parse_listeners(fields: &str) -> Vec<SocketAddr> {
         }
     }
     listeners
+}
+
+/// Only capture needs them.
+pub fn ephemeral_ports() -> Option<RangeInclusive<u16>> {
+    None
 }
 
 /// Capture is for pods, which run on Linux.

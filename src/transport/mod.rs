@@ -22,5 +22,5 @@ pub use self::call::{Call, Head, json_response, response};
 pub use self::connections::{Audience, ConnectionState, files, network_source};
 pub use self::server::Server;
 pub use self::service::{ResponseFuture, service_fn};
-pub use self::socket::{Io, connect};
+pub use self::socket::{Io, connect, connect_from};
 pub use self::web_client::WebClient;

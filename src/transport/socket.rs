@@ -1,7 +1,7 @@
 //! TCP connections, and how a client and a server each keep a response that is sent before its request has ended.
 
 use std::io::{self, ErrorKind, IoSlice};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -25,6 +25,12 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 
 /// Connects to the first of `address`'s IP addresses that accepts.
 pub async fn connect(address: &str) -> io::Result<TcpStream> {
+    connect_from(None, address).await
+}
+
+/// Without a `source_port`, the kernel chooses one.
+pub async fn connect_from(source_port: Option<u16>, address: &str) -> io::Result<TcpStream> {
+    let connect_to = |address| connect_to(source_port, address);
     // Many hosts files list only one of its addresses, and a server may have chosen the other.
     if let Some(port) = address.strip_prefix("localhost:").and_then(|port| port.parse::<u16>().ok()) {
         return match connect_to((Ipv4Addr::LOCALHOST, port).into()).await {
@@ -44,8 +50,15 @@ pub async fn connect(address: &str) -> io::Result<TcpStream> {
     Err(failure)
 }
 
-async fn connect_to(address: SocketAddr) -> io::Result<TcpStream> {
-    let stream = open_socket(address).await?.connect(address).await?;
+async fn connect_to(source_port: Option<u16>, address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = open_socket(address).await?;
+    if let Some(port) = source_port {
+        let any: IpAddr =
+            if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        socket.set_reuseaddr(true)?;
+        socket.bind((any, port).into())?;
+    }
+    let stream = socket.connect(address).await?;
     stream.set_nodelay(true).map(|()| stream)
 }
 

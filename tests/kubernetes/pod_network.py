@@ -36,6 +36,8 @@ class PodNetwork:
         with self.router.inside():
             for setting in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"]:
                 Path("/proc/sys/net", setting).write_text("1")
+            for setting in ["ipv4/icmp_ratelimit", "ipv6/icmp/ratelimit"]:
+                Path("/proc/sys/net", setting).write_text("0")
             options = ["--no-daemon", "--conf-file=/dev/null", "--no-hosts", "--no-resolv", "--local=/#/"]
             mesh.spawn(program("dnsmasq"), *options, f"--hostsdir={self.names}", port=53)
             self.cluster = Cluster(mesh, flags=[f"--service-cluster-ip-range={SERVICE_RANGES}"])
@@ -76,6 +78,17 @@ class PodNetwork:
                 rule = f"{family} daddr {address} tcp dport {port} dnat {family} to {to}:{target}"
                 self.router.run("nft", "-f -", f"add rule inet proxy services {rule}\n")
         return addresses
+
+    @contextlib.contextmanager
+    def no_ready_pod(self, address):
+        """Meanwhile the router refuses connections to a Service's address by ICMP, as kube-proxy does."""
+        family = "ip6" if ":" in address else "ip"
+        chain = f"chain refuse {{ type filter hook prerouting priority -150; {family} daddr {address} reject; }}"
+        self.router.run("nft", "-f -", f"table inet no_pod {{\n{chain}\n}}\n")
+        try:
+            yield
+        finally:
+            self.router.run("nft", "delete table inet no_pod")
 
 
 class Pod:
@@ -142,11 +155,11 @@ class Pod:
         patch = json.dumps({"status": status})
         self.network.kubectl("patch", "pod", self.pod_name, "--subresource=status", "--type=merge", "-p", patch)
 
-    def start(self):
-        """Runs its init container, if it has one, and its sidecar."""
+    def start(self, **config):
+        """Runs its init container, if it has one, and its sidecar with `config`."""
         if self.stored["spec"]["initContainers"][0]["name"] == "a2a-sidecar-capture":
             self.run_init_container()
-        self._start_sidecar(sidecar_of(self.stored))
+        self._start_sidecar(sidecar_of(self.stored), config)
         running = {"name": "a2a-sidecar", "started": True, "state": {"running": {}}}
         self._report(initContainerStatuses=[running])
         return self
@@ -157,7 +170,7 @@ class Pod:
         only = [program("setpriv"), f"--bounding-set=-all{added}"]
         self.run(*only, BINARY, *container["args"], env={"PATH": f"{self.mesh.env['PATH']}:/usr/sbin"})
 
-    def _start_sidecar(self, container):
+    def _start_sidecar(self, container, config):
         registry, group = self.network.registry, container["securityContext"].get("runAsGroup", 0)
         arguments = [it for it in container["args"] if it.startswith(("--agent=", "--app=", '--set={"pod_network"'))]
         arguments = [it.replace("$(POD_NAMESPACE)", self.network.namespace) for it in arguments]
@@ -177,6 +190,7 @@ class Pod:
                     "--clear-groups",
                     "--bounding-set=-all",
                 ],
+                **config,
             )
         wait_for(lambda: self.fetch("127.0.0.1:15090", "/readyz").status == 200, f"{self.name} to be ready")
 

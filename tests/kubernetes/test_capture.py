@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import signal
+import socket
 import sys
 import threading
 from pathlib import Path
@@ -193,6 +194,60 @@ def test_a_workload_joins_the_mesh_and_leaves_it_under_load_with_no_failed_call(
         done.set()
         caller.join()
     assert set(answers) == {"old for None", "new for agent://orders/v1"}
+
+
+def half_meshed_service(network, name):
+    """Its own rule leads to the pod `old`. Gives the meshed pod, its agent, a caller, and the Service's address."""
+    old, new = Pod(network, name), Pod(network, name, {"http": 8080})
+    old.serve(8080, sys.executable, PROGRAMS / "agent.py", 8080, "old")
+    agent = new.serve(8080, sys.executable, PROGRAMS / "agent.py", 8080, "new")
+    address = network.service(name, old, {80: 8080})[0]
+    new.inject(capture="true")
+    # A call that waited for a meshed pod would outlast the test.
+    caller = Pod(network, "patient").store(capture="true").start(outbound={"default": {"timeouts": {"wait": "10m"}}})
+    wait_for(lambda: answer_at(caller, address) == "new for agent://patient/v1", "the meshed pod")
+    return new, agent, caller, address
+
+
+def test_a_call_goes_to_the_service_if_its_last_meshed_pod_stops_during_the_upload(network):
+    new, _, caller, address = half_meshed_service(network, "leaving")
+    with caller.machine.inside(), socket.create_connection((address, 80), timeout=60) as connection:
+        connection.sendall(b"POST / HTTP/1.1\r\nHost: leaving\r\nContent-Length: 4\r\nExpect: 100-continue\r\n\r\n")
+        # The sidecar has chosen the mesh by now.
+        assert connection.recv(999).startswith(b"HTTP/1.1 100")
+        new.sidecar.stop()
+        connection.sendall(b"late")
+        response = http.client.HTTPResponse(connection)
+        response.begin()
+        assert response.read() == b"old for None: late"
+
+
+@pytest.mark.parametrize("size", [4, 40_000], ids=["whole", "streamed"])
+def test_a_call_goes_to_the_service_if_its_last_meshed_agent_has_just_died(network, size):
+    _, agent, caller, address = half_meshed_service(network, f"dying{size}")
+    agent.kill()
+    agent.wait()
+    with caller.machine.inside():
+        assert fetch(address, "POST", "/", body=b"x" * size).body == b"old for None: " + b"x" * size
+
+
+@pytest.mark.parametrize("family", [0, 1], ids=["ipv4", "ipv6"])
+def test_calls_are_captured_after_a_service_had_no_ready_pod(network, family):
+    """The kernel still tracks the sidecar's refused connections, and the agent has few source ports."""
+    back = Pod(network, f"back{family}", {"http": 8080})
+    back.serve(8080)
+    address = bracketed(network.service(back.name, back, {80: 8080})[family])
+    back.store(capture="true")
+    caller = Pod(network, "early").store(capture="true").start(outbound={"default": {"timeouts": {"wait": "0s"}}})
+    wait_for(lambda: address.strip("[]") in caller.machine.run("nft", "list ruleset"), "the Service to be captured")
+    with caller.machine.inside():
+        Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("40000 40199")
+    with network.no_ready_pod(address.strip("[]")):
+        assert {caller.fetch(address).error for _ in range(10)} == {"unknown_agent"}
+    back.start()
+    meshed = f"{back.name} for agent://early/v1"
+    wait_for(lambda: answer_at(caller, address) == meshed, "the meshed pod")
+    assert {answer_at(caller, address) for _ in range(60)} == {meshed}
 
 
 def test_a_services_calls_reach_only_the_pods_that_it_selects(network, orders):

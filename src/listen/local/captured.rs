@@ -6,8 +6,8 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::addressing::Entrypoint;
 use super::{LocalListener, LocalService};
-use crate::capture::is_mesh_address;
-use crate::transport::{self, Audience, ConnectionState};
+use crate::capture::{self, is_mesh_address};
+use crate::transport::{Audience, ConnectionState};
 use crate::{panics, platform};
 
 impl LocalListener {
@@ -35,7 +35,7 @@ impl LocalListener {
             _ if destination.ip().is_loopback() => return,
             // A Service that has left the mesh stays in the rules for some minutes.
             _ => {
-                let Ok(upstream) = transport::connect(&destination.to_string()).await else { return };
+                let Ok(upstream) = capture::connect(&destination.to_string()).await else { return };
                 return self.pass_on(stream, upstream);
             }
         };

@@ -6,6 +6,7 @@ use http::uri::{Authority, Scheme};
 use http::{HeaderValue, Request, Response, Uri};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
 
 use crate::config::Config;
 use crate::context::OpenCall;
@@ -18,10 +19,10 @@ use crate::transport::http1::client::Client;
 use crate::transport::outside::{self, address, proxy_for};
 use crate::transport::{Body, Head, Io};
 
-/// With `direct`, the request goes to that address, whatever its host and the environment's proxy are.
+/// With `direct`, the request goes on that connection, whatever its host and the environment's proxy are.
 pub async fn forward(
     config: &Config,
-    direct: Option<&Authority>,
+    direct: Option<TcpStream>,
     head: Head,
     mut body: Body,
     open: OpenCall,
@@ -41,8 +42,11 @@ pub async fn forward(
     (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
         (method, uri.map_err(|error| Code::InvalidRequest.because(error))?, headers);
     // A client for each request, so that connections to hosts outside the mesh are not pooled.
-    let next_hop = address(proxy.map_or(direct.unwrap_or(&host), |proxy| &proxy.host));
-    let client = Client::new(&next_hop, (&config.limits).into(), true);
+    let limits = (&config.limits).into();
+    let client = match direct {
+        Some(stream) => Client::connected(stream, limits, true),
+        None => Client::new(&address(proxy.map_or(&host, |proxy| &proxy.host)), limits, true),
+    };
     let mut response = client.send(request).await.map_err(|error| with_destination(error, &host, proxy))?;
     drain_guard.on_response(b"", &mut response);
     Ok(response.map(|body| body.with_guard((open, drain_guard))))
@@ -68,7 +72,7 @@ pub fn join(upgrade: OnUpgrade, mut upstream: impl Io, open: OpenCall) -> Respon
     Response::default()
 }
 
-fn with_destination(error: Error, host: &Authority, proxy: Option<&UpstreamProxy>) -> Error {
+pub fn with_destination(error: Error, host: &Authority, proxy: Option<&UpstreamProxy>) -> Error {
     let through =
         proxy.map(|proxy| format!(", through the proxy {}", address(&proxy.host))).unwrap_or_default();
     error.about(format_args!("{}, which is outside the mesh{through}", address(host)))

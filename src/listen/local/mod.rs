@@ -127,7 +127,9 @@ impl LocalListener {
                 }
             }
             Ok(Destination::Service(service, address)) => {
-                return boxed(|| self.call_service(&config, service.as_deref(), &address, head, body)).await;
+                let response =
+                    boxed(|| self.call_service(&config, service.as_deref(), &address, head, body)).await;
+                return response.unwrap_or_else(|error| errors::problem(&error));
             }
             Ok(Destination::Topic(topic)) => {
                 let (to, head) = (Recipient::Topic(topic), Head::for_message(head.host, head.headers));
@@ -183,7 +185,7 @@ impl LocalListener {
         let open_call = || self.node.context.open_call(config.limits.streams);
         if head.method != Method::CONNECT {
             if let Some((service, address)) = self.service_at(&head.host).await {
-                return Ok(self.call_service(config, Some(&service), &address, head, body).await);
+                return self.call_service(config, Some(&service), &address, head, body).await;
             }
             return egress::forward(config, None, head, body, open_call()?).await;
         }

@@ -1,5 +1,7 @@
 //! Sends a request on as it is, to the recipient that its port, host or path has named.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode};
 
@@ -7,7 +9,7 @@ use super::sse_sessions::SseSessions;
 use super::{base_url, tool_stream};
 use crate::config::Config;
 use crate::config::mcp::LISTEN;
-use crate::envelope::{Backends, Envelope, Recipient, names};
+use crate::envelope::{CalledService, Envelope, Recipient, names};
 use crate::error::Result;
 use crate::listen::Node;
 use crate::listen::dispatch::{FoundBy, dispatch};
@@ -47,10 +49,10 @@ impl PlainSender<'_> {
         self.send_among(None, to, found_by, prefix, head, body)
     }
 
-    /// Like `send`, but with `backends` only to the instances there.
+    /// Like `send`, but for a call to a `service` only to the pods that it selects.
     pub async fn send_among(
         &self,
-        backends: Option<Backends>,
+        service: Option<Arc<CalledService>>,
         to: Recipient,
         found_by: FoundBy,
         prefix: Option<HeaderValue>,
@@ -66,7 +68,7 @@ impl PlainSender<'_> {
         ) {
             Ok(event @ Envelope { recipient: Recipient::Topic(_), .. }) => event,
             // Only the receiver names a plain call's action.
-            Ok(envelope) => Envelope { action: None, backends, ..envelope },
+            Ok(envelope) => Envelope { action: None, service, ..envelope },
             Err(error) => return Box::pin(refuse_plain(node, config, &error, &head, body)).await,
         };
         if let Some(prefix) = &prefix {

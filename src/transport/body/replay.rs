@@ -40,7 +40,7 @@ impl Body {
                 .await
                 .map_err(|error| Code::InvalidRequest.because(&error.detail))?;
         }
-        if self.rest.is_some() {
+        if !matches!(self.rest, None | Some(Source::Replay(_))) {
             let length = self.size_hint().exact();
             let recording = Recording {
                 source: std::mem::take(self),

@@ -1,6 +1,7 @@
 //! HTTP/1.1 connections to one address, kept briefly between calls.
 
 use std::collections::VecDeque;
+use std::io;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::Builder;
 use parking_lot::Mutex;
+use tokio::net::TcpStream;
 use tokio::time::Instant;
 
 use super::connection::{Connection, UploadProgress};
@@ -37,6 +39,8 @@ pub struct Client {
 enum Server {
     Plain(String),
     Outside(Dialer),
+    /// For one request.
+    Connected(Mutex<Option<TcpStream>>),
 }
 
 #[derive(Default)]
@@ -53,6 +57,10 @@ impl Client {
 
     pub fn outside(dialer: Dialer, limits: ParserLimits, title_case: bool) -> Self {
         Self::for_server(Server::Outside(dialer), limits, title_case)
+    }
+
+    pub fn connected(stream: TcpStream, limits: ParserLimits, title_case: bool) -> Self {
+        Self::for_server(Server::Connected(Mutex::new(Some(stream))), limits, title_case)
     }
 
     fn for_server(server: Server, limits: ParserLimits, title_case: bool) -> Self {
@@ -131,6 +139,13 @@ impl Client {
         match &self.server {
             Server::Plain(address) => self.start(EarlyResponseStream(connect(address).await?)).await,
             Server::Outside(dialer) => self.start(dialer.dial(&[HTTP1]).await?.0).await,
+            Server::Connected(stream) => {
+                let stream = stream
+                    .lock()
+                    .take()
+                    .ok_or_else(|| Code::Unreachable.because("its connection is closed"))?;
+                self.start(EarlyResponseStream(stream)).await
+            }
         }
     }
 
@@ -140,8 +155,13 @@ impl Client {
 }
 
 /// Connects to a server that is not a sidecar.
-pub async fn connect(address: &str) -> Result<tokio::net::TcpStream> {
-    let stream = tokio::time::timeout(CONNECT_TIMEOUT, crate::transport::connect(address)).await;
+pub async fn connect(address: &str) -> Result<TcpStream> {
+    connect_with(crate::transport::connect(address)).await
+}
+
+/// Like `connect`, with another way to open the socket.
+pub async fn connect_with(open: impl Future<Output = io::Result<TcpStream>>) -> Result<TcpStream> {
+    let stream = tokio::time::timeout(CONNECT_TIMEOUT, open).await;
     stream
         .unwrap_or_else(|elapsed| Err(elapsed.into()))
         .map_err(crate::transport::connections::files::connect_error)

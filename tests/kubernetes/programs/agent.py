@@ -1,4 +1,4 @@
-"""Answers on all addresses with its name and the call's sender. Usage: agent.py PORT NAME"""
+"""Answers on all addresses with its name and the call's sender, then with a POST's body. Usage: agent.py PORT NAME"""
 
 import socket
 import sys
@@ -14,8 +14,11 @@ class Server(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        body = f"{sys.argv[2]} for {self.headers['envelope-sender']}".encode()
+    def do_POST(self):
+        self.do_GET(b": " + self.rfile.read(int(self.headers["Content-Length"])))
+
+    def do_GET(self, rest=b""):
+        body = f"{sys.argv[2]} for {self.headers['envelope-sender']}".encode() + rest
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
