@@ -87,6 +87,7 @@ impl Adopter {
             services.store.count_adoption();
             services.inbound.announce_adoption(store);
             outbox.wake_queues();
+            outbox.took_over.notify_one();
         });
         Ok(())
     }

@@ -12,6 +12,14 @@ CREATE TABLE IF NOT EXISTS adopted (
     instance INTEGER PRIMARY KEY
 ) STRICT;
 
+-- The rows of the outbox that one of those stores had granted to a replica. See delivery::outbox::adoption.
+CREATE TABLE IF NOT EXISTS adopted_grants (
+    seq INTEGER PRIMARY KEY,
+    round INTEGER NOT NULL,
+    origin INTEGER NOT NULL,                -- the store whose reply address the replica has
+    origin_seq INTEGER NOT NULL             -- the row there, as in the reply's tag
+) STRICT;
+
 -- The messages whose reply is still to come, which `outbox_in_order` does not have. See delivery::outbox::waiting.
 CREATE INDEX IF NOT EXISTS outbox_awaiting_reply ON outbox (lane, state, priority, seq) WHERE state = 4 OR state = 7;
 

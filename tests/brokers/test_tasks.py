@@ -15,9 +15,9 @@ pytestmark = pytest.mark.servers
 
 
 class Tasks:
-    def __init__(self, fleet, **config):
+    def __init__(self, fleet, route=None, **config):
         self.fleet, self.replicas, self.go_on = fleet, 0, threading.Event()
-        self.orders = fleet.sender(route={"delivery": "durable"}, **config)
+        self.orders = fleet.sender(route=route or {"delivery": "durable"}, **config)
         self.caller = A2aCaller(self.orders, f"stock-{fleet.tag}/v1")
 
     def _answer(self, request):
@@ -121,6 +121,79 @@ def test_a_grant_outlasts_a_lost_confirmation_and_a_crash_of_the_sender(nats_fle
         let_pass(1)
         tasks.go_on.set()
         assert (tasks.reply(task), second.requests) == ({"waits": True}, [])
+
+
+def hand_over(tasks, successor):
+    """Kills the sender, and goes on with another replica of it."""
+    tasks.orders.kill()
+    wait_for(lambda: successor.logs("took over the store of a stopped replica"), "the takeover", seconds=60)
+    tasks.orders, tasks.caller = successor, A2aCaller(successor, f"stock-{tasks.fleet.tag}/v1")
+
+
+def test_the_reply_to_a_granted_one_reaches_the_replica_that_took_over_its_sender(tasks):
+    successor = tasks.fleet.sender(route={"delivery": "durable"})
+    first = tasks.replica(drain="2m")
+    task, later = (tasks.start(payload, contextId="one") for payload in [{"waits": True}, {"n": 1}])
+    wait_for(lambda: first.requests, "the task's start", seconds=60)
+    # A copy could only go to a replica that does not have the task.
+    first.sidecar.process.terminate()
+    second = tasks.replica()
+    hand_over(tasks, successor)
+    tasks.go_on.set()
+    assert (tasks.reply(task), tasks.reply(later), payloads(second)) == ({"waits": True}, {"n": 1}, [{"n": 1}])
+
+
+def test_an_encrypted_reply_is_read_after_two_takeovers_and_a_restart(nats_fleet):
+    route = {"delivery": "durable", "seal": "encrypt"}
+    tasks = Tasks(nats_fleet, route)
+    stock = tasks.replica()
+    assert tasks.reply(tasks.start({"n": 0})) == {"n": 0}
+    task = tasks.start({"waits": True})
+    wait_for(lambda: len(stock.requests) == 2, "the task's start")
+    for _ in range(2):
+        successor = nats_fleet.sender(route=route)
+        # So that the task's row has another number there.
+        for _ in range(3):
+            assert successor.send("agent://absent/v1", "work", {}).status == 202
+        hand_over(tasks, successor)
+    tasks.orders.kill()
+    tasks.go_on.set()
+    stock.sidecar.stop()
+    tasks.orders.start()
+    assert (tasks.reply(task), len(stock.requests)) == ({"waits": True}, 2)
+
+
+def test_one_that_is_cancelled_before_its_claim_never_runs(nats_tasks):
+    tasks = nats_tasks
+    task, later = (tasks.start({"n": n}, contextId="one") for n in range(2))
+    wait_for(lambda: any(peer["states"].get("published") for peer in get(tasks.orders, "/backlog")), "the broker")
+    cancelled = tasks.caller.ask("CancelTask", id=task["id"])
+    assert (state(cancelled), cancelled.get("metadata", {}).get("fate")) == ("CANCELED", None)
+    stock = tasks.replica()
+    assert (tasks.reply(later), payloads(stock)) == ({"n": 1}, [{"n": 1}])
+
+
+def test_one_that_is_cancelled_before_its_confirmation_never_runs(nats_fleet):
+    with contextlib.closing(Link(f"127.0.0.1:{nats_fleet.server.port}")) as link:
+        link.lose = b'"seq":'
+        tasks = Tasks(nats_fleet, broker={"nats": f"nats://{link.address}"})
+        task = tasks.start({"n": 0})
+        wait_for(lambda: link.lost, "the confirmation")
+        tasks.caller.ask("CancelTask", id=task["id"])
+        link.lose = None
+        stock = tasks.replica()
+        assert state(tasks.caller.end_of(task)) == "CANCELED"
+        assert (tasks.reply(tasks.start({"n": 1})), payloads(stock)) == ({"n": 1}, [{"n": 1}])
+
+
+def test_one_that_is_cancelled_after_its_grant_no_longer_holds_its_session(nats_tasks):
+    tasks, stock = nats_tasks, nats_tasks.replica()
+    task = tasks.start({"waits": True}, contextId="one")
+    wait_for(lambda: stock.requests, "the task's start")
+    stock.sidecar.kill()
+    tasks.start({"n": 1}, contextId="one")
+    assert state(tasks.caller.ask("CancelTask", id=task["id"])) == "WORKING"
+    wait_for(lambda: [peer["states"] for peer in get(tasks.orders, "/backlog")] == [{"published": 2}], "the next")
 
 
 def test_one_whose_agent_goes_down_before_its_start_runs_at_another_replica(nats_tasks):

@@ -11,7 +11,6 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::address::Address;
 use super::responder::{ReplyTarget, Responder};
 use super::subscription::Subscription;
 use crate::config::{Config, Seal};
@@ -55,7 +54,7 @@ impl Claims {
     /// Whether the sender at `target` lets this store run its message.
     pub async fn claim(&self, from: &Subscription, target: &ReplyTarget) -> bool {
         let (config, client) = (self.services.config.load_full(), &from.client);
-        let (own, id) = (Address::replies(&config.agent, self.services.store.id), new_id());
+        let (own, id) = (self.responder.own_address(), new_id());
         let (key, (answer, answered)) = (id.decode().into_owned(), oneshot::channel());
         let (sender, level) = (target.sender().unversioned(), target.level.min(Seal::Sign));
         self.open.lock().insert(key.clone(), OpenClaim { sender, level, answer });
@@ -63,7 +62,7 @@ impl Claims {
 
         let publish = || async {
             client.register(&own).await?;
-            self.responder.claim(client, target, &id, &own).await
+            self.responder.claim(client, target, &id).await
         };
         let ask = timeout::within(claim_timeout(&config), async {
             // After a failure it still waits, or the sender would publish the message again and again without a pause.
@@ -84,10 +83,9 @@ impl Claims {
     /// Repeats a claim until the future is dropped. A broker also takes messages from a replica that is still at work, and
     /// the sender then waits only while it hears from this store.
     pub async fn renew(&self, from: &Subscription, target: &ReplyTarget) -> Infallible {
-        let own = Address::replies(&self.services.config.load().agent, self.services.store.id);
         loop {
             tokio::time::sleep(CLAIM_RENEWAL).await;
-            if let Err(error) = self.responder.claim(&from.client, target, &new_id(), &own).await {
+            if let Err(error) = self.responder.claim(&from.client, target, &new_id()).await {
                 tracing::debug!(broker = from.client.name, cause = error.detail, "cannot renew a claim");
             }
         }

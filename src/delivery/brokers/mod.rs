@@ -8,6 +8,7 @@
 //! the `driver` for its kind: `amqp`, `kafka`, `nats` or `pulsar`.
 
 mod address;
+mod adoption;
 mod claims;
 mod client;
 mod consumer;
@@ -66,10 +67,21 @@ impl Brokers {
         outbox: &Arc<Outbox>,
         inbox: &Arc<Inbox>,
     ) -> Self {
+        let consumer = Consumer::new(services, &publisher, outbox, inbox);
+        if !publisher.clients.is_empty() {
+            let read = adoption::read_replies(
+                services.clone(),
+                lifecycle.clone(),
+                publisher.clone(),
+                consumer.clone(),
+                outbox.clone(),
+            );
+            tokio::spawn(lifecycle.stopped.clone().run_until_cancelled_owned(read));
+        }
         Self {
             services: services.clone(),
             lifecycle: lifecycle.clone(),
-            consumer: Consumer::new(services, &publisher, outbox, inbox),
+            consumer,
             publisher,
             subscriptions: Mutex::default(),
         }

@@ -85,7 +85,7 @@ impl ReplyHandler {
         };
         let is_granted = self.outbox.record_broker_reply(reply, check_seal).await?;
         let Some(claimant) = claimant else { return Ok(()) };
-        let answer = claimant.with_kind(if is_granted { GRANTED } else { REFUSED }, None);
+        let answer = claimant.with_kind(if is_granted { GRANTED } else { REFUSED });
         boxed(|| self.responder.answer_claim(&from.client, &answer)).await
     }
 }

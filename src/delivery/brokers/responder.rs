@@ -71,10 +71,10 @@ impl ReplyTarget {
         Ok(Self { request, address, tag: None, level, own: None })
     }
 
-    /// For a reply of the kind that `prefix` names, from the store with the reply address `own`.
-    pub fn with_kind(&self, prefix: &str, own: Option<&Address>) -> Self {
+    /// For a reply of the kind that `prefix` names.
+    pub fn with_kind(&self, prefix: &str) -> Self {
         let tag = [prefix.as_bytes(), self.tag.as_ref().map_or(&[], HeaderValue::as_bytes)].concat();
-        Self { tag: HeaderValue::try_from(tag).ok(), own: own.cloned(), ..self.clone() }
+        Self { tag: HeaderValue::try_from(tag).ok(), ..self.clone() }
     }
 
     pub fn sender(&self) -> &Agent {
@@ -142,21 +142,26 @@ impl Responder {
         let Some(target) = target.filter(|target| target.is_sidecar()) else { return };
         let error = attempt.code.parse().unwrap_or(Code::AgentFailed).because(&attempt.cause);
         let report = Outcome { last_attempt: Some(attempt), ..Outcome::dead_letter(&error, 0) };
-        let _ = self.publish_reply(client, &target.with_kind(format::RETRIED_TAG, None), &report).await;
+        let _ = self.publish_reply(client, &target.with_kind(format::RETRIED_TAG), &report).await;
     }
 
-    /// Publishes the claim `id`, whose answer is to go to `own`.
-    pub async fn claim(
-        &self,
-        client: &BrokerClient,
-        target: &ReplyTarget,
-        id: &HeaderText,
-        own: &Address,
-    ) -> Result<()> {
-        let target = ReplyTarget {
+    /// Where this store gets the answers to its claims.
+    pub fn own_address(&self) -> Address {
+        Address::replies(&self.services.config.load().agent, self.services.store.id)
+    }
+
+    /// For a step of a claim, which names this store and has no payload to hide.
+    fn claim_step(&self, target: &ReplyTarget, prefix: &str) -> ReplyTarget {
+        ReplyTarget {
             level: target.level.min(Seal::Sign),
-            ..target.with_kind(format::CLAIM_TAG, Some(own))
-        };
+            own: Some(self.own_address()),
+            ..target.with_kind(prefix)
+        }
+    }
+
+    /// Publishes the claim `id`.
+    pub async fn claim(&self, client: &BrokerClient, target: &ReplyTarget, id: &HeaderText) -> Result<()> {
+        let target = self.claim_step(target, format::CLAIM_TAG);
         let headers = HeaderMap::from_iter([(names::MESSAGE_ID, id.header())]);
         self.publish_reply(client, &target, &empty_reply(&target, headers)).await
     }
@@ -168,11 +173,7 @@ impl Responder {
         consumed: &ConsumedMessage,
         target: &ReplyTarget,
     ) -> Option<()> {
-        let own = Address::replies(&self.services.config.load().agent, self.services.store.id);
-        let target = ReplyTarget {
-            level: target.level.min(Seal::Sign),
-            ..target.with_kind(format::UNCLAIMED_TAG, Some(&own))
-        };
+        let target = self.claim_step(target, format::UNCLAIMED_TAG);
         self.reply(from, consumed, target, &Outcome::unclaimed()).await.map(drop)
     }
 

@@ -9,6 +9,7 @@ use super::owned::OWNED_PREFIX;
 use super::state::{MessageState, sql};
 use super::table::{OutboxTable, initial_state};
 use super::tasks::TASK_TAG;
+use crate::context::InstanceId;
 use crate::delivery::message::StoredMessage;
 use crate::store::{AccountTotals, Charge, OrphanStore, RowKind, SqlResult, Tx};
 
@@ -28,15 +29,21 @@ pub fn copy_messages(
     const COLUMNS: &str = "state, created, forget, message, outcome, callback, lane, session, size, id, reply_id, sender,
                            recipient, action, digest, priority, created_unix, store, resent, redelivered, acked, cancel, round";
     let (insert, mut unsent) = (format!("INSERT INTO outbox ({COLUMNS}) VALUES (?{})", ", ?".repeat(22)), 0);
-    orphan.for_each_row(&format!("SELECT {COLUMNS} FROM outbox ORDER BY seq"), |row| {
+    let select = format!(
+        "SELECT {COLUMNS}, origin, coalesce(origin_seq, seq) AS origin_seq
+         FROM outbox LEFT JOIN adopted_grants USING (seq, round) ORDER BY seq"
+    );
+    orphan.for_each_row(&select, |row| {
         let (queue, session, id): (String, Option<String>, String) =
             (row.get("lane")?, row.get("session")?, row.get("id")?);
         if merge_duplicate(table, tx, orphan, row)? {
             return Ok(());
         }
         let (was, mut forget): (MessageState, Option<i64>) = (row.get("state")?, row.get("forget")?);
-        // A broker's reply would go to the reply queue of the old store, so such a message is published again.
-        let is_open = !was.is_finished() || was == MessageState::Published;
+        // A broker's reply would go to the reply queue of the old store, so such a message is published again. But only
+        // one replica can answer a message that is granted, so its reply is read there.
+        let is_granted = was == MessageState::Published && row.get::<_, Option<i64>>("store")?.is_some();
+        let is_open = !was.is_finished() || was == MessageState::Published && !is_granted;
         let state = if is_open { initial_state(tx, session.as_deref())? } else { was };
         forget.take_if(|_| is_open);
         let copy_blob = |column| {
@@ -59,6 +66,11 @@ pub fn copy_messages(
         let unchanged =
             (changed.len()..23).map(|column| row.get(column)).collect::<SqlResult<Vec<Value>>>()?;
         let seq = tx.insert(&insert, params_from_iter(changed.into_iter().chain(unchanged)))?;
+        if is_granted {
+            let origin = row.get::<_, Option<i64>>("origin")?.unwrap_or(orphan.id.0 as i64);
+            let grant = [seq, row.get("round")?, origin, row.get("origin_seq")?];
+            tx.execute("INSERT OR REPLACE INTO adopted_grants VALUES (?, ?, ?, ?)", grant)?;
+        }
         if let Some(blob) = row.get::<_, Option<i64>>("message")?
             && let Ok(call) = StoredMessage::read_call(orphan.blob(blob)?.into())
             && let Some(user) = &call.envelope.user
@@ -68,13 +80,29 @@ pub fn copy_messages(
         let dead = (state == MessageState::Dead).into();
         tx.add_to_totals(&queue, AccountTotals { bytes: row.get("size")?, unfinished: is_open.into(), dead });
         unsent += i64::from(is_open);
-        if is_open || state == MessageState::Accepted || row.get::<_, Option<String>>("reply_id")?.is_some() {
+        if is_open
+            || is_granted
+            || state == MessageState::Accepted
+            || row.get::<_, Option<String>>("reply_id")?.is_some()
+        {
             let awaiting = table.awaiting.clone();
             tx.after_commit(move || awaiting.insert(&queue, &id, seq));
         }
         Ok(())
     })?;
     Ok(unsent)
+}
+
+/// The adopted stores at whose reply address a granted message is still to be answered. Forgets the others' grants.
+pub fn granting_stores(tx: &Tx) -> SqlResult<Vec<InstanceId>> {
+    let forget = sql!(
+        "DELETE FROM adopted_grants AS grants WHERE NOT EXISTS
+         (SELECT 1 FROM outbox WHERE seq = grants.seq AND round = grants.round AND state = {Published})"
+    );
+    tx.execute(forget, [])?;
+    tx.query_rows("SELECT DISTINCT origin FROM adopted_grants", [], |row| {
+        Ok(InstanceId(row.get::<_, i64>(0)? as u64))
+    })
 }
 
 /// If the caller has also submitted the message in the orphan's `row` to this store, merges the two rows and returns

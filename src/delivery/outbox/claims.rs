@@ -3,12 +3,14 @@
 
 use std::sync::Arc;
 
+use prost::Message as _;
 use tracing::debug;
 
 use super::row::OutboxRow;
 use super::state::sql;
 use super::table::OutboxTable;
 use crate::context::InstanceId;
+use crate::delivery::message::{Outcome, StoredMessage};
 use crate::delivery::time::{CLAIM_RENEWAL, millis};
 use crate::store::{AccountTotals, SqlResult, Tx};
 
@@ -18,6 +20,20 @@ pub fn grant(table: &OutboxTable, tx: &Tx, seq: i64, store: InstanceId) -> SqlRe
                WHERE seq = ?3 AND (store = ?1 OR store IS NULL AND NOT redelivered) RETURNING NOT redelivered";
     let is_granted = tx.query_row(pin, [store.0 as i64, failover_time(table, tx), seq], |row| row.get(0))?;
     Ok(is_granted == Some(true))
+}
+
+/// Closes the row `seq` if it is cancelled, and needs a grant that no store has had. It then never runs.
+pub fn close_if_cancelled(table: &Arc<OutboxTable>, tx: &mut Tx, seq: i64) -> SqlResult<bool> {
+    let select =
+        "SELECT round, message FROM outbox WHERE seq = ? AND cancel AND store IS NULL AND NOT redelivered";
+    let Some((round, Some(message))) = tx.query_row(select, [seq], |row| row.try_into())? else {
+        return Ok(false);
+    };
+    if !StoredMessage::read_call(tx.blob(message)?).is_ok_and(|call| call.envelope.runs_at_most_once()) {
+        return Ok(false);
+    }
+    let outcome = Outcome { was_unseen: true, ..Outcome::cancelled() };
+    table.finish(tx, seq, round, &outcome.encode_to_vec().into()).map(|()| true)
 }
 
 /// `store` has not run the open row `seq`, and never will in this round. Returns whether the message stays open.

@@ -39,7 +39,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::Response;
 use prost::Message as _;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 
 pub use self::adoption::open_messages_query;
 use self::dead_letters::DeadLetters;
@@ -61,6 +61,7 @@ use super::services::{Lifecycle, Services};
 use super::time::{format_date, millis};
 use super::topics;
 use crate::config::Config;
+use crate::context::InstanceId;
 use crate::envelope::{Recipient, names, timestamp, unix_time};
 use crate::error::{Code, Delivered, Error, Result};
 use crate::future::boxed;
@@ -82,6 +83,8 @@ pub struct Receipt {
 pub struct Outbox {
     pub dead_letters: DeadLetters,
     pub follow_ups: FollowUps,
+    /// Notified when another store has been merged into this one.
+    pub took_over: Notify,
     services: Arc<Services>,
     table: Arc<OutboxTable>,
     inbox: Arc<Inbox>,
@@ -104,6 +107,7 @@ impl Outbox {
         let outbox = Arc::new(Self {
             dead_letters: DeadLetters::new(services, &table),
             follow_ups: FollowUps::new(services, &table),
+            took_over: Notify::new(),
             services: services.clone(),
             table,
             inbox: inbox.clone(),
@@ -214,12 +218,10 @@ impl Outbox {
         let error = progress.error.clone().and_then(|error| serde_json::from_value::<Error>(error).ok());
         match (progress.state, error) {
             ("sending", error) => {
-                let rows = self.services.store.run(move |tx| status::find(tx, &message, false)).await;
-                let mut copies = rows.into_iter().flatten().flat_map(|rows| rows.copies);
                 let (why, key) = match error {
                     Some(error) => (format!(": {}", error.detail), "brokers"),
-                    None if copies.any(|copy| copy.state == MessageState::Waiting) => {
-                        (": an earlier message of its session has not finished".into(), "state_volatile")
+                    None if self.is_behind_another(message).await => {
+                        (format!(": {}", waiting::BEHIND_ANOTHER), "state_volatile")
                     }
                     None => (String::new(), "brokers"),
                 };
@@ -231,6 +233,14 @@ impl Outbox {
             (_, Some(error)) if error.code == Code::TooLarge => Err(error),
             _ => Ok(Receipt { message, status }),
         }
+    }
+
+    async fn is_behind_another(&self, message: MessageRef) -> bool {
+        let rows = self.services.store.run(move |tx| status::find(tx, &message, false)).await;
+        rows.into_iter()
+            .flatten()
+            .flat_map(|rows| rows.copies)
+            .any(|copy| copy.state == MessageState::Waiting)
     }
 
     /// The queues that a message for `recipient` goes to.
@@ -358,6 +368,11 @@ impl Outbox {
     /// Whether a broker has a message whose reply is still to come.
     pub async fn has_published(&self) -> Result<bool> {
         self.services.store.run(|tx| publish::has_published(tx)).await
+    }
+
+    /// The stores that this one has taken over, and at whose reply address a granted message is still to be answered.
+    pub async fn granting_stores(&self) -> Vec<InstanceId> {
+        self.services.store.run_until_committed(|tx: &mut Tx| adoption::granting_stores(tx)).await
     }
 
     /// Keeps a failed message from a broker as a dead letter of this sidecar, if its sender has no outbox to keep it

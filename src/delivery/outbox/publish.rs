@@ -15,7 +15,6 @@ use super::queue::{BROKER_QUEUE_PREFIX, QueuePermit, RecipientQueue};
 use super::row::OutboxRow;
 use super::state::{MessageState, sql};
 use super::table::OutboxTable;
-use super::tasks::TASK_TAG;
 use crate::config::Config;
 use crate::context::InstanceId;
 use crate::delivery::attempt_report::AttemptReport;
@@ -231,15 +230,17 @@ impl BrokerSender {
 /// waits for its end. An event is complete, as it gets no reply.
 fn mark_published(table: &Arc<OutboxTable>, tx: &mut Tx, seq: i64, round: u32) -> SqlResult<()> {
     let select = sql!(
-        "SELECT id, lane, created, recipient GLOB 'topic:*', iif(callback = ?, NULL, session) FROM outbox
+        "SELECT id, lane, created, recipient GLOB 'topic:*', session, cancel FROM outbox
          WHERE seq = ? AND round = ? AND state IN ({Ready}, {InFlight})"
     );
-    let row: Option<(String, String, i64, bool, Option<String>)> =
-        tx.query_row(select, params![TASK_TAG, seq, round], |row| row.try_into())?;
+    let row: Option<(String, String, i64, bool, Option<String>, bool)> =
+        tx.query_row(select, params![seq, round], |row| row.try_into())?;
     // Without a row, a reply has arrived before the confirmation.
-    let Some((id, queue, created, is_event, session_to_release)) = row else { return Ok(()) };
+    let Some((id, queue, created, is_event, session, is_cancelled)) = row else { return Ok(()) };
     if is_event {
         return table.close(tx, seq, MessageState::Completed, None);
+    } else if is_cancelled && claims::close_if_cancelled(table, tx, seq)? {
+        return Ok(());
     }
     let policy = &table.config.load().delivery;
     let due = created + millis(policy.max_age.0 + policy.failover.0);
@@ -250,7 +251,7 @@ fn mark_published(table: &Arc<OutboxTable>, tx: &mut Tx, seq: i64, round: u32) -
     tx.add_to_totals(&queue, AccountTotals { unfinished: -1, ..AccountTotals::default() });
     let notified = table.clone();
     tx.after_commit(move || notified.polls.notify(&id));
-    session_to_release.map_or(Ok(()), |session| table.release_next(tx, &session))
+    session.map_or(Ok(()), |session| table.release_next(tx, &session))
 }
 
 fn classify(queue: &RecipientQueue, entry: QueueEntry, result: Result<()>) -> (QueueEntry, PublishResult) {
@@ -280,7 +281,9 @@ pub fn record_reply(
 ) -> SqlResult<Result<bool>> {
     let select = sql!(
         "SELECT seq, round, lane, action FROM outbox WHERE id = ?1 AND (lane = ?2 OR lane GLOB ?2 || '/*')
-         AND (state = {Published} OR {UNFINISHED} AND resent) AND (?3 IS NULL OR seq || '.' || round = ?3) ORDER BY seq"
+         AND (state = {Published} OR {UNFINISHED} AND resent) AND (?3 IS NULL OR seq || '.' || round = ?3
+         OR (SELECT origin_seq || '.' || round FROM adopted_grants WHERE seq = outbox.seq AND round = outbox.round) = ?3)
+         ORDER BY seq"
     );
     let request: Option<(i64, u32, String, String)> =
         tx.query_row(select, params![reply.request_id, reply.sender, reply.tag], |row| row.try_into())?;
@@ -292,6 +295,7 @@ pub fn record_reply(
         return Ok(Err(refused));
     }
     match reply.kind {
+        ReplyKind::Claim(_) if claims::close_if_cancelled(table, tx, seq)? => {}
         // Whatever becomes of its confirmation, the broker has it. To publish it again would lose the grant.
         ReplyKind::Claim(store) if claims::grant(table, tx, seq, store)? => {
             return mark_published(table, tx, seq, round).map(|()| Ok(true));

@@ -13,7 +13,6 @@ use tracing::debug;
 
 use super::attempts::AttemptCounter;
 use super::awaiting::AwaitingIndex;
-use super::callback;
 use super::long_poll::LongPolls;
 use super::metrics::{ClosedMessage, OutcomeCounters};
 use super::new_message::NewMessage;
@@ -24,6 +23,7 @@ use super::row::OutboxRow;
 use super::state::{MessageState, sql};
 use super::status::{self, CopyRow, MessageRef};
 use super::tasks::{TASK_TAG, TaskOwner};
+use super::{callback, claims};
 use crate::config::SharedConfig;
 use crate::delivery::message::{MessageKey, Outcome, StoredMessage};
 use crate::delivery::services::Services;
@@ -260,9 +260,6 @@ impl OutboxTable {
         outcome: Option<&Bytes>,
     ) -> SqlResult<MessageState> {
         let OutboxRow { resent: was_sent, redelivered, cancel: is_cancelled, .. } = row;
-        if let (Some(session), MessageState::Published) = (&row.session, row.state) {
-            self.release_next(tx, session)?;
-        }
         let (state, outcome) = match state {
             MessageState::Accepted if !is_cancelled => {
                 return self.close_row(tx, row, state, outcome).map(|()| state);
@@ -321,7 +318,9 @@ impl OutboxTable {
         let unfinished = -i64::from(!was.is_finished());
         tx.add_to_totals(&queue, AccountTotals { bytes: size - old_size, unfinished, dead });
 
-        if let (Some(session), MessageState::Ready | MessageState::InFlight) = (session, was) {
+        if let (Some(session), MessageState::Ready | MessageState::InFlight | MessageState::Published) =
+            (session, was)
+        {
             self.release_next(tx, &session)?;
         }
         if has_called_back { mark_delivered(tx, seq) } else { Ok(()) }
@@ -359,9 +358,15 @@ impl OutboxTable {
                 self.wake_after_commit(tx, copy.queue);
                 return Ok(true);
             }
-            // It cannot be taken back from the broker.
+            // It cannot be taken back from the broker. But it is not published again, so its session need not wait.
             MessageState::Published => {
-                tx.execute("UPDATE outbox SET cancel = 1 WHERE seq = ?", [copy.seq])?;
+                let update = "UPDATE outbox SET cancel = 1 WHERE seq = ? RETURNING session";
+                let session: Option<String> = tx.query_row(update, [copy.seq], |row| row.get(0))?.flatten();
+                if !claims::close_if_cancelled(self, tx, copy.seq)?
+                    && let Some(session) = session
+                {
+                    self.release_next(tx, &session)?;
+                }
             }
             MessageState::Accepted => self.close(tx, copy.seq, MessageState::Cancelled, None)?,
             _ => self.finish(tx, copy.seq, copy.round, &Outcome::cancelled().encode_to_vec().into())?,
@@ -369,11 +374,13 @@ impl OutboxTable {
         Ok(false)
     }
 
-    /// Makes a session's next message ready.
+    /// Makes a session's next message ready, unless it must wait as in `initial_state`.
     pub fn release_next(self: &Arc<Self>, tx: &mut Tx, session: &str) -> SqlResult<()> {
         let update = sql!(
             "UPDATE outbox SET state = {Ready}
-             WHERE seq = (SELECT min(seq) FROM outbox WHERE session = ? AND {UNFINISHED}) AND state = {Waiting}
+             WHERE seq = (SELECT min(seq) FROM outbox WHERE session = ?1 AND {UNFINISHED}) AND state = {Waiting}
+             AND NOT EXISTS (SELECT 1 FROM outbox WHERE session = ?1 AND state = {Published} AND callback = 'own task'
+                             AND NOT cancel)
              RETURNING lane"
         );
         if let Some(queue) = tx.query_row(update, [session], |row| row.get(0))? {
@@ -393,7 +400,8 @@ impl OutboxTable {
 pub fn initial_state(tx: &Tx, session: Option<&str>) -> SqlResult<MessageState> {
     let select = sql!(
         "SELECT 1 FROM outbox WHERE session = ?1 AND {UNFINISHED}
-         UNION ALL SELECT 1 FROM outbox WHERE session = ?1 AND state = {Published} AND callback = 'own task'"
+         UNION ALL SELECT 1 FROM outbox WHERE session = ?1 AND state = {Published} AND callback = 'own task'
+         AND NOT cancel"
     );
     let earlier = session.map(|session| tx.query_row(select, [session], |_| Ok(()))).transpose()?.flatten();
     Ok(if earlier.is_some() { MessageState::Waiting } else { MessageState::Ready })

@@ -5,6 +5,7 @@ use std::time::Duration;
 use rusqlite::{Row, params};
 
 use super::Outbox;
+use super::row::OutboxRow;
 use super::state::{MessageState, sql};
 use super::status::{self, CopyStatus, MessageRef};
 use crate::delivery::message::redact_error;
@@ -17,6 +18,7 @@ use crate::telemetry::Side;
 
 /// A count that the store's totals do not have stops here, as it reads an index entry for each message.
 pub const MAX_COUNT: i64 = 10_000;
+pub const BEHIND_ANOTHER: &str = "an earlier message of its session has not finished";
 
 /// The rows of a queue that an index has in the order of their `seq`.
 #[derive(Clone, Copy)]
@@ -77,7 +79,7 @@ impl Segment {
                 (WaitState::Published, _) => "a broker has it, and no reply has come",
                 (WaitState::Delivered, _) => "it is in the recipient's inbox until its agent answers",
                 (WaitState::Sending, _) => "the recipient has not acknowledged it yet",
-                (_, MessageState::Waiting) => "an earlier message of its session has not finished",
+                (_, MessageState::Waiting) => BEHIND_ANOTHER,
                 _ if was_sent => "it was sent before, and waits to be sent again",
                 _ => "it waits for its turn to be sent",
             },
@@ -139,8 +141,8 @@ impl Outbox {
         let Some(copy) = copy.filter(|copy| !has_ended(copy.state)) else {
             return Ok(Cancellations::default());
         };
-        let is_published = copy.state == MessageState::Published;
-        let may_still_run = self.table.cancel_copy(tx, copy)? || is_published;
+        let may_still_run = self.table.cancel_copy(tx, copy)?
+            || OutboxRow::read(tx, seq)?.is_some_and(|row| row.state == MessageState::Published);
         Ok(Cancellations { cancelled: (!may_still_run).into(), requested: may_still_run.into() })
     }
 
