@@ -5,7 +5,6 @@
 //! connects from ports that the kernel gives to no one.
 
 use std::io::{self, ErrorKind};
-use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -18,13 +17,11 @@ use crate::{platform, transport};
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The Service may still choose a meshed pod that has just stopped being ready, whose port is closed.
 const PROBE_ATTEMPTS: usize = 3;
-const MAX_SOURCE_PORTS: usize = 4096;
-const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 pub async fn connect(address: &str) -> io::Result<TcpStream> {
     static CONNECTIONS: AtomicUsize = AtomicUsize::new(0);
     let port =
-        platform::ephemeral_ports().and_then(|range| source_port(range, CONNECTIONS.fetch_add(1, Relaxed)));
+        platform::last_ephemeral_port().and_then(|last| source_port(last, CONNECTIONS.fetch_add(1, Relaxed)));
     match transport::connect_from(port, address).await {
         Err(taken) if matches!(taken.kind(), ErrorKind::AddrInUse | ErrorKind::AddrNotAvailable) => {
             transport::connect(address).await
@@ -43,12 +40,10 @@ pub async fn probe(address: &str) -> Option<TcpStream> {
     None
 }
 
-/// Takes the ports next to the `ephemeral` ones in turn, as a node sends all that comes from one port to one pod.
-fn source_port(ephemeral: RangeInclusive<u16>, turn: usize) -> Option<u16> {
-    let above = (*ephemeral.end()..=u16::MAX).skip(1);
-    let mut ports = above.chain((FIRST_UNPRIVILEGED_PORT..*ephemeral.start()).rev());
-    let count = ports.size_hint().0.min(MAX_SOURCE_PORTS);
-    ports.nth(turn.checked_rem(count)?)
+/// Takes the ports above the ephemeral ones in turn, as a node sends all that comes from one port to one pod.
+fn source_port(last_ephemeral: u16, turn: usize) -> Option<u16> {
+    let mut ports = last_ephemeral.checked_add(1)?..=u16::MAX;
+    ports.nth(turn % ports.len())
 }
 
 #[cfg(test)]
@@ -59,15 +54,14 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_source_port_is_neither_ephemeral_nor_the_one_before(low in 1026u16.., length: u16, turn in 0usize..99_999) {
-            let ephemeral = low..=low.saturating_add(length);
-            let [port, next] = [turn, turn + 1].map(|turn| source_port(ephemeral.clone(), turn).unwrap());
-            assert!(port >= FIRST_UNPRIVILEGED_PORT && !ephemeral.contains(&port) && port != next);
+        fn a_source_port_is_neither_ephemeral_nor_the_one_before(last in ..65534u16, turn in ..99_999usize) {
+            let [port, next] = [turn, turn + 1].map(|turn| source_port(last, turn).unwrap());
+            assert!(port > last && port != next);
         }
     }
 
     #[test]
-    fn there_is_no_source_port_if_all_are_ephemeral() {
-        assert_eq!(source_port(1024..=65535, 7), None);
+    fn there_is_no_source_port_if_the_highest_is_ephemeral() {
+        assert_eq!(source_port(65535, 7), None);
     }
 }

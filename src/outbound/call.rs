@@ -15,7 +15,7 @@ use super::instance::Instance;
 use super::picker::{Affinity, InstancePicker, pin_session};
 use super::resources::Resources;
 use super::retry::{PeerResponse, RetryLoop, RetrySafety};
-use super::{action, replicas};
+use super::{action, replicas, service};
 use crate::config::{Config, Fallback, FixedReply, HopEncoding, ReplyTimeout, Route, Seal, Speaks};
 use crate::envelope::{Agent, HeaderText, Recipient, names};
 use crate::error::{Class, Delivered, Error, Result};
@@ -25,8 +25,8 @@ use crate::protocol::a2a::{ListTasksCall, MergedPageToken};
 use crate::protocol::affinity::{AffinityLearner, OnAffinityKey};
 use crate::protocol::{self, RequestInfo};
 use crate::telemetry::{CallRecord, debug_call};
-use crate::transport::{self, Body, Call, outside};
-use crate::{capture, seal, timeout};
+use crate::transport::{self, Body, Call};
+use crate::{seal, timeout};
 
 pub struct OutboundCall<'a> {
     resources: &'a Resources,
@@ -281,8 +281,8 @@ impl<'a> OutboundCall<'a> {
         })
     }
 
-    /// Sends the call again each time that an instance recovers. It starts over from the recipient's `route`, since
-    /// only an instance can say what its agent speaks, and so which action's policy applies.
+    /// Unless its Service takes the call, sends it again each time that an instance recovers. It starts over from the
+    /// recipient's `route`, since only an instance can say what its agent speaks, and so which action's policy applies.
     async fn wait_and_resend(
         &mut self,
         to: &Agent,
@@ -290,6 +290,10 @@ impl<'a> OutboundCall<'a> {
         start: Instant,
         mut error: Error,
     ) -> Result<Response<Body>> {
+        let Self { resources, config, call, record, safety, .. } = self;
+        if let Some(outcome) = service::go_around_mesh(resources, config, to, call, record, safety).await {
+            return outcome;
+        }
         while std::mem::take(&mut self.safety.no_healthy_instance)
             && self.safety.may_repeat()
             && self.call.body.try_clone().is_some()
@@ -324,10 +328,6 @@ impl<'a> OutboundCall<'a> {
             Err("a route with a fallback does not wait")
         } else if envelope.backends().is_some() {
             Err("a call to only some of an agent's pods does not wait")
-        } else if let Some(service) = &envelope.service
-            && capture::probe(&outside::address(&service.address)).await.is_some()
-        {
-            Err("the Service has a pod outside the mesh")
         } else {
             self.resources.outages.join(to).ok_or("too many recipients are down at once")
         };

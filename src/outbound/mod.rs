@@ -20,6 +20,7 @@ mod replicas;
 mod resolver;
 mod resources;
 mod retry;
+mod service;
 #[cfg(test)]
 mod tests;
 
@@ -35,7 +36,7 @@ pub use self::dialer::Dialer;
 use self::directory::Directory;
 pub use self::inspect::InstanceState;
 use self::outage::Outages;
-use self::picker::{InstancePicker, MAX_CONCURRENT_REPLICAS};
+use self::picker::InstancePicker;
 use self::resolver::PeerResolver;
 pub use self::resolver::{PeerLookup, ResolvedPeer};
 use self::resources::Resources;
@@ -92,19 +93,8 @@ impl Outbound {
         }
     }
 
-    /// Whether an instance of `to` among `backends` takes calls. Connects to find out, if none is known to.
     pub async fn is_serving(&self, config: &Config, to: &Agent, backends: Option<&Backends>) -> bool {
-        let view = self.resources.directory.view(to, Instant::now(), false).await.among(backends);
-        if view.instances.iter().any(|instance| instance.is_connected() && instance.is_serving()) {
-            return true;
-        }
-        let timeout = config.outbound.get(to).timeouts.connect.0;
-        for instance in Vec::from_iter(view.instances.iter().take(MAX_CONCURRENT_REPLICAS)) {
-            if instance.is_serving() && instance.lease(timeout).await.is_ok() && instance.is_serving() {
-                return true;
-            }
-        }
-        false
+        self.resources.is_serving(config, to, backends).await
     }
 
     /// For the outbox, which must know a message's instance before it sends.

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use rustix::net::sockopt;
@@ -112,11 +111,10 @@ fn parse_listener(line: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?))
 }
 
-/// The source ports that the kernel chooses from in this network namespace.
-pub fn ephemeral_ports() -> Option<RangeInclusive<u16>> {
+/// The highest source port that the kernel chooses in this network namespace.
+pub fn last_ephemeral_port() -> Option<u16> {
     let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
-    let (low, high) = range.trim_end().split_once('\t')?;
-    Some(low.parse().ok()?..=high.parse().ok()?)
+    range.split_ascii_whitespace().nth(1)?.parse().ok()
 }
 
 /// Where a connection was going before nftables redirected it.

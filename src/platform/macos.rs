@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
@@ -131,8 +130,8 @@ fn parse_listeners(fields: &str) -> Vec<SocketAddr> {
     listeners
 }
 
-/// Only capture needs them.
-pub fn ephemeral_ports() -> Option<RangeInclusive<u16>> {
+/// Only capture needs it.
+pub fn last_ephemeral_port() -> Option<u16> {
     None
 }
 

@@ -9,7 +9,7 @@ mod processes;
 compile_error!("a2a-sidecar runs on Linux and macOS");
 
 pub use self::os::{
-    MAX_OPEN_FILES, adopt_job, adopt_orphans, ephemeral_ports, has_orphans, is_from_terminal, is_ignored,
+    MAX_OPEN_FILES, adopt_job, adopt_orphans, has_orphans, is_from_terminal, is_ignored, last_ephemeral_port,
     listeners, original_destination, own_program, rename,
 };
 pub use self::processes::{Process, descendants_of};

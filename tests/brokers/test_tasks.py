@@ -143,6 +143,33 @@ def test_the_reply_to_a_granted_one_reaches_the_replica_that_took_over_its_sende
     assert (tasks.reply(task), tasks.reply(later), payloads(second)) == ({"waits": True}, {"n": 1}, [{"n": 1}])
 
 
+def test_a_claim_at_the_old_address_gets_no_grant_from_the_replica_that_took_over(nats_tasks):
+    """Its row has the same number at both stores, but the old address is read only for the granted task."""
+    tasks = nats_tasks
+    successor = tasks.fleet.sender(route={"delivery": "durable"})
+    first = tasks.replica(drain="2m")
+    granted = tasks.start({"waits": True}, contextId="a")
+    wait_for(lambda: first.requests, "the task's start")
+    first.sidecar.process.terminate()
+    wait_for(lambda: first.sidecar.logs("draining"), "the drain")
+    unclaimed = tasks.start({"n": 1}, contextId="b")
+    wait_for(lambda: [peer["states"] for peer in get(tasks.orders, "/backlog")] == [{"published": 2}], "the broker")
+    hand_over(tasks, successor)
+    wait_for(lambda: [peer["states"] for peer in get(tasks.orders, "/backlog")] == [{"published": 2}], "the copy")
+    late = threading.Event()
+    second = tasks.fleet.receiver(lambda request: late.wait(120) and request.json, actions={"work": {}})
+    wait_for(lambda: second.requests, "the second task's start", seconds=60)
+    # The copies of a task go to a third replica from now on.
+    second.sidecar.reload(drain="2m")
+    second.sidecar.process.terminate()
+    tasks.replica()
+    tasks.go_on.set()
+    assert tasks.reply(granted) == {"waits": True}
+    let_pass(6)
+    late.set()
+    assert (tasks.reply(unclaimed), len(second.requests)) == ({"n": 1}, 1)
+
+
 def test_an_encrypted_reply_is_read_after_two_takeovers_and_a_restart(nats_fleet):
     route = {"delivery": "durable", "seal": "encrypt"}
     tasks = Tasks(nats_fleet, route)
@@ -167,8 +194,7 @@ def test_one_that_is_cancelled_before_its_claim_never_runs(nats_tasks):
     tasks = nats_tasks
     task, later = (tasks.start({"n": n}, contextId="one") for n in range(2))
     wait_for(lambda: any(peer["states"].get("published") for peer in get(tasks.orders, "/backlog")), "the broker")
-    cancelled = tasks.caller.ask("CancelTask", id=task["id"])
-    assert (state(cancelled), cancelled.get("metadata", {}).get("fate")) == ("CANCELED", None)
+    assert state(tasks.caller.ask("CancelTask", id=task["id"])) == "CANCELED"
     stock = tasks.replica()
     assert (tasks.reply(later), payloads(stock)) == ({"n": 1}, [{"n": 1}])
 

@@ -151,8 +151,9 @@ def test_a_message_waits_for_its_replica_until_failover(mesh, orders, stall):
     assert (targets(second), marks(second)[1]) == (["/other", "/slow"], True)
 
 
-def test_a_replica_whose_agent_stays_down_hands_its_message_back(mesh):
-    absent_agent(mesh)
+@pytest.mark.parametrize("delivery", [{}, {"backoff": "1h", "max_backoff": "1h"}], ids=["default", "long backoff"])
+def test_a_replica_whose_agent_stays_down_hands_its_message_back(mesh, delivery):
+    absent_agent(mesh, delivery=delivery)
     orders = mesh.sidecar("orders", delivery={"failover": "2s"})
     location = post(orders)
     reaches(orders, location, "delivered")

@@ -36,6 +36,7 @@ class PodNetwork:
         with self.router.inside():
             for setting in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"]:
                 Path("/proc/sys/net", setting).write_text("1")
+            # Or most refusals would come only after a second, with the next SYN.
             for setting in ["ipv4/icmp_ratelimit", "ipv6/icmp/ratelimit"]:
                 Path("/proc/sys/net", setting).write_text("0")
             options = ["--no-daemon", "--conf-file=/dev/null", "--no-hosts", "--no-resolv", "--local=/#/"]

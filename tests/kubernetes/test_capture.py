@@ -5,6 +5,7 @@ import http.client
 import json
 import signal
 import socket
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -228,7 +229,32 @@ def test_a_call_goes_to_the_service_if_its_last_meshed_agent_has_just_died(netwo
     agent.kill()
     agent.wait()
     with caller.machine.inside():
+        errors = caller.sidecar.metric("errors_total")
         assert fetch(address, "POST", "/", body=b"x" * size).body == b"old for None: " + b"x" * size
+        assert caller.sidecar.metric("errors_total") == errors
+
+
+def test_a_grpc_connection_outlasts_the_last_meshed_pod(network, orders):
+    old, new = Pod(network, "quotes"), Pod(network, "quotes", {"grpc": 8080})
+    for pod in [old, new]:
+        pod.serve(8080, sys.executable, ROOT / "tests/http/programs/grpc_agent.py", "[::]:8080")
+    address = network.service("quotes", old, {80: 8080})[0]
+    new.inject(capture="true", speaks="grpc")
+    argv, pipe = [sys.executable, PROGRAMS / "grpc_client.py", f"{address}:80"], subprocess.PIPE
+    wait_for(lambda: orders.run("sh", "-c", 'echo | "$@"', "sh", *argv) == "agent://orders/v1\n", "the meshed pod")
+    with orders.machine.inside():
+        client = subprocess.Popen(argv, stdin=pipe, stdout=pipe, text=True, env=network.mesh.env)
+    with client:
+
+        def sender():
+            print(file=client.stdin, flush=True)
+            return client.stdout.readline().strip()
+
+        assert sender() == "agent://orders/v1"
+        new.sidecar.stop()
+        assert sender() == "None"
+        network.kubectl("delete", "pod", new.pod_name)
+        assert {sender() for _ in range(20)} == {"None"}
 
 
 @pytest.mark.parametrize("family", [0, 1], ids=["ipv4", "ipv6"])

@@ -1,4 +1,4 @@
-//! The sender's side: authenticates a reply from this store's own reply queue, and gives its outcome to the outbox.
+//! The sender's side: authenticates a reply from a reply queue of this store's, and gives its outcome to the outbox.
 
 use std::sync::Arc;
 
@@ -73,7 +73,8 @@ impl ReplyHandler {
         // A refusal may come from a recipient that could not open the message, and so cannot encrypt.
         let max_required = if outcome.is_reply() && claimant.is_none() { Seal::Encrypt } else { Seal::Sign };
         let (tag, outcome) = (tag.map(str::to_owned), outcome.encode_to_vec().into());
-        let reply = BrokerReply { request_id, sender: sender.clone(), tag, kind, outcome };
+        let origin = from.address.store().filter(|store| *store != self.services.store.id);
+        let reply = BrokerReply { request_id, sender: sender.clone(), tag, kind, origin, outcome };
         let check_seal = move |queue: &str, action: &str| {
             let required = queue.parse::<Recipient>().map(|to| seal::level_for(&config, &to, action));
             if required.is_ok_and(|required| level < required.min(max_required)) {

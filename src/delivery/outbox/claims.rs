@@ -22,7 +22,8 @@ pub fn grant(table: &OutboxTable, tx: &Tx, seq: i64, store: InstanceId) -> SqlRe
     Ok(is_granted == Some(true))
 }
 
-/// Closes the row `seq` if it is cancelled, and needs a grant that no store has had. It then never runs.
+/// Closes the row `seq` if it is cancelled, and needs a grant that no store has had. It then runs at no sidecar. Its
+/// fate is still unknown, as a plain client of the broker does not claim.
 pub fn close_if_cancelled(table: &Arc<OutboxTable>, tx: &mut Tx, seq: i64) -> SqlResult<bool> {
     let select =
         "SELECT round, message FROM outbox WHERE seq = ? AND cancel AND store IS NULL AND NOT redelivered";
@@ -32,8 +33,7 @@ pub fn close_if_cancelled(table: &Arc<OutboxTable>, tx: &mut Tx, seq: i64) -> Sq
     if !StoredMessage::read_call(tx.blob(message)?).is_ok_and(|call| call.envelope.runs_at_most_once()) {
         return Ok(false);
     }
-    let outcome = Outcome { was_unseen: true, ..Outcome::cancelled() };
-    table.finish(tx, seq, round, &outcome.encode_to_vec().into()).map(|()| true)
+    table.finish(tx, seq, round, &Outcome::cancelled().encode_to_vec().into()).map(|()| true)
 }
 
 /// `store` has not run the open row `seq`, and never will in this round. Returns whether the message stays open.

@@ -64,6 +64,8 @@ pub struct BrokerReply {
     /// The request's `Publication::reply_tag`. A plain client may leave it out.
     pub tag: Option<String>,
     pub kind: ReplyKind,
+    /// The adopted store to whose address it came. Its tag then names a row of that store.
+    pub origin: Option<InstanceId>,
     /// An encoded `Outcome`.
     pub outcome: Bytes,
 }
@@ -281,12 +283,17 @@ pub fn record_reply(
 ) -> SqlResult<Result<bool>> {
     let select = sql!(
         "SELECT seq, round, lane, action FROM outbox WHERE id = ?1 AND (lane = ?2 OR lane GLOB ?2 || '/*')
-         AND (state = {Published} OR {UNFINISHED} AND resent) AND (?3 IS NULL OR seq || '.' || round = ?3
-         OR (SELECT origin_seq || '.' || round FROM adopted_grants WHERE seq = outbox.seq AND round = outbox.round) = ?3)
+         AND (state = {Published} OR {UNFINISHED} AND resent) AND iif(?4 IS NULL,
+             ?3 IS NULL OR seq || '.' || round = ?3,
+             ?3 = (SELECT origin_seq || '.' || round FROM adopted_grants
+                   WHERE seq = outbox.seq AND round = outbox.round AND origin = ?4))
          ORDER BY seq"
     );
+    let origin = reply.origin.map(|store| store.0 as i64);
     let request: Option<(i64, u32, String, String)> =
-        tx.query_row(select, params![reply.request_id, reply.sender, reply.tag], |row| row.try_into())?;
+        tx.query_row(select, params![reply.request_id, reply.sender, reply.tag, origin], |row| {
+            row.try_into()
+        })?;
     let Some((seq, round, queue, action)) = request else {
         debug!(message_id = reply.request_id, "ignored a reply from a broker that answers no open message");
         return Ok(Ok(false));

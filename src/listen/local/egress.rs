@@ -6,7 +6,6 @@ use http::uri::{Authority, Scheme};
 use http::{HeaderValue, Request, Response, Uri};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
 
 use crate::config::Config;
 use crate::context::OpenCall;
@@ -19,18 +18,10 @@ use crate::transport::http1::client::Client;
 use crate::transport::outside::{self, address, proxy_for};
 use crate::transport::{Body, Head, Io};
 
-/// With `direct`, the request goes on that connection, whatever its host and the environment's proxy are.
-pub async fn forward(
-    config: &Config,
-    direct: Option<TcpStream>,
-    head: Head,
-    mut body: Body,
-    open: OpenCall,
-) -> Result<Response<Body>> {
+pub async fn forward(config: &Config, head: Head, mut body: Body, open: OpenCall) -> Result<Response<Body>> {
     let mut drain_guard = DrainGuard::new(Side::Outbound, &head, &mut body);
     let Head { method, host, target, mut headers } = head;
-    let proxy = if direct.is_some() { Ok(None) } else { proxy_for(&host, Traffic::Request) };
-    let proxy = proxy.map_err(|error| with_destination(error, &host, None))?;
+    let proxy = proxy_for(&host, Traffic::Request).map_err(|error| with_destination(error, &host, None))?;
     tracing::debug!(through_proxy = proxy.is_some(), "forwarding a request to a host outside the mesh");
     headers.extend(HeaderValue::from_str(host.as_str()).map(|host| (HOST, host)));
     headers.extend(proxy.and_then(|proxy| Some((PROXY_AUTHORIZATION, proxy.credentials.clone()?))));
@@ -42,11 +33,8 @@ pub async fn forward(
     (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
         (method, uri.map_err(|error| Code::InvalidRequest.because(error))?, headers);
     // A client for each request, so that connections to hosts outside the mesh are not pooled.
-    let limits = (&config.limits).into();
-    let client = match direct {
-        Some(stream) => Client::connected(stream, limits, true),
-        None => Client::new(&address(proxy.map_or(&host, |proxy| &proxy.host)), limits, true),
-    };
+    let next_hop = address(proxy.map_or(&host, |proxy| &proxy.host));
+    let client = Client::new(&next_hop, (&config.limits).into(), true);
     let mut response = client.send(request).await.map_err(|error| with_destination(error, &host, proxy))?;
     drain_guard.on_response(b"", &mut response);
     Ok(response.map(|body| body.with_guard((open, drain_guard))))

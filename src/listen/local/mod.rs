@@ -187,7 +187,7 @@ impl LocalListener {
             if let Some((service, address)) = self.service_at(&head.host).await {
                 return self.call_service(config, Some(&service), &address, head, body).await;
             }
-            return egress::forward(config, None, head, body, open_call()?).await;
+            return egress::forward(config, head, body, open_call()?).await;
         }
         let upgrade = upgrade.ok_or_else(|| Code::InvalidRequest.because("CONNECT needs HTTP/1.1"))?;
         let agent = addressing::by_host(config, &head.host)?;

@@ -40,7 +40,7 @@ impl Body {
                 .await
                 .map_err(|error| Code::InvalidRequest.because(&error.detail))?;
         }
-        if !matches!(self.rest, None | Some(Source::Replay(_))) {
+        if self.rest.is_some() {
             let length = self.size_hint().exact();
             let recording = Recording {
                 source: std::mem::take(self),

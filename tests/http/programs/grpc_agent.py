@@ -1,4 +1,4 @@
-"""A gRPC agent whose messages are plain bytes. It prints a line when a waiting call ends."""
+"""A gRPC agent whose messages are plain bytes. It prints a line when a waiting call ends. Usage: [HOST:]PORT"""
 
 import asyncio
 import os
@@ -60,7 +60,7 @@ async def main():
         "Chat": grpc.stream_stream_rpc_method_handler(chat),
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("shop.Stock", methods)])
-    server.add_insecure_port(f"127.0.0.1:{sys.argv[1]}")
+    server.add_insecure_port(sys.argv[1] if ":" in sys.argv[1] else f"127.0.0.1:{sys.argv[1]}")
     await server.start()
     await server.wait_for_termination()
 
