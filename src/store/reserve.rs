@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 /// The size of that file, unless that is more than an eighth of the disk.
 const SIZE: u64 = 8 << 20;
+/// How long its space is left to the writes that failed. It is longer than the pause between their attempts.
 const RETRY: Duration = Duration::from_secs(1);
 pub const PAGE: u64 = 4096;
 

@@ -117,7 +117,8 @@ def test_a_backlog_that_fills_the_disk_drains_and_makes_room_again(mesh):
     with small_disk(mesh.folder / "disk") as disk:
         orders = mesh.sidecar("orders", state_dir=str(disk.path))
         for _ in range(2):
-            locations = fill(orders, "x" * 100_000)
+            # The drain may have used up the reserve, and then new messages are refused for a second.
+            locations = wait_for(lambda: fill(orders, "x" * 100_000), "room")
             assert len(locations) > 10
             stock = mesh.serve("stock")
             emptied(orders)
