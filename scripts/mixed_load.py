@@ -145,6 +145,9 @@ class Caller:
         accept = self._random.choice(["application/json", "application/msgpack"])
         self._request("POST", "/agent/guarded/v1/chat", self._chat(), JSON | {"Accept": accept})
 
+    def signed(self) -> None:
+        self._request("POST", "/agent/sealed/v1/chat", self._chat())
+
     def mcp(self) -> None:
         params = {"name": "summarize", "arguments": self._chat()}
         request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
@@ -188,6 +191,7 @@ class Caller:
             self.in_session: 4,
             self.document: 8,
             self.checked: 4,
+            self.signed: 2,
             self.mcp: 4,
             self.a2a: 4,
             self.stream: 2,
@@ -256,11 +260,13 @@ def main(binary: Path, calls: int) -> None:
             actions={"chat": {"allow": ["agent://caller"], "schema": "chat.json"}},
             telemetry={"otlp": f"http://127.0.0.1:{agent}/v1/traces"},
         )
+        start("sealed", app=app, inbound={"seal": "sign"})
         for speaks in ["mcp", "mcp", "a2a"]:
             start(speaks, app=app | {"speaks": speaks, "rpc_path": f"/{speaks}"})
         step = {"call": "agent://plain/v1", "action": "chat"}
         steps = {"draft": step | {"input": "input"}, "judge": step | {"needs": ["draft"], "input": "steps.draft"}}
-        port = start("caller", workflows={"review": {"steps": steps, "output": "steps.judge.user"}})
+        workflows = {"review": {"steps": steps, "output": "steps.judge.user"}}
+        port = start("caller", workflows=workflows, outbound={"agent://sealed": {"seal": "sign"}})
 
         # Alone, as an idle sidecar is called, then together, as a busy one is.
         Caller(port, CALLERS).run(calls // 4)
