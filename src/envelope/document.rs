@@ -1,7 +1,7 @@
 //! Converts requests and responses between the envelope's two forms: one JSON document, or `envelope-*` headers
 //! with the payload as the body.
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::value::RawValue;
@@ -121,7 +121,7 @@ pub fn parse(document: &Bytes, max_depth: usize) -> Result<DocumentParts> {
 
 /// Inserts a header for each field, and returns the fields that cannot be a header.
 fn read_header(header: &RawObject, headers: &mut HeaderMap) -> Result<ObjectWriter> {
-    let mut extra = ObjectWriter::with_capacity(0);
+    let (mut extra, mut buffer) = (ObjectWriter::with_capacity(0), BytesMut::with_capacity(512));
     for (key, value) in &header.0 {
         let text = if is_known_field(key) {
             if json::is_null(value) {
@@ -134,7 +134,9 @@ fn read_header(header: &RawObject, headers: &mut HeaderMap) -> Result<ObjectWrit
         };
         match (text, header_name(key)) {
             _ if key == "content_type" || key == "payload_encoding" => {}
-            (Some(text), Some(name)) => drop(headers.insert(name, HeaderText::new(&text).into())),
+            (Some(text), Some(name)) => {
+                drop(headers.insert(name, HeaderText::new_in(&mut buffer, &text).into()))
+            }
             _ => extra.raw(key, value.get().as_bytes()),
         }
     }
@@ -286,8 +288,9 @@ pub fn write(headers: &HeaderMap, body: &[u8]) -> Bytes {
     }
     write_unknown(&nested("trace"), &mut trace, |key| TRACE_IDS.contains(&&*json::fold_case(key)));
 
-    let mut document = ObjectWriter::with_capacity(body.len() + 768);
-    document.raw("header", &header.finish());
+    let header = header.finish();
+    let mut document = ObjectWriter::with_capacity(header.len() + body.len() + 256);
+    document.raw("header", &header);
     payload.write(&mut document);
     document.raw("trace", &trace.finish());
     write_unknown(&extra, &mut document, |key| SECTIONS.contains(&&*json::fold_case(key)));

@@ -70,6 +70,27 @@ names! {
     TRACESTATE = "tracestate";
     FORWARDED_PREFIX = "x-forwarded-prefix";
 
+    // Only in a document on a broker.
+    REPLY_TO = "envelope-reply-to";
+    /// A reply repeats it, as an id alone may name several messages, and several replays of one.
+    REPLY_TAG = "envelope-reply-tag";
+    /// How the reply is to be sealed, if less than the request.
+    REPLY_SEAL = "envelope-reply-seal";
+    EXPIRES = "envelope-expires";
+    MAX_ATTEMPTS = "envelope-max-attempts";
+    /// When its sender published it, more exactly than a seal says.
+    PUBLISHED = "envelope-published";
+    /// Of a plain call: `METHOD HOST TARGET`.
+    HTTP_REQUEST = "envelope-http-request";
+    /// The caller's headers as `name:value` lines, with a character for each byte.
+    HTTP_HEADERS = "envelope-http-headers";
+    REPLY_STATUS = "envelope-reply-status";
+    ATTEMPTS = "envelope-attempts";
+    /// On a reply that is a sidecar's error, and not the agent's answer.
+    REPLY_ERROR = "envelope-sidecar-error";
+    /// On an agent's reply that is not a success by the agent's protocol: why not.
+    REPLY_FAILURE = "envelope-reply-failure";
+
     ERROR = "sidecar-error";
     DELIVERED = "sidecar-delivered";
     /// On a fallback's response: the code of the error that it replaces.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
+use bytes::BytesMut;
 use http::HeaderValue;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
 
@@ -15,11 +16,20 @@ pub struct HeaderText(HeaderValue);
 
 impl HeaderText {
     pub fn new(text: &str) -> Self {
-        if text.bytes().fold(true, |all, byte| all & byte.is_ascii_graphic() & (byte != b'%')) {
+        if is_plain(text) {
             return Self::from_encoded(text);
         }
         let set = if text.starts_with(' ') || text.ends_with(' ') { ESCAPED_WITH_SPACE } else { ESCAPED };
         Self::from_encoded(&Cow::from(utf8_percent_encode(text, set)))
+    }
+
+    /// Like `new`, but texts that need no escape share the allocation of `buffer`, which must be empty.
+    pub(super) fn new_in(buffer: &mut BytesMut, text: &str) -> Self {
+        let shared = is_plain(text).then(|| {
+            buffer.extend_from_slice(text.as_bytes());
+            HeaderValue::from_maybe_shared(buffer.split().freeze())
+        });
+        shared.and_then(Result::ok).map_or_else(|| Self::new(text), Self)
     }
 
     /// Wraps text that is already percent-encoded, visible ASCII, such as a URL's path.
@@ -38,6 +48,11 @@ impl HeaderText {
     pub fn decode(&self) -> Cow<'_, str> {
         decode(&self.0)
     }
+}
+
+/// Without an early exit, the compiler can vectorize this check.
+fn is_plain(text: &str) -> bool {
+    text.bytes().fold(true, |all, byte| all & byte.is_ascii_graphic() & (byte != b'%'))
 }
 
 pub fn decode(value: &HeaderValue) -> Cow<'_, str> {
@@ -78,6 +93,13 @@ mod tests {
             let header = HeaderText::new(&text).header();
             assert_eq!(header.as_bytes().trim_ascii(), header.as_bytes());
             assert_eq!(HeaderText::from(header).decode(), text);
+        }
+
+        #[test]
+        fn texts_that_share_a_buffer_are_as_if_made_alone(texts in proptest::collection::vec("[a-z]{0,30}|(?s).{0,5}", 0..9)) {
+            let mut buffer = BytesMut::with_capacity(32);
+            let shared = Vec::from_iter(texts.iter().map(|text| HeaderText::new_in(&mut buffer, text)));
+            assert_eq!(shared, Vec::from_iter(texts.iter().map(|text| HeaderText::new(text))));
         }
     }
 }

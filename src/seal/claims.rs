@@ -1,9 +1,11 @@
 //! The claims of a seal's JWS. See docs/reference/seal-format.md; a change that readers cannot ignore needs a new
 //! `FORMAT`.
 
+use std::borrow::Cow;
+
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use http::{HeaderMap, HeaderName, HeaderValue};
-use serde::{Deserialize, Serialize};
+use http::{HeaderMap, HeaderValue};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::cipher::WrappedKey;
 use crate::config::Seal;
@@ -57,32 +59,46 @@ pub fn digest(payload: &[u8]) -> String {
 }
 
 /// Headers as pairs of name and value. A value's bytes are read as Latin-1, since they need not be UTF-8.
-#[derive(Default, Deserialize, Serialize)]
-pub struct HeaderPairs(Vec<(String, String)>);
+pub struct HeaderPairs(Option<HeaderMap>);
+
+#[derive(Deserialize, Serialize)]
+struct Pair<'a>(#[serde(borrow)] Cow<'a, str>, #[serde(borrow)] Cow<'a, str>);
 
 impl HeaderPairs {
-    pub fn from_headers<'a>(headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>) -> Self {
-        let text = |value: &HeaderValue| match value.to_str() {
-            Ok(ascii) => ascii.to_owned(),
-            Err(_) => value.as_bytes().iter().copied().map(char::from).collect(),
-        };
-        Self(headers.into_iter().map(|(name, value)| (name.as_str().to_owned(), text(value))).collect())
+    pub fn new(headers: HeaderMap) -> Self {
+        Self(Some(headers))
     }
 
-    pub fn to_headers(&self) -> Option<HeaderMap> {
-        let mut headers = HeaderMap::try_with_capacity(self.0.len()).ok()?;
-        for (name, value) in &self.0 {
-            let latin1 = || value.chars().map(|c| c.try_into().ok()).collect::<Option<Vec<u8>>>();
-            let value = if value.is_ascii() {
-                HeaderValue::from_str(value)
-            } else {
-                HeaderValue::from_bytes(&latin1()?)
-            };
-            let (name, value) = (names::parse(name.as_bytes()).ok()?, value.ok()?);
-            headers.try_append(name, value).ok()?;
-        }
-        Some(headers)
+    /// Returns `None` if a pair that was read is not a valid header.
+    pub fn take(&mut self) -> Option<HeaderMap> {
+        self.0.take()
     }
+}
+
+impl Serialize for HeaderPairs {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_seq(self.0.iter().flatten().map(|(name, value)| {
+            let latin1 = |_| value.as_bytes().iter().copied().map(char::from).collect();
+            Pair(name.as_str().into(), value.to_str().map_or_else(latin1, Cow::from))
+        }))
+    }
+}
+
+impl<'de> Deserialize<'de> for HeaderPairs {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        Vec::deserialize(from).map(|pairs| Self(to_headers(&pairs)))
+    }
+}
+
+fn to_headers(pairs: &[Pair]) -> Option<HeaderMap> {
+    let mut headers = HeaderMap::try_with_capacity(pairs.len()).ok()?;
+    for Pair(name, value) in pairs {
+        let latin1 = || value.chars().map(|c| c.try_into().ok()).collect::<Option<Vec<u8>>>();
+        let value =
+            if value.is_ascii() { HeaderValue::from_str(value) } else { HeaderValue::from_bytes(&latin1()?) };
+        headers.try_append(names::parse(name.as_bytes()).ok()?, value.ok()?).ok()?;
+    }
+    Some(headers)
 }
 
 #[cfg(test)]
@@ -98,8 +114,8 @@ mod tests {
         fn any_header_survives_a_seal(values in prop::collection::vec(prop::collection::vec(0x80u8.., 0..9), 0..4)) {
             let values = values.iter().map(|value| (http::header::COOKIE, HeaderValue::from_bytes(value).unwrap()));
             let headers = HeaderMap::from_iter(values);
-            let lines: HeaderPairs = serde_json::from_slice(&serde_json::to_vec(&HeaderPairs::from_headers(&headers))?)?;
-            prop_assert_eq!(lines.to_headers(), Some(headers));
+            let mut pairs: HeaderPairs = serde_json::from_slice(&serde_json::to_vec(&HeaderPairs::new(headers.clone()))?)?;
+            prop_assert_eq!(pairs.take(), Some(headers));
         }
     }
 }

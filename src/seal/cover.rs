@@ -28,22 +28,21 @@ const READABLE: [HeaderName; 15] = [
     names::STATUS,
     names::TRACEPARENT,
     // So that a recipient which cannot open a message can still tell its sender.
-    HeaderName::from_static("envelope-reply-to"),
-    HeaderName::from_static("envelope-reply-tag"),
-    HeaderName::from_static("envelope-expires"),
+    names::REPLY_TO,
+    names::REPLY_TAG,
+    names::EXPIRES,
 ];
 
 pub fn stays_readable(name: &HeaderName) -> bool {
     READABLE.contains(name)
 }
 
-/// The cover for the `signed` headers and the payload as it travels.
-pub fn build(signed: &HeaderMap, body: &[u8]) -> HeaderMap {
+/// The cover for the `signed` headers and the payload as it travels. As in any document, a repeated field has its
+/// first value. The order is kept, which spares `agrees` the parsing.
+pub fn build(signed: HeaderMap, body: &[u8]) -> impl Iterator<Item = (HeaderName, HeaderValue)> + use<> {
     let is_field = |name: &HeaderName| name.as_str().starts_with(names::PREFIX) || name == names::TRACEPARENT;
-    let fields = signed.iter().filter(|(name, _)| is_field(name));
-    let mut cover: HeaderMap = fields.map(|(name, value)| (name.clone(), value.clone())).collect();
-    cover.extend(carrier_type(signed.get(CONTENT_TYPE), body).map(|kind| (CONTENT_TYPE, kind)));
-    cover
+    let kind = carrier_type(signed.get(CONTENT_TYPE), body).map(|kind| (CONTENT_TYPE, kind));
+    signed.into_iter().filter_map(move |(name, value)| Some((name.filter(is_field)?, value))).chain(kind)
 }
 
 /// Whether `cover`, with its seal header removed, has the same fields as the `signed` headers.
@@ -104,7 +103,7 @@ mod tests {
             let mut signed = HeaderMap::new();
             signed.insert(format!("envelope-{name}").parse::<HeaderName>()?, HeaderText::new(&text).into());
             signed.extend(kind.map(|kind| (CONTENT_TYPE, kind.parse::<HeaderValue>().unwrap())));
-            let mut read = document::parse(&document::write(&build(&signed, &body), &body), 128)?;
+            let mut read = document::parse(&document::write(&build(signed.clone(), &body).collect(), &body), 128)?;
             prop_assert_eq!(&read.body, &body);
             prop_assert!(agrees(&read.headers, &signed, &body));
             read.headers.insert(names::ACTION, HeaderText::new(&text).into());

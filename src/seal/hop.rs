@@ -7,7 +7,6 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::HeaderMap;
 use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING, UPGRADE};
 use parking_lot::Mutex;
@@ -97,7 +96,7 @@ impl HopSealer {
         let Some((_, token)) = outer.passthrough.iter().find(|(name, _)| name == names::SEAL) else {
             return require_level(config, &outer.recipient, Seal::None);
         };
-        let seal = verify(&self.identity, config, token, SealKind::Hop)?;
+        let (seal, headers) = verify(&self.identity, config, token, SealKind::Hop)?;
         if seal.sender != outer.sender {
             return Err(invalid_seal(format!(
                 "it is by {}, and the connection is {}'s",
@@ -116,7 +115,9 @@ impl HopSealer {
 
         let is_whole = seal.claims.digest.is_some();
         let payload = if is_whole { Some(buffer.read_request(&mut call.body).await?) } else { None };
-        let DocumentParts { mut headers, body } = self.unseal(config, &seal, payload)?;
+        seal.check_payload(payload.as_deref())?;
+        let parts = DocumentParts { headers, body: payload.unwrap_or_default() };
+        let DocumentParts { mut headers, body } = self.decrypt(config, &seal, parts)?;
         // These headers did not pass an HTTP parser, so their framing is not to be trusted.
         strip_internal(&mut headers);
         let had_length = headers.contains_key(CONTENT_LENGTH);
@@ -134,8 +135,7 @@ impl HopSealer {
         if is_whole || is_stream(&call.head) { Ok(()) } else { Err(invalid_seal("it has no `digest`")) }
     }
 
-    fn unseal(&self, config: &Config, seal: &VerifiedSeal, payload: Option<Bytes>) -> Result<DocumentParts> {
-        let parts = seal.check_payload(payload)?;
+    fn decrypt(&self, config: &Config, seal: &VerifiedSeal, parts: DocumentParts) -> Result<DocumentParts> {
         match seal.wrapped_key(config)? {
             None => Ok(parts),
             Some(wrapped) if wrapped.kid == self.key.public => seal.decrypt(parts, wrapped, &self.key),

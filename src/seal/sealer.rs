@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::HeaderMap;
 
 use super::chain::{BatchVerifier, LatestSeals};
-use super::claims::{self, SealClaims, SealKind};
+use super::claims::{SealClaims, SealKind};
 use super::cover;
 use super::hop::HopSealer;
 use super::keys::KeyStore;
@@ -97,9 +97,10 @@ impl Sealer {
         if let Some(address) = options.address {
             self.latest.set(address, &token);
         }
+        let mut headers = HeaderMap::with_capacity(24);
         // The seal comes first, because a reader turns only a limited number of unknown fields into headers.
-        let mut headers = HeaderMap::from_iter([(names::SEAL, token)]);
-        headers.extend(cover::build(&claims.headers.to_headers().unwrap_or_default(), &body));
+        headers.insert(names::SEAL, token);
+        headers.extend(cover::build(claims.headers.take().unwrap_or_default(), &body));
         Ok(DocumentParts { headers, body })
     }
 
@@ -120,23 +121,24 @@ impl Sealer {
         kind: SealKind,
         signed: Option<SignedClaims>,
     ) -> Result<OpenedMessage> {
-        let (config, DocumentParts { mut headers, body }) = (self.config.load_full(), parts);
+        let (config, DocumentParts { headers: mut cover, body }) = (self.config.load_full(), parts);
         let token =
-            headers.remove(names::SEAL).ok_or_else(|| invalid_seal("the envelope has no `header.seal`"));
+            cover.remove(names::SEAL).ok_or_else(|| invalid_seal("the envelope has no `header.seal`"));
         let signed = signed.filter(|signed| signed.is_current(&self.identity));
         let signed = token
             .and_then(|token| signed.map_or_else(|| verify_signature(&self.identity, &token, false), Ok));
         let seal = signed.and_then(|signed| verify_claims(&self.identity, &config, signed, kind));
-        let seal = seal.inspect_err(|error| log_refusal(None, error))?;
+        let (seal, headers) = seal.inspect_err(|error| log_refusal(None, error))?;
         let level = seal.claims.level();
         let parts = async {
-            if !cover::agrees(&headers, &seal.headers, &body) {
+            if !cover::agrees(&cover, &headers, &body) {
                 return Err(invalid_seal("the envelope was changed after it was sealed"));
             }
             if kind != SealKind::Reply {
                 require_level(&config, &seal.recipient, level)?;
             }
-            let parts = seal.check_payload(Some(body))?;
+            seal.check_payload(Some(&body))?;
+            let parts = DocumentParts { headers, body };
             let Some(wrapped) = seal.wrapped_key(&config)? else { return Ok(parts) };
             let key = self.keys.private(&config, &wrapped.kid).await?;
             seal.decrypt(parts, wrapped, &key.ok_or_else(|| missing_private_key(&config, &seal.claims))?)
@@ -157,8 +159,8 @@ impl Sealer {
         cover
             .remove(names::SEAL)
             .and_then(|token| verify(&self.identity, config, &token, kind).ok())
-            .is_some_and(|seal| {
-                cover::agrees(&cover, &seal.headers, body) && seal.claims.digest == Some(claims::digest(body))
+            .is_some_and(|(seal, signed)| {
+                cover::agrees(&cover, &signed, body) && seal.check_payload(Some(body)).is_ok()
             })
     }
 

@@ -26,10 +26,10 @@ pub fn build_claims(
 ) -> Result<(SealClaims, Option<Bytes>)> {
     headers.remove(names::SEAL);
     headers.insert(names::SENDER, identity.agent.header());
-    let (readable, hidden): (Vec<_>, Vec<_>) =
-        headers.iter().partition(|(name, _)| readers.is_none() || cover::stays_readable(name));
     let encrypted = readers.map(|readers| {
-        let encrypted = encrypt(identity, &readers, &HeaderPairs::from_headers(hidden), &mut payload);
+        let (readable, hidden) = split_readable(&headers);
+        headers = readable;
+        let encrypted = encrypt(identity, &readers, &HeaderPairs::new(hidden), &mut payload);
         encrypted.ok_or_else(|| Code::Unreachable.because("the recipient's key cannot be encrypted to"))
     });
     let (encrypted, now) = (encrypted.transpose()?, unix_time());
@@ -37,7 +37,7 @@ pub fn build_claims(
         kind,
         iat: now.as_secs(),
         exp: now.saturating_add(lifetime).as_secs().saturating_add(1),
-        headers: HeaderPairs::from_headers(readable),
+        headers: HeaderPairs::new(headers),
         digest: payload.as_deref().map(claims::digest),
         encrypted,
         request: None,
@@ -55,6 +55,12 @@ pub fn sign(identity: &Identity, claims: &SealClaims) -> Result<HeaderValue> {
     };
     let token = token.and_then(|token| HeaderValue::try_from(token).map_err(|error| error.to_string()));
     token.map_err(|cause| Code::Unreachable.because(format!("cannot sign: {cause}")).key("identity.cert"))
+}
+
+/// The headers that encryption leaves readable, and the others.
+fn split_readable(headers: &HeaderMap) -> (HeaderMap, HeaderMap) {
+    let pairs = headers.iter().map(|(name, value)| (name.clone(), value.clone()));
+    pairs.partition(|(name, _)| cover::stays_readable(name))
 }
 
 fn encrypt(

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::cipher::{ContentKey, EncryptedPart, WrappedKey};
@@ -26,7 +25,6 @@ pub struct VerifiedSeal {
     pub claims: SealClaims,
     pub sender: Agent,
     pub recipient: Recipient,
-    pub headers: HeaderMap,
     pub expires: Duration,
 }
 
@@ -44,12 +42,13 @@ impl SignedClaims {
     }
 }
 
+/// Also returns the message's headers, without those that are encrypted.
 pub fn verify(
     identity: &Identity,
     config: &Config,
     token: &HeaderValue,
     kind: SealKind,
-) -> Result<VerifiedSeal> {
+) -> Result<(VerifiedSeal, HeaderMap)> {
     verify_claims(identity, config, verify_signature(identity, token, false)?, kind)
 }
 
@@ -77,9 +76,9 @@ pub fn verify_signature(
 pub fn verify_claims(
     identity: &Identity,
     config: &Config,
-    SignedClaims { signer, claims, .. }: SignedClaims,
+    SignedClaims { signer, mut claims, .. }: SignedClaims,
     kind: SealKind,
-) -> Result<VerifiedSeal> {
+) -> Result<(VerifiedSeal, HeaderMap)> {
     let sender = signer.agent;
     identity.check_not_barred(&sender)?;
     if claims.kind != kind {
@@ -87,7 +86,7 @@ pub fn verify_claims(
     }
     let expires = expiry(config, &claims)?;
 
-    let headers = claims.headers.to_headers().ok_or_else(|| invalid_seal("its `headers` are malformed"))?;
+    let headers = claims.headers.take().ok_or_else(|| invalid_seal("its `headers` are malformed"))?;
     let field = |name: HeaderName| {
         let mut values = headers.get_all(&name).iter().map(|value| value.to_str().ok());
         let only = values.next().flatten().filter(|_| values.next().is_none());
@@ -104,17 +103,16 @@ pub fn verify_claims(
     if matches!(&recipient, Recipient::Agent(to) if !to.covers(&config.agent)) {
         return Err(invalid_seal(format!("it is for {recipient}, but this is {}", config.agent)));
     }
-    Ok(VerifiedSeal { claims, sender, recipient, headers, expires })
+    Ok((VerifiedSeal { claims, sender, recipient, expires }, headers))
 }
 
 impl VerifiedSeal {
-    /// Checks the payload against the seal's digest, and returns the message as it was sent, which may be encrypted.
-    /// A hop's stream has no payload.
-    pub fn check_payload(&self, payload: Option<Bytes>) -> Result<DocumentParts> {
-        if self.claims.digest != payload.as_deref().map(claims::digest) {
+    /// Checks the payload, as it was sent, against the seal's digest. A hop's stream has no payload.
+    pub fn check_payload(&self, payload: Option<&[u8]>) -> Result<()> {
+        if self.claims.digest != payload.map(claims::digest) {
             return Err(invalid_seal("the payload was changed after it was sealed"));
         }
-        Ok(DocumentParts { headers: self.headers.clone(), body: payload.unwrap_or_default() })
+        Ok(())
     }
 
     /// The content key as it is encrypted to this agent, or `None` if the message is only signed.
@@ -127,7 +125,7 @@ impl VerifiedSeal {
         })
     }
 
-    /// Decrypts what `check_payload` returned, with the private key for `wrapped`.
+    /// Decrypts a message whose payload has been checked, with the private key for `wrapped`.
     pub fn decrypt(
         &self,
         parts: DocumentParts,
@@ -171,7 +169,7 @@ fn decrypt(
 ) -> Option<DocumentParts> {
     let hidden =
         key.decrypt(EncryptedPart::Headers, &BASE64_URL_SAFE_NO_PAD.decode(&encrypted.headers).ok()?)?;
-    for (name, value) in &serde_json::from_slice::<HeaderPairs>(&hidden).ok()?.to_headers()? {
+    for (name, value) in &serde_json::from_slice::<HeaderPairs>(&hidden).ok()?.take()? {
         // An encrypted header must not repeat one that was verified in the clear.
         if cover::stays_readable(name) {
             return None;

@@ -154,6 +154,11 @@ def test_what_is_no_signature_is_refused(desk):
     assert "a2a-seal-1" in desk.refuses(desk.make(jose={"typ": "a2a-seal-2"}), "unsupported_version")
 
 
+@pytest.mark.parametrize("pair", [("x y", "1"), ("x", "a\nb"), ("x", "\u0100")])
+def test_a_signed_pair_that_is_no_header_is_refused(desk, pair):
+    assert "`headers` are malformed" in desk.refuses(desk.make(hidden=[pair]))
+
+
 def test_a_seal_that_a_copy_could_reuse_is_refused(desk):
     assert "not a message" in desk.refuses(desk.make(claims={"kind": "reply"}))
     assert "envelope-message-id" in desk.refuses(desk.make(message_id=None))

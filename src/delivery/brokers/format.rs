@@ -17,37 +17,26 @@ use crate::error::{Code, Delivered, Error, Result, quoted};
 use crate::transport::headers::remove_where;
 use crate::transport::{Call, Head};
 
-pub const REPLY_TO: HeaderName = HeaderName::from_static("envelope-reply-to");
-/// A reply repeats it, as an id alone may name several messages, and several replays of one.
-pub const REPLY_TAG: HeaderName = HeaderName::from_static("envelope-reply-tag");
 /// Before the `reply_tag`, these make a reply another `ReplyKind`. So it ends no message at a sender that does not know it.
 pub const RETRIED_TAG: &str = "retried-";
 pub const CLAIM_TAG: &str = "claim-";
 pub const UNCLAIMED_TAG: &str = "unclaimed-";
-pub const EXPIRES: HeaderName = HeaderName::from_static("envelope-expires");
-pub const MAX_ATTEMPTS: HeaderName = HeaderName::from_static("envelope-max-attempts");
 /// Before the count, for a message that runs at most once. A release that would repeat it finds no number, and so
-/// refuses it. It still finds where to send that refusal, which it would not with a fault in `REQUEST`.
+/// refuses it. It still finds where to send that refusal, which it would not with a fault in `http_request`.
 const ONCE: &str = "once:";
-/// When its sender published it, more exactly than a seal says.
-pub const PUBLISHED: HeaderName = HeaderName::from_static("envelope-published");
-/// How the reply is to be sealed, if less than the request.
-pub const REPLY_SEAL: HeaderName = HeaderName::from_static("envelope-reply-seal");
-/// Of a plain call: `METHOD HOST TARGET`.
-const REQUEST: HeaderName = HeaderName::from_static("envelope-http-request");
-/// The caller's headers as `name:value` lines, with a character for each byte.
-const HEADERS: HeaderName = HeaderName::from_static("envelope-http-headers");
-const REPLY_STATUS: HeaderName = HeaderName::from_static("envelope-reply-status");
-const ATTEMPTS: HeaderName = HeaderName::from_static("envelope-attempts");
-/// On a reply that is a sidecar's error, and not the agent's answer.
-const ERROR: HeaderName = HeaderName::from_static("envelope-sidecar-error");
-/// On an agent's reply that is not a success by the agent's protocol: why not.
-const FAILURE: HeaderName = HeaderName::from_static("envelope-reply-failure");
 
-const REQUEST_FIELDS: [HeaderName; 8] =
-    [REPLY_TO, REPLY_TAG, REPLY_SEAL, PUBLISHED, EXPIRES, MAX_ATTEMPTS, REQUEST, HEADERS];
+const REQUEST_FIELDS: [HeaderName; 8] = [
+    names::REPLY_TO,
+    names::REPLY_TAG,
+    names::REPLY_SEAL,
+    names::PUBLISHED,
+    names::EXPIRES,
+    names::MAX_ATTEMPTS,
+    names::HTTP_REQUEST,
+    names::HTTP_HEADERS,
+];
 /// The fields of a reply that a sidecar does not always write, and that no agent may.
-const RESERVED_REPLY_FIELDS: [HeaderName; 3] = [ERROR, FAILURE, REPLY_TAG];
+const RESERVED_REPLY_FIELDS: [HeaderName; 3] = [names::REPLY_ERROR, names::REPLY_FAILURE, names::REPLY_TAG];
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 /// `call`'s body must be buffered.
@@ -60,7 +49,7 @@ pub fn write_call(Call { envelope, head, body }: &Call) -> DocumentParts {
     }
     if envelope.action.is_none() || !head.is_for_message() {
         headers.insert(
-            REQUEST,
+            names::HTTP_REQUEST,
             HeaderText::new(&format!("{} {} {}", head.method, head.host, head.target)).into(),
         );
         headers.insert(names::ACTION, HeaderText::from_encoded(head.path_action()).into());
@@ -78,7 +67,7 @@ pub fn write_call(Call { envelope, head, body }: &Call) -> DocumentParts {
     if let Some(user) = &envelope.user {
         lines.extend(header_line(&names::USER_STATEMENT, &user.header()));
     }
-    headers.insert(HEADERS, HeaderText::new(&lines).into());
+    headers.insert(names::HTTP_HEADERS, HeaderText::new(&lines).into());
     DocumentParts { headers, body }
 }
 
@@ -98,12 +87,14 @@ pub fn read_call(
     max_id: usize,
 ) -> Result<Call> {
     let recipient: Recipient = required(&headers, &names::RECIPIENT)?;
-    let (request, lines) = (field::<String>(&headers, &REQUEST)?, field::<String>(&headers, &HEADERS)?);
+    let (request, lines) =
+        (field::<String>(&headers, &names::HTTP_REQUEST)?, field::<String>(&headers, &names::HTTP_HEADERS)?);
     remove_where(&mut headers, |name| REQUEST_FIELDS.contains(name));
     let mut envelope = Envelope::take_from_headers(&mut headers, sender, recipient, max_id)?;
     envelope.requires_ack = true;
     if let Some(lines) = lines {
-        headers = read_headers(&lines).ok_or_else(|| invalid(&HEADERS, "write `name:value` lines"))?;
+        headers =
+            read_headers(&lines).ok_or_else(|| invalid(&names::HTTP_HEADERS, "write `name:value` lines"))?;
         let statement = headers.remove(names::USER_STATEMENT);
         envelope.user = statement.map(|statement| User::read(statement.as_bytes())).transpose()?;
         let context = headers.remove(names::TRACEPARENT).as_ref().and_then(TraceContext::parse);
@@ -114,7 +105,8 @@ pub fn read_call(
         (Some(request), Recipient::Agent(_)) => {
             // Only the receiver names a plain call's action.
             envelope.action = None;
-            read_request(&request, headers).ok_or_else(|| invalid(&REQUEST, "write METHOD HOST /PATH"))?
+            read_request(&request, headers)
+                .ok_or_else(|| invalid(&names::HTTP_REQUEST, "write METHOD HOST /PATH"))?
         }
         (None, Recipient::Agent(_)) if envelope.action.is_none() => {
             return Err(invalid(&names::ACTION, MISSING));
@@ -170,16 +162,16 @@ pub fn write_outcome(request: &Envelope, outcome: &Outcome) -> DocumentParts {
         headers.remove(names::EXTRA);
     }
     if !outcome.failure.is_empty() {
-        headers.insert(FAILURE, HeaderText::new(&outcome.failure).into());
+        headers.insert(names::REPLY_FAILURE, HeaderText::new(&outcome.failure).into());
     }
-    headers.remove(HEADERS);
-    headers.extend(unsampled_line(request).map(|line| (HEADERS, HeaderText::new(&line).into())));
-    headers.insert(REPLY_STATUS, outcome.status.into());
-    headers.insert(ATTEMPTS, outcome.attempts.into());
+    headers.remove(names::HTTP_HEADERS);
+    headers.extend(unsampled_line(request).map(|line| (names::HTTP_HEADERS, HeaderText::new(&line).into())));
+    headers.insert(names::REPLY_STATUS, outcome.status.into());
+    headers.insert(names::ATTEMPTS, outcome.attempts.into());
     if let Some(error) = outcome.error() {
         request.write_reply(false, &mut headers);
-        headers.insert(REPLY_STATUS, error.code.status().as_u16().into());
-        headers.insert(ERROR, HeaderValue::from_static(error.code.as_str()));
+        headers.insert(names::REPLY_STATUS, error.code.status().as_u16().into());
+        headers.insert(names::REPLY_ERROR, HeaderValue::from_static(error.code.as_str()));
         headers.insert(CONTENT_TYPE, JSON);
         let (reply_status, reply) =
             outcome.error_reply().map(|reply| (reply.status, reply.redacted())).unzip();
@@ -198,8 +190,8 @@ fn extra_has_reserved_field(headers: &HeaderMap) -> bool {
 }
 
 pub fn read_outcome(DocumentParts { mut headers, body }: DocumentParts) -> Result<Outcome> {
-    let attempts = field(&headers, &ATTEMPTS)?.unwrap_or(0);
-    if let Some(code) = field::<String>(&headers, &ERROR)? {
+    let attempts = field(&headers, &names::ATTEMPTS)?.unwrap_or(0);
+    if let Some(code) = field::<String>(&headers, &names::REPLY_ERROR)? {
         let Ok(DeadLetterPayload::<Error> { error, reply_status, reply }) = serde_json::from_slice(&body)
         else {
             // An error code of a later release.
@@ -213,13 +205,16 @@ pub fn read_outcome(DocumentParts { mut headers, body }: DocumentParts) -> Resul
     }
     let says_error = headers.get(names::STATUS).is_some_and(|status| status == "error");
     let usual = if says_error { StatusCode::BAD_REQUEST } else { StatusCode::OK };
-    let status = field(&headers, &REPLY_STATUS)?.unwrap_or(usual);
-    let failure = field(&headers, &FAILURE)?.unwrap_or_default();
-    let lines = headers.remove(HEADERS).and_then(|lines| read_headers(&HeaderText::from(lines).decode()));
+    let status = field(&headers, &names::REPLY_STATUS)?.unwrap_or(usual);
+    let failure = field(&headers, &names::REPLY_FAILURE)?.unwrap_or_default();
+    let lines =
+        headers.remove(names::HTTP_HEADERS).and_then(|lines| read_headers(&HeaderText::from(lines).decode()));
     if let Some(context) = lines.and_then(|mut lines| lines.remove(names::TRACEPARENT)) {
         headers.insert(names::TRACEPARENT, context);
     }
-    remove_where(&mut headers, |name| [REPLY_STATUS, REPLY_TAG, ATTEMPTS, FAILURE].contains(name));
+    remove_where(&mut headers, |name| {
+        [names::REPLY_STATUS, names::REPLY_TAG, names::ATTEMPTS, names::REPLY_FAILURE].contains(name)
+    });
     Ok(Outcome { failure, ..Outcome::reply(status, &headers, body, attempts) })
 }
 
@@ -245,7 +240,7 @@ pub fn read_time(headers: &HeaderMap, name: &HeaderName) -> Result<Option<Durati
 }
 
 pub fn read_expiry(headers: &HeaderMap) -> Result<Option<Duration>> {
-    read_time(headers, &EXPIRES)
+    read_time(headers, &names::EXPIRES)
 }
 
 pub fn write_max_attempts(envelope: &Envelope, count: u32) -> HeaderValue {
@@ -256,8 +251,8 @@ pub fn write_max_attempts(envelope: &Envelope, count: u32) -> HeaderValue {
 }
 
 pub fn read_max_attempts(headers: &HeaderMap) -> Result<u32> {
-    let Some(text) = field::<String>(headers, &MAX_ATTEMPTS)? else { return Ok(u32::MAX) };
-    text.strip_prefix(ONCE).unwrap_or(&text).parse().map_err(|why| invalid(&MAX_ATTEMPTS, why))
+    let Some(text) = field::<String>(headers, &names::MAX_ATTEMPTS)? else { return Ok(u32::MAX) };
+    text.strip_prefix(ONCE).unwrap_or(&text).parse().map_err(|why| invalid(&names::MAX_ATTEMPTS, why))
 }
 
 const MISSING: &str = "it is missing";
@@ -293,7 +288,7 @@ mod tests {
         let agent = Agent::from_shorthand("a").unwrap();
         let request = Envelope::new(agent.clone(), Recipient::Agent(agent));
         let forged = HeaderMap::from_iter([
-            (FAILURE, HeaderValue::from_static("forged")),
+            (names::REPLY_FAILURE, HeaderValue::from_static("forged")),
             (names::EXTRA, HeaderValue::from_static(r#"{"header":{"reply_failure":"forged"}}"#)),
         ]);
         for verdict in ["", "the tool failed: é"] {

@@ -97,12 +97,11 @@ impl Publisher {
 
         let mut parts = format::write_call(&call);
         let headers = &mut parts.headers;
-        headers.insert(format::EXPIRES, format::write_time(lifetime));
+        headers.insert(names::EXPIRES, format::write_time(lifetime));
+        headers.extend((level != Seal::None).then(|| (names::PUBLISHED, format::write_time(Duration::ZERO))));
         headers
-            .extend((level != Seal::None).then(|| (format::PUBLISHED, format::write_time(Duration::ZERO))));
-        headers
-            .extend((level != asked).then(|| (format::REPLY_SEAL, HeaderValue::from_static(asked.as_str()))));
-        headers.insert(format::MAX_ATTEMPTS, format::write_max_attempts(&call.envelope, terms.max_attempts));
+            .extend((level != asked).then(|| (names::REPLY_SEAL, HeaderValue::from_static(asked.as_str()))));
+        headers.insert(names::MAX_ATTEMPTS, format::write_max_attempts(&call.envelope, terms.max_attempts));
         headers.extend(timeout.map(|ms| (names::TIMEOUT_MS, ms.into())));
         if redelivered {
             headers.insert(names::REDELIVERED, HeaderValue::from_static("true"));
@@ -110,8 +109,8 @@ impl Publisher {
         if let Some(tag) = &reply_tag {
             let replies = Address::replies(&config.agent, store.id);
             client.register(&replies).await?;
-            headers.insert(format::REPLY_TO, HeaderText::from_encoded(&replies.name).into());
-            headers.insert(format::REPLY_TAG, HeaderText::from_encoded(tag).into());
+            headers.insert(names::REPLY_TO, HeaderText::from_encoded(&replies.name).into());
+            headers.insert(names::REPLY_TAG, HeaderText::from_encoded(tag).into());
         }
         let options = seal::SealOptions {
             level,

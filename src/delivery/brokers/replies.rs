@@ -56,7 +56,7 @@ impl ReplyHandler {
         let opened =
             from.authenticate(&self.services.outbound.sealer, &config, reply, SealKind::Reply).await?;
         let request_id: String = format::required(&opened.parts.headers, &names::CORRELATION_ID)?;
-        let tag: Option<String> = format::field(&opened.parts.headers, &format::REPLY_TAG)?;
+        let tag: Option<String> = format::field(&opened.parts.headers, &names::REPLY_TAG)?;
         if let Some(answer @ (GRANTED | REFUSED)) = tag.as_deref() {
             self.claims.record_answer(&request_id, &opened.sender, opened.level, answer == GRANTED);
             return Ok(());
@@ -94,9 +94,9 @@ impl ReplyHandler {
 /// Also returns the request's own tag.
 fn read_kind<'a>(opened: &OpenedMessage, tag: &'a str) -> Result<(ReplyKind, &'a str)> {
     let store = || {
-        let name: String = format::required(&opened.parts.headers, &format::REPLY_TO)?;
+        let name: String = format::required(&opened.parts.headers, &names::REPLY_TO)?;
         let store = Address::reply_to(&name, &opened.sender).and_then(|address| address.store());
-        store.ok_or_else(|| format::invalid(&format::REPLY_TO, "it is no reply address of its sender's"))
+        store.ok_or_else(|| format::invalid(&names::REPLY_TO, "it is no reply address of its sender's"))
     };
     Ok(if let Some(tag) = tag.strip_prefix(format::RETRIED_TAG) {
         (ReplyKind::Retried, tag)

@@ -159,11 +159,11 @@ impl RequestHandler {
         let time_left =
             format::read_expiry(headers)?.map_or(expires, |own| own.min(expires)).saturating_sub(unix_time());
         let max_attempts = format::read_max_attempts(headers)?;
-        let published = format::read_time(headers, &format::PUBLISHED)?.unwrap_or(issued);
+        let published = format::read_time(headers, &names::PUBLISHED)?.unwrap_or(issued);
         let redelivered = consumed.redelivered == Some(true)
             || headers.get(names::REDELIVERED).is_some_and(|mark| mark == "true");
         // Never above the request's, or an unsigned document could get a signed reply to a real message's id.
-        let asked = format::field(headers, &format::REPLY_SEAL)?.map_or(level, |asked| level.min(asked));
+        let asked = format::field(headers, &names::REPLY_SEAL)?.map_or(level, |asked| level.min(asked));
         let reply_level = asked.max(from.client.min_seal());
 
         let (mut call, reply_to) = ReplyTarget::read_request(config, parts, sender, reply_level)?;

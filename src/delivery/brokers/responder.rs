@@ -47,11 +47,11 @@ impl ReplyTarget {
         sender: Agent,
         level: Seal,
     ) -> Result<(Call, Option<Self>)> {
-        let address = format::field::<String>(&parts.headers, &format::REPLY_TO)?.map(|name| {
+        let address = format::field::<String>(&parts.headers, &names::REPLY_TO)?.map(|name| {
             let expected = format!("write a2a.reply.{}.LABEL", sender.name());
-            Address::reply_to(&name, &sender).ok_or_else(|| format::invalid(&format::REPLY_TO, expected))
+            Address::reply_to(&name, &sender).ok_or_else(|| format::invalid(&names::REPLY_TO, expected))
         });
-        let (address, tag) = (address.transpose()?, parts.headers.get(format::REPLY_TAG).cloned());
+        let (address, tag) = (address.transpose()?, parts.headers.get(names::REPLY_TAG).cloned());
         let call = format::read_call(parts, sender, config.limits.id.0)?;
         let is_asked = matches!(&call.envelope.recipient, Recipient::Agent(to) if to.covers(&config.agent));
         let target = address.filter(|_| is_asked).map(|address| {
@@ -228,9 +228,9 @@ impl Responder {
         outcome: &Outcome,
     ) -> Result<OutgoingMessage> {
         let mut parts = format::write_outcome(&target.request, outcome);
-        parts.headers.extend(target.tag.clone().map(|tag| (format::REPLY_TAG, tag)));
+        parts.headers.extend(target.tag.clone().map(|tag| (names::REPLY_TAG, tag)));
         if let Some(own) = &target.own {
-            parts.headers.insert(format::REPLY_TO, HeaderText::from_encoded(&own.name).into());
+            parts.headers.insert(names::REPLY_TO, HeaderText::from_encoded(&own.name).into());
         }
         let (readers, lifetime) = (std::slice::from_ref(&target.request.sender), REPLY_TTL);
         let options = seal::SealOptions {
