@@ -121,7 +121,9 @@ pub fn parse(document: &Bytes, max_depth: usize) -> Result<DocumentParts> {
 
 /// Inserts a header for each field, and returns the fields that cannot be a header.
 fn read_header(header: &RawObject, headers: &mut HeaderMap) -> Result<ObjectWriter> {
-    let (mut extra, mut buffer) = (ObjectWriter::with_capacity(0), BytesMut::with_capacity(512));
+    let mut extra = ObjectWriter::with_capacity(0);
+    // After a smaller one is used up, `bytes` would allocate for each further field.
+    let mut buffer = BytesMut::with_capacity(1024);
     for (key, value) in &header.0 {
         let text = if is_known_field(key) {
             if json::is_null(value) {

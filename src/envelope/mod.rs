@@ -47,8 +47,8 @@ pub struct CalledService {
     pub address: http::uri::Authority,
     /// `None` if it selects every pod of the agent.
     pub backends: Option<Backends>,
-    /// As the agent sent them, in case the call must go to the Service itself. `None` if that has just refused.
-    pub original_headers: Option<HeaderMap>,
+    /// As the agent sent them, in case the call must go to the Service itself.
+    pub original_headers: HeaderMap,
 }
 
 #[derive(Clone, Debug)]

@@ -1,25 +1,21 @@
 //! One attempt of a call at one instance.
 
-use std::pin::{Pin, pin};
-use std::sync::Arc;
-use std::task::Context;
-use std::time::Duration;
+use std::pin::pin;
 
 use bytes::Bytes;
 use futures_util::future::Either;
 use http::uri::{Authority, Scheme};
 use http::{HeaderMap, HeaderValue, Request, Response, Uri};
-use http_body::Frame;
-use parking_lot::Mutex;
-use tokio::time::{Instant, Sleep};
+use tokio::time::Instant;
 
 use super::adaptive_timeouts::SharedAdaptiveTimeout;
 use super::fault;
 use super::instance::InstanceLease;
-use crate::config::{ConfigDuration, Fault, Timeouts};
+use super::timeouts::{UploadProgress, limit_stream, reply_within};
+use crate::config::{Fault, Timeouts};
 use crate::envelope::{HeaderText, names};
-use crate::error::{Code, Delivered, Error, Result};
-use crate::transport::{self, Body, BodyBuffer, BodyObserver, Call, Head};
+use crate::error::{Code, Delivered, Result};
+use crate::transport::{self, Body, BodyBuffer, Call, Head};
 
 /// An error's JSON is far smaller.
 const MAX_ERROR_BODY: usize = 16 << 10;
@@ -62,17 +58,7 @@ pub async fn attempt(
         Box::pin(check_sidecar_error(&mut response, buffer)).await?;
     }
     let (idle, deadline) = (options.timeouts.idle.0, call.envelope.deadline);
-    Ok(response.map(|body| match body.whole() {
-        Some(_) => body,
-        None => body.observe(ResponseTimeouts {
-            _lease: lease,
-            upload,
-            idle,
-            deadline,
-            waiting_since: None,
-            timer: None,
-        }),
-    }))
+    Ok(response.map(|body| limit_stream(body, Some(lease), upload, idle, deadline)))
 }
 
 /// A request for the peer sidecar itself. `control` says what it is.
@@ -92,19 +78,14 @@ fn request(head: &Head, headers: HeaderMap, body: Body) -> Result<Request<Body>>
     Ok(request)
 }
 
-/// Waits for the response to start. The reply timeout runs from the request's last byte, so that a slow
-/// upload is not taken for a slow agent.
+/// Waits for the response to start.
 pub async fn exchange(
     lease: &InstanceLease,
     mut request: Request<Body>,
     AttemptOptions { timeouts, adaptive_timeout: adaptive, fault }: AttemptOptions<'_>,
 ) -> Result<(Response<Body>, Option<UploadProgress>)> {
-    let upload =
-        request.body().whole().is_none().then(|| UploadProgress(Arc::new(Mutex::new(Instant::now()))));
-    if let Some(upload) = &upload {
-        *request.body_mut() = std::mem::take(request.body_mut()).observe(upload.clone());
-    }
-    let mut response = pin!(match fault {
+    let upload = UploadProgress::watch(request.body_mut());
+    let response = pin!(match fault {
         None => Either::Left(lease.connection.send(request)),
         Some(fault) => Either::Right(Box::pin(fault::inject(fault, lease.connection.send(request)))),
     });
@@ -113,24 +94,10 @@ pub async fn exchange(
     let start = adaptive.map(|_| Instant::now());
     let response = match learned.or(timeouts.max_reply_timeout()) {
         None => response.await,
-        Some(limit) => {
-            let mut wait = limit;
-            loop {
-                if let Ok(response) = tokio::time::timeout(wait, &mut response).await {
-                    break response;
-                }
-                wait = upload
-                    .as_ref()
-                    .map_or(Duration::ZERO, |upload| limit.saturating_sub(upload.last().elapsed()));
-                if wait.is_zero() {
-                    adaptive.inspect(|adaptive| adaptive.lock().timed_out(limit));
-                    break Err(timed_out(
-                        format!("no response within {}", ConfigDuration(limit)),
-                        "timeouts.reply",
-                    ));
-                }
-            }
-        }
+        Some(limit) => reply_within(limit, upload.as_ref(), response).await.unwrap_or_else(|late| {
+            adaptive.inspect(|adaptive| adaptive.lock().timed_out(limit));
+            Err(late)
+        }),
     };
     let response = response.map_err(|error| lease.instance.annotate(error))?;
     // A sidecar's own error says nothing about the agent's latency.
@@ -157,78 +124,4 @@ pub async fn check_sidecar_error(response: &mut Response<Body>, buffer: &BodyBuf
         let delivered = delivered.and_then(|header| header.parse().ok()).unwrap_or(Delivered::Maybe);
         known.because(format!("the recipient's sidecar answered `{code}`")).delivered(delivered)
     }))
-}
-
-pub fn deadline_exceeded() -> Error {
-    timed_out(
-        "the call ran out of time, which its `timeout_ms` or its chain's may also have limited",
-        "timeouts.total",
-    )
-}
-
-fn timed_out(cause: impl std::fmt::Display, key: &str) -> Error {
-    Code::Timeout.because(cause).key(key).delivered(Delivered::Maybe)
-}
-
-/// When a streamed request body last produced data.
-#[derive(Clone)]
-pub struct UploadProgress(Arc<Mutex<Instant>>);
-
-impl UploadProgress {
-    fn last(&self) -> Instant {
-        *self.0.lock()
-    }
-}
-
-impl BodyObserver for UploadProgress {
-    fn saw(&mut self, _: &Frame<Bytes>) {
-        *self.0.lock() = Instant::now();
-    }
-}
-
-/// Keeps the lease while the response streams, and ends the stream at the idle or total timeout.
-struct ResponseTimeouts {
-    _lease: InstanceLease,
-    upload: Option<UploadProgress>,
-    idle: Option<Duration>,
-    deadline: Option<Instant>,
-    waiting_since: Option<Instant>,
-    /// Set when the body first waits, and moved only when it fires early.
-    timer: Option<Pin<Box<Sleep>>>,
-}
-
-impl BodyObserver for ResponseTimeouts {
-    fn saw(&mut self, _: &Frame<Bytes>) {
-        self.waiting_since = None;
-    }
-
-    fn check(&mut self, cx: &mut Context<'_>, waiting: bool) -> Result<()> {
-        if !waiting && self.deadline.is_none() {
-            return Ok(());
-        }
-        loop {
-            let now = Instant::now();
-            if self.deadline.is_some_and(|deadline| now >= deadline) {
-                return Err(deadline_exceeded());
-            }
-            if !waiting {
-                return Ok(());
-            }
-            let since = *self.waiting_since.get_or_insert(now);
-            let moved = self.upload.as_ref().map_or(since, |upload| upload.last().max(since));
-            let idle_end = self.idle.map(|idle| moved + idle);
-            if let Some(idle) = self.idle.filter(|_| idle_end <= Some(now)) {
-                return Err(timed_out(
-                    format!("the stream was quiet for {}", ConfigDuration(idle)),
-                    "timeouts.idle",
-                ));
-            }
-            let Some(next) = idle_end.into_iter().chain(self.deadline).min() else { return Ok(()) };
-            let timer = self.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(next)));
-            if timer.as_mut().poll(cx).is_pending() {
-                return Ok(());
-            }
-            timer.as_mut().reset(next);
-        }
-    }
 }

@@ -9,12 +9,12 @@ use http::{HeaderValue, Response, StatusCode};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::attempt::deadline_exceeded;
 use super::directory::RecipientView;
 use super::instance::Instance;
 use super::picker::{Affinity, InstancePicker, pin_session};
 use super::resources::Resources;
 use super::retry::{PeerResponse, RetryLoop, RetrySafety};
+use super::timeouts::deadline_exceeded;
 use super::{action, replicas, service};
 use crate::config::{Config, Fallback, FixedReply, HopEncoding, ReplyTimeout, Route, Seal, Speaks};
 use crate::envelope::{Agent, HeaderText, Recipient, names};
@@ -290,15 +290,16 @@ impl<'a> OutboundCall<'a> {
         start: Instant,
         mut error: Error,
     ) -> Result<Response<Body>> {
-        let Self { resources, config, call, record, safety, .. } = self;
-        if let Some(outcome) = service::go_around_mesh(resources, config, to, call, record, safety).await {
-            return outcome;
-        }
         while std::mem::take(&mut self.safety.no_healthy_instance)
             && self.safety.may_repeat()
             && self.call.body.try_clone().is_some()
-            && self.wait_for_instance(to, start).await
         {
+            if let Some(outcome) = self.go_around_mesh(to).await {
+                return outcome;
+            } else if !self.wait_for_instance(to, start).await {
+                // By now the Service may have stopped choosing the pod that is gone.
+                return self.go_around_mesh(to).await.unwrap_or(Err(error));
+            }
             self.route = route;
             self.record.retried();
             match self.resolve_and_send(to, start).await {
@@ -307,6 +308,11 @@ impl<'a> OutboundCall<'a> {
             }
         }
         Err(error)
+    }
+
+    async fn go_around_mesh(&mut self, to: &Agent) -> Option<Result<Response<Body>>> {
+        let Self { resources, config, route, call, record, safety, .. } = self;
+        service::go_around_mesh(resources, config, &route.timeouts, to, call, record, safety).await
     }
 
     /// A long body can be sent only once, so it waits before its first attempt if no instance is healthy.

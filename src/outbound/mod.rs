@@ -23,6 +23,7 @@ mod retry;
 mod service;
 #[cfg(test)]
 mod tests;
+mod timeouts;
 
 use std::sync::Arc;
 

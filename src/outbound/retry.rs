@@ -13,6 +13,7 @@ use super::attempt::{self, ActionInfo, AttemptOptions};
 use super::fault;
 use super::instance::Instance;
 use super::picker::InstancePicker;
+use super::timeouts::deadline_exceeded;
 use crate::config::{On5xx, Seal};
 use crate::envelope::{Agent, HeaderText};
 use crate::error::{Class, Code, Delivered, Error, Result};
@@ -95,8 +96,7 @@ impl RetryLoop<'_> {
         loop {
             attempts += 1;
             let deadline = self.call.envelope.deadline;
-            let error = match timeout::until(deadline, pin!(self.attempt()), attempt::deadline_exceeded).await
-            {
+            let error = match timeout::until(deadline, pin!(self.attempt()), deadline_exceeded).await {
                 Ok(answered) => return Ok(answered),
                 Err(error) => error,
             };

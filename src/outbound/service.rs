@@ -1,29 +1,30 @@
-//! Sends a call on to the Kubernetes Service that it named, if the last meshed pod has stopped while it was on its way.
+//! Sends a call on to the Kubernetes Service that it named, if no meshed pod is left to take it.
+
+use std::pin::pin;
 
 use http::Response;
 
-use super::attempt::deadline_exceeded;
 use super::resources::Resources;
 use super::retry::RetrySafety;
-use crate::config::{Config, Speaks};
+use super::timeouts::{UploadProgress, deadline_exceeded, limit_stream, reply_within};
+use crate::config::{Config, Speaks, Timeouts};
 use crate::envelope::Agent;
 use crate::error::{Delivered, Result};
 use crate::telemetry::{CallRecord, debug_call};
 use crate::transport::{self, Body, Call, Head, outside};
 use crate::{capture, protocol, timeout};
 
-/// Returns `None` unless the Service takes the call in the mesh's place.
+/// For a call that may be sent again. Returns `None` unless the Service takes the call in the mesh's place.
 pub async fn go_around_mesh(
     resources: &Resources,
     config: &Config,
+    timeouts: &Timeouts,
     to: &Agent,
     call: &Call,
     record: &mut CallRecord,
     safety: &mut RetrySafety,
 ) -> Option<Result<Response<Body>>> {
-    let service =
-        call.envelope.service.as_ref().filter(|_| safety.no_healthy_instance && safety.may_repeat())?;
-    let (headers, body) = (service.original_headers.clone()?, call.body.try_clone()?);
+    let (service, mut body) = (call.envelope.service.as_ref()?, call.body.try_clone()?);
     let (address, deadline) = (outside::address(&service.address), call.envelope.deadline);
     let connect = async {
         match resources.is_serving(config, to, service.backends.as_ref()).await {
@@ -39,10 +40,17 @@ pub async fn go_around_mesh(
     );
     record.retried();
     record.started(&address);
-    let send =
-        transport::send_on(stream, (&config.limits).into(), Head { headers, ..call.head.clone() }, body);
-    let mut outcome =
-        timeout::until(deadline, send, || deadline_exceeded().delivered(Delivered::Maybe)).await;
+    let head = Head { headers: service.original_headers.clone(), ..call.head.clone() };
+    let upload = UploadProgress::watch(&mut body);
+    let send = async {
+        let response = pin!(transport::send_on(stream, (&config.limits).into(), head, body));
+        let response = match timeouts.max_reply_timeout() {
+            None => response.await?,
+            Some(limit) => reply_within(limit, upload.as_ref(), response).await??,
+        };
+        Ok(response.map(|body| limit_stream(body, None, upload, timeouts.idle.0, deadline)))
+    };
+    let mut outcome = timeout::until(deadline, send, deadline_exceeded).await;
     record.finished(outcome.as_ref().map(Response::status));
     if let Ok(response) = &mut outcome {
         protocol::outcome::watch(Speaks::default(), response, record);

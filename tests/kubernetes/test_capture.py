@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -197,7 +198,7 @@ def test_a_workload_joins_the_mesh_and_leaves_it_under_load_with_no_failed_call(
     assert set(answers) == {"old for None", "new for agent://orders/v1"}
 
 
-def half_meshed_service(network, name):
+def half_meshed_service(network, name, **timeouts):
     """Its own rule leads to the pod `old`. Gives the meshed pod, its agent, a caller, and the Service's address."""
     old, new = Pod(network, name), Pod(network, name, {"http": 8080})
     old.serve(8080, sys.executable, PROGRAMS / "agent.py", 8080, "old")
@@ -205,22 +206,54 @@ def half_meshed_service(network, name):
     address = network.service(name, old, {80: 8080})[0]
     new.inject(capture="true")
     # A call that waited for a meshed pod would outlast the test.
-    caller = Pod(network, "patient").store(capture="true").start(outbound={"default": {"timeouts": {"wait": "10m"}}})
+    config = {"outbound": {"default": {"timeouts": {"wait": "10m", **timeouts}}}, "telemetry": {"log_level": "debug"}}
+    caller = Pod(network, "patient").store(capture="true").start(**config)
     wait_for(lambda: answer_at(caller, address) == "new for agent://patient/v1", "the meshed pod")
     return new, agent, caller, address
 
 
-def test_a_call_goes_to_the_service_if_its_last_meshed_pod_stops_during_the_upload(network):
-    new, _, caller, address = half_meshed_service(network, "leaving")
+def post_as_it_stops(pod, caller, address, path="/"):
+    """The response to a call whose body is sent only after the sidecar of `pod` has stopped."""
     with caller.machine.inside(), socket.create_connection((address, 80), timeout=60) as connection:
-        connection.sendall(b"POST / HTTP/1.1\r\nHost: leaving\r\nContent-Length: 4\r\nExpect: 100-continue\r\n\r\n")
+        head = f"POST {path} HTTP/1.1\r\nHost: {pod.name}\r\nContent-Length: 4\r\nExpect: 100-continue\r\n\r\n"
+        connection.sendall(head.encode())
         # The sidecar has chosen the mesh by now.
         assert connection.recv(999).startswith(b"HTTP/1.1 100")
-        new.sidecar.stop()
+        pod.sidecar.stop()
         connection.sendall(b"late")
         response = http.client.HTTPResponse(connection)
         response.begin()
-        assert response.read() == b"old for None: late"
+        return response
+
+
+def test_a_call_goes_to_the_service_if_its_last_meshed_pod_stops_during_the_upload(network):
+    new, _, caller, address = half_meshed_service(network, "leaving")
+    assert post_as_it_stops(new, caller, address).read() == b"old for None: late"
+
+
+def test_such_a_call_keeps_its_reply_timeout(network):
+    new, _, caller, address = half_meshed_service(network, "silent", reply="2s")
+    error = json.load(post_as_it_stops(new, caller, address, "/silent"))
+    assert (error["code"], error["delivered"], "outside the mesh" in error["detail"]) == ("timeout", "maybe", True)
+
+
+@pytest.mark.parametrize("timeouts", [{"idle": "1s"}, {"total": "8s"}], ids=["idle", "total"])
+def test_its_response_keeps_its_timeouts(network, timeouts):
+    new, _, caller, address = half_meshed_service(network, f"stalled-{next(iter(timeouts))}", **timeouts)
+    response = post_as_it_stops(new, caller, address, "/stalled")
+    assert response.read(18) == b"old for None: late"
+    with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+        response.read()
+
+
+def test_a_call_goes_to_a_service_that_accepts_only_by_the_end_of_the_wait(network):
+    new, _, caller, address = half_meshed_service(network, "lagging", wait="8s")
+    new.sidecar.stop()
+    with ThreadPoolExecutor() as pool:
+        with network.no_ready_pod(address):
+            answer = pool.submit(answer_at, caller, address)
+            wait_for(lambda: caller.sidecar.logs("waiting for a healthy instance"), "the wait")
+        assert answer.result() == "old for None"
 
 
 @pytest.mark.parametrize("size", [4, 40_000], ids=["whole", "streamed"])

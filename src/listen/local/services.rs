@@ -28,11 +28,12 @@ impl LocalListener {
         service: &MeshedService,
         address: &Authority,
     ) -> Option<TcpStream> {
-        if self.is_serving(config, service).await { None } else { probe(address).await }
-    }
-
-    async fn is_serving(&self, config: &Config, service: &MeshedService) -> bool {
-        self.node.outbound.is_serving(config, &service.agent, service.backends.as_ref()).await
+        if self.node.outbound.is_serving(config, &service.agent, service.backends.as_ref()).await {
+            return None;
+        }
+        let stream = capture::probe(&outside::address(address)).await?;
+        tracing::debug!(%address, "no meshed pod of the Service is ready; going to the Service itself");
+        Some(stream)
     }
 
     /// Without `service`, the one at `address` has left the mesh since the connection was made.
@@ -49,14 +50,13 @@ impl LocalListener {
             let upstream = upstream.map_err(|error| egress::with_destination(error, &head.host, None))?;
             return Box::pin(self.forward(config, upstream, head, body)).await;
         };
-        let is_serving = Box::pin(self.is_serving(config, service)).await;
-        if !is_serving && let Some(upstream) = Box::pin(probe(address)).await {
+        if let Some(upstream) = Box::pin(self.around_mesh(config, service, address)).await {
             return Box::pin(self.forward(config, upstream, head, body)).await;
         }
         let called = Arc::new(CalledService {
             address: address.clone(),
             backends: service.backends.clone(),
-            original_headers: is_serving.then(|| head.headers.clone()),
+            original_headers: head.headers.clone(),
         });
         strip_internal(&mut head.headers);
         base_url::offer_for_login(self.node.local_address, &service.agent, &mut head);
@@ -78,10 +78,4 @@ impl LocalListener {
         drain_guard.on_response(b"", &mut response);
         Ok(response.map(|body| body.with_guard((open, drain_guard))))
     }
-}
-
-async fn probe(address: &Authority) -> Option<TcpStream> {
-    let stream = capture::probe(&outside::address(address)).await?;
-    tracing::debug!(%address, "no meshed pod of the Service is ready; going to the Service itself");
-    Some(stream)
 }

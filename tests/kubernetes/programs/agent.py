@@ -1,7 +1,11 @@
-"""Answers on all addresses with its name and the call's sender, then with a POST's body. Usage: agent.py PORT NAME"""
+"""Answers on all addresses with its name and the call's sender, then with a POST's body. Usage: agent.py PORT NAME
+
+It never answers /silent, and never ends its answer to /stalled.
+"""
 
 import socket
 import sys
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -19,10 +23,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self, rest=b""):
         body = f"{sys.argv[2]} for {self.headers['envelope-sender']}".encode() + rest
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+        if self.path != "/silent":
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body) + (self.path == "/stalled")))
+            self.end_headers()
+            self.wfile.write(body)
+        if self.path in ("/silent", "/stalled"):
+            threading.Event().wait()
 
 
 Server(("::", int(sys.argv[1])), Handler).serve_forever()
