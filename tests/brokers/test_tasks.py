@@ -194,7 +194,8 @@ def test_one_that_is_cancelled_before_its_claim_never_runs(nats_tasks):
     tasks = nats_tasks
     task, later = (tasks.start({"n": n}, contextId="one") for n in range(2))
     wait_for(lambda: any(peer["states"].get("published") for peer in get(tasks.orders, "/backlog")), "the broker")
-    assert state(tasks.caller.ask("CancelTask", id=task["id"])) == "CANCELED"
+    cancelled = tasks.caller.ask("CancelTask", id=task["id"])
+    assert (state(cancelled), cancelled["metadata"]["fate"]) == ("CANCELED", "unknown")
     stock = tasks.replica()
     assert (tasks.reply(later), payloads(stock)) == ({"n": 1}, [{"n": 1}])
 
