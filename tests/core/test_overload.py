@@ -5,6 +5,7 @@ import math
 import resource
 import threading
 import time
+from functools import partial
 
 import pytest
 from core.support import arrived, connect, load, more, read_response
@@ -98,13 +99,27 @@ def test_so_do_those_of_an_agent_that_starts_its_event_stream_before_it_works(me
 
 @pytest.fixture
 def limited(mesh, background):
-    """An agent with three workers under 40 patient callers, once its sidecar has found that out."""
+    """An agent with three workers under 40 patient callers, once its sidecar has found that out.
+
+    The sidecar sees the queue only as it grows. A pause just then hides it, so the load has three starts.
+    """
     stock, orders = mesh.serve("stock", with_workers(3, 0.04)), mesh.sidecar("orders")
-    assert {call(orders, "/") for _ in range(20)} == {200} and limit(stock) == math.inf
-    with load(background, lambda: call(orders, "/"), threads=40) as statuses:
-        wait_for(lambda: limit(stock) <= 8 and stock.sidecar.metric("queue_depth") >= 20, "a low limit", seconds=80)
-        yield stock, orders
-    assert set(statuses) == {200}
+
+    def verdict(statuses):
+        if limit(stock) <= 8 and stock.sidecar.metric("queue_depth") >= 20:
+            return "limited"
+        return len(statuses) > 400 and limit(stock) == math.inf and "missed"
+
+    for _ in range(3):
+        assert {call(orders, "/") for _ in range(20)} == {200} and limit(stock) == math.inf
+        with load(background, lambda: call(orders, "/"), threads=40) as statuses:
+            is_limited = wait_for(partial(verdict, statuses), "a low limit", seconds=80) == "limited"
+            if is_limited:
+                yield stock, orders
+        assert set(statuses) == {200}
+        if is_limited:
+            return
+    pytest.fail("the sidecar set no limit")
 
 
 def test_the_limit_falls_to_the_agents_capacity_and_rises_with_it(limited):
