@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use foldhash::HashMap;
 use futures_util::{FutureExt, StreamExt};
@@ -142,12 +141,7 @@ impl Consumer {
     ) -> Result<()> {
         let ended = CancellationToken::new();
         let _end = ended.clone().drop_guard();
-        let from = Arc::new(Subscription {
-            client: client.clone(),
-            address: address.clone(),
-            token: rand::random(),
-            ended,
-        });
+        let from = Arc::new(Subscription { client: client.clone(), address: address.clone(), ended });
         let (needs_agent, mut batches) = (self.needs_agent(address), messages.ready_chunks(MAX_BATCH));
         let mut agent_down = std::pin::pin!(self.wait_for_health(false));
         // For each session that has messages here, a channel that closes when the last of them is done.
@@ -159,9 +153,7 @@ impl Consumer {
                 batch = batches.next() => batch.unwrap_or_else(|| vec![Err(broker_error("the subscription has ended"))]),
             };
             for consumed in self.parse_and_verify(batch) {
-                // After a failure the broker gives this replica's messages to others, so an attempt that has yet to
-                // start here must be marked as redelivered.
-                let consumed = consumed.inspect_err(|_| self.inbox.renew(from.token, Duration::ZERO))?;
+                let consumed = consumed?;
                 client.consumed.fetch_add(1, Relaxed);
                 let (done, end) = oneshot::channel();
                 let previous =

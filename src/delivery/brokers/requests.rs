@@ -238,7 +238,7 @@ impl RequestHandler {
         let renew = OptionFuture::from(claim_target.map(|target| boxed(|| self.claims.renew(from, target))));
         let (outcome, row) = tokio::select! {
             biased;
-            received = self.inbox.receive_from_broker(config, item, from.token, origin, report) => received?,
+            received = self.inbox.receive_from_broker(config, item, from.ended.clone(), origin, report) => received?,
             Some(never) = renew => match never {},
         };
         let id = call.envelope.message_id.decode().into_owned();

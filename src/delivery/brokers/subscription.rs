@@ -28,8 +28,6 @@ use crate::transport::Call;
 pub struct Subscription {
     pub client: Arc<BrokerClient>,
     pub address: Address,
-    /// Identifies its messages in `Inbox::renew`.
-    pub token: u64,
     /// From then on, its messages are not started or retried, but returned to the broker.
     pub ended: CancellationToken,
 }
@@ -43,7 +41,7 @@ impl Subscription {
     /// A copy whose retries go on after this has ended.
     pub fn without_end(&self) -> Self {
         let (client, address) = (self.client.clone(), self.address.clone());
-        Self { client, address, token: self.token, ended: CancellationToken::new() }
+        Self { client, address, ended: CancellationToken::new() }
     }
 
     /// Retries `work` until it succeeds or fails permanently. Returns `None` if the subscription ends first.

@@ -150,14 +150,24 @@ impl Inbox {
         let permits = Arc::new(Semaphore::new(MAX_UNREAD_REPORTS));
         let (origin, max_event, token) = (InstanceId(batch.origin), batch.max_event as usize, batch.token);
         if batch.renew_ms > 0 {
-            self.renew(token, Duration::from_millis(batch.renew_ms.min(u32::MAX.into())));
+            self.pending.renew(token, Duration::from_millis(batch.renew_ms.min(u32::MAX.into())));
         }
         let mut admitted = Vec::with_capacity(batch.items.len());
         for (index, item) in (0..).zip(batch.items) {
             match self.admission.admit(config, peer, item).await {
                 Ok(message) => {
                     let (events, report_permits) = (events.clone(), Some(permits.clone()));
-                    admitted.push((message, EventSink { events, token, index, max_event, report_permits }))
+                    admitted.push((
+                        message,
+                        EventSink {
+                            events,
+                            token,
+                            index,
+                            max_event,
+                            report_permits,
+                            subscription_ended: None,
+                        },
+                    ))
                 }
                 Err(error) => drop(events.send(BatchEvent::refused(index, &error))),
             }
@@ -194,12 +204,12 @@ impl Inbox {
 
     /// Admits and stores one message from a broker, and waits for its outcome. Also returns its row.
     ///
-    /// `token` identifies the subscription in `renew`, and `origin` is the store that sent the message.
+    /// An attempt that starts after `subscription_ended` is marked. `origin` is the store that sent the message.
     pub async fn receive_from_broker<F: Future<Output = ()>>(
         self: &Arc<Self>,
         config: &Config,
         item: BatchItem,
-        token: u64,
+        subscription_ended: CancellationToken,
         origin: Option<InstanceId>,
         report_retried: impl Fn(Box<AttemptReport>) -> F,
     ) -> Result<(Outcome, i64)> {
@@ -207,7 +217,8 @@ impl Inbox {
         let permits = Arc::new(Semaphore::new(MAX_UNREAD_BROKER_REPORTS));
         let sink = EventSink {
             events,
-            token,
+            token: rand::random(),
+            subscription_ended: Some(subscription_ended),
             index: 0,
             max_event: usize::MAX,
             report_permits: Some(permits.clone()),
@@ -407,11 +418,6 @@ impl Inbox {
             }
         });
         Ok(())
-    }
-
-    /// The sender with this `token` promises to give its messages to no other store for `duration`.
-    pub fn renew(&self, token: u64, duration: Duration) {
-        self.pending.renew(token, duration);
     }
 
     /// A broker has the reply in this row, so the inbox may drop its copy when the store needs space.

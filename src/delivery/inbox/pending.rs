@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::task::Handling;
 use crate::context::InstanceId;
@@ -62,6 +63,8 @@ pub struct EventSink {
     pub max_event: usize,
     /// A permit for each report of a retried attempt, or update of a stream, that may yet wait for the sender to read it.
     pub report_permits: Option<Arc<Semaphore>>,
+    /// For a message from a broker. From then on the broker may give it to another replica, unnoticed.
+    pub subscription_ended: Option<CancellationToken>,
 }
 
 impl EventSink {
@@ -89,6 +92,8 @@ pub struct SenderState {
     sinks: Vec<EventSink>,
     /// Until then, no sender will give the message to another store. Afterwards it may have run there.
     exclusive_until: Option<Instant>,
+    /// The `subscription_ended` of the latest sender.
+    subscription_ended: Option<CancellationToken>,
     ran_elsewhere: bool,
     cancel: bool,
     pub arrival: Arrival,
@@ -110,6 +115,7 @@ impl SenderState {
     fn join(&mut self, sink: EventSink, terms: DeliveryTerms) {
         let _ = sink.events.send(BatchEvent::stored(sink.index));
         self.sinks.retain(|sink| !sink.events.is_closed());
+        self.subscription_ended = sink.subscription_ended.clone();
         self.sinks.push(sink);
         self.exclusive_until = Some(Instant::now() + Duration::from_millis(terms.failover_ms));
     }
@@ -142,7 +148,9 @@ impl SenderState {
     }
 
     pub fn may_have_run_elsewhere(&self) -> bool {
-        self.ran_elsewhere || self.exclusive_until.is_none_or(|until| until <= Instant::now())
+        self.ran_elsewhere
+            || self.subscription_ended.as_ref().is_some_and(CancellationToken::is_cancelled)
+            || self.exclusive_until.is_none_or(|until| until <= Instant::now())
     }
 
     pub fn is_cancelled(&self) -> bool {
