@@ -110,7 +110,8 @@ def test_no_call_fails_through_loss_renewals_replacement_and_a_killed_registry(m
     old = fleet.stock("old")
     wait_for(lambda: fleet.call() == "old")
     mesh.cli("cert", "init", "next").check_returncode()
-    loss = "numgen random mod 100 < 3"
+    # 3%, from the first packet on. By chance, a machine that gets few could lose none.
+    loss = "numgen inc mod 33 == 0"
     with fleet.hub.dropping(loss), fleet.desk.dropping(loss), Load(fleet.call) as load:
         load.more(100)
         fleet.registry.kill()
