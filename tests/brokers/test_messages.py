@@ -292,31 +292,6 @@ def test_a_replica_whose_agent_is_down_leaves_messages_to_the_others(fleet):
     assert (len(up.requests), payloads(down)) == (10, ["last"])
 
 
-def test_a_message_that_outwaits_its_subscription_is_marked(fleet):
-    """With no subscription, its replica would not notice that the broker has restarted and given it to another."""
-    is_down, release = threading.Event(), threading.Event()
-
-    def answer(request):
-        if request.target == "/health":
-            return Reply(503 if is_down.is_set() else 200)
-        return release.wait(60) and {}
-
-    def runs():
-        return [(it.json, it.headers["envelope-redelivered"]) for it in stock.requests if it.target != "/health"]
-
-    stock, orders = fleet.receiver(answer, app={"health": "/health"}, delivery={"concurrency": 1}), fleet.sender()
-    post(orders, payload="runs", to=fleet.stock)
-    wait_for(runs, "the first message")
-    location = post(orders, payload="waits", to=fleet.stock)
-    wait_for(lambda: stock.sidecar.metric("inbox_backlog") == 2, "the second message")
-    is_down.set()
-    wait_for(lambda: stock.sidecar.logs("waiting for the agent"), "the subscription to end")
-    is_down.clear()
-    release.set()
-    reaches(orders, location)
-    assert runs() == [("runs", None), ("waits", "true")]
-
-
 def test_a_draining_replica_finishes_and_acknowledges_a_message_that_outlasts_its_lease(fleet):
     release = threading.Event()
     first, orders = fleet.receiver(lambda _: release.wait(60) and {}), fleet.sender()

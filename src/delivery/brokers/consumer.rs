@@ -152,7 +152,7 @@ impl Consumer {
                 () = &mut agent_down, if needs_agent => return Ok(()),
                 batch = batches.next() => batch.unwrap_or_else(|| vec![Err(broker_error("the subscription has ended"))]),
             };
-            for consumed in self.parse_and_verify(batch) {
+            for consumed in self.parse_and_verify(&from, batch) {
                 let consumed = consumed?;
                 client.consumed.fetch_add(1, Relaxed);
                 let (done, end) = oneshot::channel();
@@ -167,10 +167,14 @@ impl Consumer {
         }
     }
 
-    fn parse_and_verify(&self, batch: Vec<Result<IncomingMessage>>) -> Vec<Result<ConsumedMessage>> {
+    fn parse_and_verify(
+        &self,
+        from: &Subscription,
+        batch: Vec<Result<IncomingMessage>>,
+    ) -> Vec<Result<ConsumedMessage>> {
         let (config, mut verifier) =
             (self.services.config.load(), self.services.outbound.sealer.batch_verifier());
-        let parse = |incoming| ConsumedMessage::parse(incoming, &config.limits);
+        let parse = |incoming| ConsumedMessage::parse(incoming, from, &config.limits);
         let mut batch = Vec::from_iter(batch.into_iter().map(|incoming| incoming.map(parse)));
         batch.iter_mut().rev().flatten().for_each(|consumed| consumed.verify_seal(&mut verifier));
         batch
@@ -197,8 +201,7 @@ impl Consumer {
                 _ => boxed(|| self.requests.handle(&from, &consumed)).await,
             }
         };
-        let handled =
-            tokio::select! { biased; handled = work => handled, () = consumed.lease.extend() => None };
+        let handled = tokio::select! { biased; handled = work => handled, never = consumed.keep_lease() => match never {} };
         match handled {
             Some(_drain_guard) => consumed.lease.acknowledge().await,
             None => consumed.lease.requeue().await,

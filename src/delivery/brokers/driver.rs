@@ -62,9 +62,10 @@ pub struct IncomingMessage {
 
 /// A consumer's claim on one message. If acknowledging it fails, the broker delivers the message again.
 pub trait Lease: Send + Sync {
-    /// Keeps telling the broker that the message is still being worked on. It never completes.
-    fn extend(&self) -> BoxFuture<'_, ()> {
-        Box::pin(std::future::pending())
+    /// Has the broker confirm that the message stays with this consumer. A driver can leave that out if its stream
+    /// ends as soon as the broker would give up on the consumer.
+    fn extend(&self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async { Ok(()) })
     }
 
     /// Whether the broker can rule out that another replica has had a copy of this message.

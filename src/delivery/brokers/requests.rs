@@ -12,7 +12,7 @@ use super::responder::{ReplyTarget, Responder};
 use super::subscription::{ConsumedMessage, Subscription, is_permanent};
 use super::{event_user, format};
 use crate::config::{Config, Seal};
-use crate::delivery::inbox::{DrainGuard, Inbox};
+use crate::delivery::inbox::{DrainGuard, Inbox, LeaseTerm};
 use crate::delivery::message::{Outcome, StoredMessage};
 use crate::delivery::outbox::Outbox;
 use crate::delivery::services::Services;
@@ -76,7 +76,7 @@ impl RequestHandler {
         let run = || async {
             let config = self.services.config.load_full();
             let request = self.read_request(&config, from, consumed).await?;
-            match self.run(&config, from, &request, &claimed).await {
+            match self.run(&config, from, &consumed.term, &request, &claimed).await {
                 // Another copy may have run.
                 Err(error) if is_permanent(&error) => {
                     Ok((request, (Outcome::dead_letter(&error.delivered(Delivered::Maybe), 0), None)))
@@ -209,6 +209,7 @@ impl RequestHandler {
         &self,
         config: &Config,
         from: &Subscription,
+        lease: &Arc<LeaseTerm>,
         request: &BrokerRequest,
         claimed: &OnceLock<Claimed>,
     ) -> Result<(Outcome, Option<Confirmation>)> {
@@ -238,7 +239,7 @@ impl RequestHandler {
         let renew = OptionFuture::from(claim_target.map(|target| boxed(|| self.claims.renew(from, target))));
         let (outcome, row) = tokio::select! {
             biased;
-            received = self.inbox.receive_from_broker(config, item, from.ended.clone(), origin, report) => received?,
+            received = self.inbox.receive_from_broker(config, item, lease.clone(), origin, report) => received?,
             Some(never) = renew => match never {},
         };
         let id = call.envelope.message_id.decode().into_owned();

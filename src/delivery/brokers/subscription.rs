@@ -1,5 +1,6 @@
 //! A subscription to one address, and a message that was consumed from it.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use bytes::Bytes;
 use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::address::Address;
@@ -16,6 +17,7 @@ use super::driver::{IncomingMessage, Lease};
 use super::fingerprint::Fingerprint;
 use super::format;
 use crate::config::{Config, Limits, Seal};
+use crate::delivery::inbox::LeaseTerm;
 use crate::delivery::time::transport_backoff;
 use crate::envelope::document::DocumentParts;
 use crate::envelope::{Recipient, names, unix_time};
@@ -111,6 +113,7 @@ pub struct ConsumedMessage {
     pub document: Bytes,
     pub redelivered: Option<bool>,
     pub lease: Box<dyn Lease>,
+    pub term: Arc<LeaseTerm>,
     /// The lease is asked only once, as it may record the message when it is asked.
     is_first: OnceCell<bool>,
     parts: Result<DocumentParts>,
@@ -121,10 +124,33 @@ pub struct ConsumedMessage {
 impl ConsumedMessage {
     pub fn parse(
         IncomingMessage { document, unreadable, redelivered, lease }: IncomingMessage,
+        from: &Subscription,
         limits: &Limits,
     ) -> Self {
         let parts = unreadable.map_or_else(|| document::parse(&document, limits), Err);
-        Self { document, redelivered, lease, is_first: OnceCell::new(), parts, signed: Mutex::default() }
+        let term = Arc::new(LeaseTerm::start(from.ended.clone()));
+        Self {
+            document,
+            redelivered,
+            lease,
+            term,
+            is_first: OnceCell::new(),
+            parts,
+            signed: Mutex::default(),
+        }
+    }
+
+    /// Keeps the message from other replicas, for as long as the broker can be reached.
+    pub async fn keep_lease(&self) -> Infallible {
+        let mut next = Instant::now() + LeaseTerm::RENEWAL_INTERVAL;
+        loop {
+            sleep_until(next).await;
+            let asked = Instant::now();
+            next = asked + LeaseTerm::RENEWAL_INTERVAL;
+            if let Ok(Ok(())) = timeout_at(next, self.lease.extend()).await {
+                self.term.renew(asked);
+            }
+        }
     }
 
     pub fn verify_seal(&mut self, batch: &mut BatchVerifier) {

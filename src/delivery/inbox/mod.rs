@@ -12,6 +12,7 @@ mod deadlock;
 #[cfg(feature = "redis")]
 mod dedup;
 mod history;
+mod lease_term;
 mod pending;
 mod redirect;
 mod slots;
@@ -39,7 +40,8 @@ pub use self::callback::{CHECKED_URL, check_notification_egress};
 pub use self::deadlock::AwaitedMessage;
 use self::deadlock::DeadlockBreaker;
 use self::history::InboxRecord;
-use self::pending::{EventSink, PendingMessage, PendingMessages};
+pub use self::lease_term::LeaseTerm;
+use self::pending::{EventSink, PendingMessage, PendingMessages, Source};
 use self::slots::Slots;
 use self::table::ExistingRow;
 pub use self::table::{is_account, reply_queries, retention_queries};
@@ -157,17 +159,8 @@ impl Inbox {
             match self.admission.admit(config, peer, item).await {
                 Ok(message) => {
                     let (events, report_permits) = (events.clone(), Some(permits.clone()));
-                    admitted.push((
-                        message,
-                        EventSink {
-                            events,
-                            token,
-                            index,
-                            max_event,
-                            report_permits,
-                            subscription_ended: None,
-                        },
-                    ))
+                    let source = Source::Batch(token);
+                    admitted.push((message, EventSink { events, source, index, max_event, report_permits }))
                 }
                 Err(error) => drop(events.send(BatchEvent::refused(index, &error))),
             }
@@ -204,12 +197,12 @@ impl Inbox {
 
     /// Admits and stores one message from a broker, and waits for its outcome. Also returns its row.
     ///
-    /// An attempt that starts after `subscription_ended` is marked. `origin` is the store that sent the message.
+    /// An attempt that starts after its `lease` has lapsed is marked. `origin` is the store that sent the message.
     pub async fn receive_from_broker<F: Future<Output = ()>>(
         self: &Arc<Self>,
         config: &Config,
         item: BatchItem,
-        subscription_ended: CancellationToken,
+        lease: Arc<LeaseTerm>,
         origin: Option<InstanceId>,
         report_retried: impl Fn(Box<AttemptReport>) -> F,
     ) -> Result<(Outcome, i64)> {
@@ -217,8 +210,7 @@ impl Inbox {
         let permits = Arc::new(Semaphore::new(MAX_UNREAD_BROKER_REPORTS));
         let sink = EventSink {
             events,
-            token: rand::random(),
-            subscription_ended: Some(subscription_ended),
+            source: Source::Broker(lease),
             index: 0,
             max_event: usize::MAX,
             report_permits: Some(permits.clone()),

@@ -8,8 +8,8 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 
+use super::lease_term::LeaseTerm;
 use super::task::Handling;
 use crate::context::InstanceId;
 use crate::delivery::attempt_report::AttemptReport;
@@ -56,15 +56,18 @@ impl PendingMessage {
 /// Where the events about one message go: the open response to a sender's batch.
 pub struct EventSink {
     pub events: mpsc::UnboundedSender<BatchEvent>,
-    /// Identifies the batch in its renewals.
-    pub token: u64,
+    pub source: Source,
     /// The message's index in the batch.
     pub index: u32,
     pub max_event: usize,
     /// A permit for each report of a retried attempt, or update of a stream, that may yet wait for the sender to read it.
     pub report_permits: Option<Arc<Semaphore>>,
-    /// For a message from a broker. From then on the broker may give it to another replica, unnoticed.
-    pub subscription_ended: Option<CancellationToken>,
+}
+
+pub enum Source {
+    /// With the token that identifies it in its renewals.
+    Batch(u64),
+    Broker(Arc<LeaseTerm>),
 }
 
 impl EventSink {
@@ -92,8 +95,6 @@ pub struct SenderState {
     sinks: Vec<EventSink>,
     /// Until then, no sender will give the message to another store. Afterwards it may have run there.
     exclusive_until: Option<Instant>,
-    /// The `subscription_ended` of the latest sender.
-    subscription_ended: Option<CancellationToken>,
     ran_elsewhere: bool,
     cancel: bool,
     pub arrival: Arrival,
@@ -115,7 +116,6 @@ impl SenderState {
     fn join(&mut self, sink: EventSink, terms: DeliveryTerms) {
         let _ = sink.events.send(BatchEvent::stored(sink.index));
         self.sinks.retain(|sink| !sink.events.is_closed());
-        self.subscription_ended = sink.subscription_ended.clone();
         self.sinks.push(sink);
         self.exclusive_until = Some(Instant::now() + Duration::from_millis(terms.failover_ms));
     }
@@ -148,8 +148,9 @@ impl SenderState {
     }
 
     pub fn may_have_run_elsewhere(&self) -> bool {
+        let source = self.sinks.last().map(|sink| &sink.source);
         self.ran_elsewhere
-            || self.subscription_ended.as_ref().is_some_and(CancellationToken::is_cancelled)
+            || matches!(source, Some(Source::Broker(lease)) if lease.has_lapsed())
             || self.exclusive_until.is_none_or(|until| until <= Instant::now())
     }
 
@@ -203,7 +204,7 @@ impl PendingMessages {
     pub fn renew(&self, token: u64, duration: Duration) {
         for state in self.0.lock().values() {
             state.send_if_modified(|state| {
-                if state.sinks.iter().any(|sink| sink.token == token) {
+                if state.sinks.iter().any(|sink| matches!(sink.source, Source::Batch(own) if own == token)) {
                     state.exclusive_until = Some(Instant::now() + duration);
                 }
                 false

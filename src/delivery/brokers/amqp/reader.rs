@@ -6,7 +6,7 @@ use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::try_unfold;
 use lapin::message::Delivery;
-use lapin::options::BasicNackOptions;
+use lapin::options::{BasicNackOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, ShortString};
 use lapin::{Acker, Channel, Consumer};
 use tokio::sync::oneshot;
@@ -156,6 +156,19 @@ struct AmqpLease {
 }
 
 impl Lease for AmqpLease {
+    /// A message stays for as long as its channel is open. lapin takes longer than the server to give up on that.
+    fn extend(&self) -> BoxFuture<'_, Result<()>> {
+        let QueueReader { channel, queue, .. } = &self.reader;
+        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        Box::pin(async move {
+            channel
+                .queue_declare(queue.clone(), passive, Default::default())
+                .await
+                .map(drop)
+                .map_err(broker_error)
+        })
+    }
+
     fn is_first<'a>(&'a self, message: &'a Fingerprint) -> BoxFuture<'a, Result<bool>> {
         Box::pin(async {
             let alone_since = self.reader.presence.alone_since().await.map_err(broker_error)?;

@@ -113,7 +113,9 @@ impl ClientContext for GroupMember {}
 impl ConsumerContext for GroupMember {
     fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
         // librdkafka keeps a partition paused when it is revoked, and would assign it so again.
-        if self.set_paused(consumer, false).is_err() {
+        let is_stuck = self.set_paused(consumer, false).is_err();
+        // After a session's timeout, other members may have the partitions already.
+        if is_stuck || consumer.assignment_lost() {
             self.state.lock().has_lost_partitions = true;
         }
         match rebalance {

@@ -16,8 +16,8 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
+use super::PULL_EXPIRY;
 use super::records::{LeaseId, SharedRecords};
-use super::{ACK_WAIT, PULL_EXPIRY};
 use crate::delivery::brokers::driver::{CAUSE_HEADER, IncomingMessage, Lease, MessageStream, broker_error};
 use crate::delivery::brokers::fingerprint::Fingerprint;
 use crate::error::Result;
@@ -127,12 +127,13 @@ struct NatsLease {
 }
 
 impl Lease for NatsLease {
-    fn extend(&self) -> BoxFuture<'_, ()> {
+    /// The client's `double_ack_with` would take the server's "no responders" for a confirmation.
+    fn extend(&self) -> BoxFuture<'_, Result<()>> {
         Box::pin(async {
-            loop {
-                tokio::time::sleep(ACK_WAIT / 4).await;
-                let _ = self.message.ack_with(AckKind::Progress).await;
-            }
+            let subject =
+                self.message.reply.clone().ok_or_else(|| broker_error("it has no reply subject"))?;
+            let client = self.message.context.client();
+            client.request(subject, AckKind::Progress.into()).await.map(drop).map_err(broker_error)
         })
     }
 

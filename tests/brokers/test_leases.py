@@ -1,0 +1,99 @@
+"""A message that waits at a replica is marked if, and only if, the broker may have given it to another meanwhile."""
+
+import contextlib
+import signal
+import threading
+
+import pytest
+from durable.support import let_pass, post, reaches
+from harness import Reply, wait_for
+from harness.link import Link
+
+pytestmark = pytest.mark.servers
+# In seconds: longer than a sidecar counts on a lease that is not renewed.
+SILENCE = 9
+
+
+def on(*kinds):
+    return pytest.mark.parametrize("fleet", kinds, indirect=True)
+
+
+class Backlog:
+    """A replica with one slot, where the message `waits` is behind one that runs until `is_marked` is called."""
+
+    def __init__(self, fleet, broker=None):
+        self.is_down, self._release = threading.Event(), threading.Event()
+        config = {"app": {"health": "/health"}, "delivery": {"concurrency": 1}, "broker": broker}
+        self.stock, orders = fleet.receiver(self._answer, **config), fleet.sender()
+        self.sidecar = self.stock.sidecar
+        # Kafka's reader marks what was published before it had its partitions.
+        reaches(orders, post(orders, payload="first", to=fleet.stock))
+        post(orders, payload="runs", to=fleet.stock)
+        wait_for(lambda: self._runs("runs"), "the slot to be taken")
+        post(orders, payload="waits", to=fleet.stock)
+        wait_for(lambda: self.sidecar.metric("inbox_backlog") == 2, "the message that waits")
+
+    def _answer(self, request):
+        if request.target == "/health":
+            return Reply(503 if self.is_down.is_set() else 200)
+        return {} if request.json == "first" else self._release.wait(60) and {}
+
+    def _runs(self, payload):
+        return [it for it in self.stock.requests if it.target != "/health" and it.json == payload]
+
+    def is_marked(self):
+        self._release.set()
+        [run] = wait_for(lambda: self._runs("waits"), "the message to run")
+        return run.headers["envelope-redelivered"] == "true"
+
+
+@contextlib.contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
+@on("nats", "amqp", "amqp4", "kafka")
+def test_a_long_wait_alone_marks_no_message(fleet):
+    backlog = Backlog(fleet)
+    let_pass(SILENCE + 3)
+    assert not backlog.is_marked()
+
+
+@on("nats")
+def test_a_message_that_outwaits_its_subscription_is_marked(fleet):
+    """With no subscription, its replica would not notice that the broker has restarted and given it to another."""
+    backlog = Backlog(fleet)
+    backlog.is_down.set()
+    wait_for(lambda: backlog.sidecar.logs("waiting for the agent"), "the subscription to end")
+    backlog.is_down.clear()
+    assert backlog.is_marked()
+
+
+@pytest.mark.parametrize(("fleet", "scheme"), [("nats", "nats"), ("amqp", "amqp")], indirect=["fleet"])
+def test_a_message_is_marked_in_a_partition_that_the_connection_has_not_noticed(fleet, scheme):
+    with contextlib.closing(Link(f"127.0.0.1:{fleet.server.port}")) as link:
+        backlog = Backlog(fleet, {scheme: f"{scheme}://{link.address}"})
+        link.flowing.clear()
+        let_pass(SILENCE)
+        assert backlog.is_marked() and not backlog.sidecar.logs("cannot consume")
+        link.flowing.set()
+
+
+@on("kafka")
+def test_a_message_is_marked_once_its_kafka_session_has_timed_out(fleet):
+    backlog = Backlog(fleet)
+    with frozen(fleet.server.process):
+        let_pass(SILENCE)
+        assert backlog.is_marked()
+
+
+@on("nats")
+def test_a_message_is_marked_after_its_sidecar_was_frozen(fleet):
+    backlog = Backlog(fleet)
+    with frozen(backlog.sidecar.process):
+        let_pass(SILENCE)
+    assert backlog.is_marked()
