@@ -41,6 +41,13 @@ pub struct OutboundCall<'a> {
     is_fallback: bool,
 }
 
+/// How a wait for a healthy instance ended.
+enum Wait {
+    Recovered,
+    TimedOut,
+    Skipped,
+}
+
 impl<'a> OutboundCall<'a> {
     pub fn new(
         resources: &'a Resources,
@@ -294,11 +301,14 @@ impl<'a> OutboundCall<'a> {
             && self.safety.may_repeat()
             && self.call.body.try_clone().is_some()
         {
-            if let Some(outcome) = self.go_around_mesh(to).await {
+            if let Some(outcome) = self.resend_around_mesh(to).await {
                 return outcome;
-            } else if !self.wait_for_instance(to, start).await {
+            }
+            match self.wait_for_instance(to, start).await {
+                Wait::Recovered => {}
                 // By now the Service may have stopped choosing the pod that is gone.
-                return self.go_around_mesh(to).await.unwrap_or(Err(error));
+                Wait::TimedOut => return self.resend_around_mesh(to).await.unwrap_or(Err(error)),
+                Wait::Skipped => break,
             }
             self.route = route;
             self.record.retried();
@@ -310,9 +320,9 @@ impl<'a> OutboundCall<'a> {
         Err(error)
     }
 
-    async fn go_around_mesh(&mut self, to: &Agent) -> Option<Result<Response<Body>>> {
+    async fn resend_around_mesh(&mut self, to: &Agent) -> Option<Result<Response<Body>>> {
         let Self { resources, config, route, call, record, safety, .. } = self;
-        service::go_around_mesh(resources, config, &route.timeouts, to, call, record, safety).await
+        service::resend_around_mesh(resources, config, &route.timeouts, to, call, record, safety).await
     }
 
     /// A long body can be sent only once, so it waits before its first attempt if no instance is healthy.
@@ -325,8 +335,8 @@ impl<'a> OutboundCall<'a> {
         }
     }
 
-    /// Waits for up to `timeouts.wait`, and returns whether an instance recovered.
-    async fn wait_for_instance(&mut self, to: &Agent, start: Instant) -> bool {
+    /// Waits for up to `timeouts.wait`.
+    async fn wait_for_instance(&mut self, to: &Agent, start: Instant) -> Wait {
         let (wait, envelope) = (self.route.timeouts.wait.0, &self.call.envelope);
         let outage = if wait.is_zero() {
             Err("`timeouts.wait` is zero")
@@ -341,7 +351,7 @@ impl<'a> OutboundCall<'a> {
             Ok(outage) => outage,
             Err(reason) => {
                 debug_call!(envelope.message_id, reason, "not waiting for a healthy instance");
-                return false;
+                return Wait::Skipped;
             }
         };
         // Also counted from the call's start, or an agent that keeps crashing would make it wait for ever.
@@ -350,15 +360,20 @@ impl<'a> OutboundCall<'a> {
             Some(deadline) if deadline < limit => (deadline, "timeouts.total"),
             _ => (limit, "timeouts.wait"),
         };
+        let time_left = limit.saturating_duration_since(Instant::now());
         debug_call!(
             envelope.message_id,
-            limit_ms = limit.saturating_duration_since(Instant::now()).as_millis() as u64,
+            limit_ms = time_left.as_millis() as u64,
             key,
             "waiting for a healthy instance"
         );
         let recovered = outage.ends_by(limit).await;
         debug_call!(envelope.message_id, recovered, "wait ended");
-        recovered
+        match recovered {
+            true => Wait::Recovered,
+            false if time_left.is_zero() => Wait::Skipped,
+            false => Wait::TimedOut,
+        }
     }
 
     /// Takes the route's `fallback` after a system error, if the call is safe to repeat.

@@ -29,6 +29,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::Response;
+use http::uri::Authority;
+use tokio::net::TcpStream;
 use tokio::time::Instant;
 
 use self::call::OutboundCall;
@@ -44,7 +46,8 @@ use self::resources::Resources;
 use crate::config::{Config, Fault, Seal, SharedConfig};
 use crate::context::{InstanceId, SharedContext};
 use crate::discovery::Discovery;
-use crate::envelope::{Agent, Backends};
+use crate::discovery::registry::wire::MeshedService;
+use crate::envelope::Agent;
 use crate::error::Result;
 use crate::seal::Sealer;
 use crate::telemetry::{CallRecord, Gauges};
@@ -94,8 +97,21 @@ impl Outbound {
         }
     }
 
-    pub async fn is_serving(&self, config: &Config, to: &Agent, backends: Option<&Backends>) -> bool {
-        self.resources.is_serving(config, to, backends).await
+    /// A connection to the Service at `address`, if the mesh cannot take its calls now and the Service can.
+    pub async fn connect_around_mesh(
+        &self,
+        config: &Config,
+        service: &MeshedService,
+        address: &Authority,
+    ) -> Option<TcpStream> {
+        service::connect_around_mesh(
+            &self.resources,
+            config,
+            &service.agent,
+            service.backends.as_ref(),
+            address,
+        )
+        .await
     }
 
     /// For the outbox, which must know a message's instance before it sends.

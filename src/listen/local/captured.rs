@@ -26,7 +26,8 @@ impl LocalListener {
         let entrypoint = match (pod.services.by_address(destination), destination.to_string().parse()) {
             _ if is_mesh_address(destination.ip()) => Entrypoint::MainPort,
             (Some(service), Ok(address)) => {
-                match self.around_mesh(&self.node.config.load_full(), &service, &address).await {
+                let config = self.node.config.load_full();
+                match self.node.outbound.connect_around_mesh(&config, &service, &address).await {
                     Some(upstream) => return self.pass_on(stream, upstream),
                     None => Entrypoint::Service(address),
                 }

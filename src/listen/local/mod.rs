@@ -195,7 +195,7 @@ impl LocalListener {
         let entrypoint = if agent.is_some() || is_own {
             Entrypoint::Tunnel(head.host)
         } else if let Some((service, address)) = self.service_at(&head.host).await {
-            match self.around_mesh(config, &service, &address).await {
+            match self.node.outbound.connect_around_mesh(config, &service, &address).await {
                 Some(upstream) => return Ok(egress::join(upgrade, upstream, open_call()?)),
                 None => Entrypoint::Service(address),
             }

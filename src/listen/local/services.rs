@@ -21,21 +21,6 @@ use crate::transport::http1::client::connect_with;
 use crate::transport::{self, Body, Head, outside};
 
 impl LocalListener {
-    /// A connection to the Service at `address`, if the mesh cannot take its calls now and the Service can.
-    pub(super) async fn around_mesh(
-        &self,
-        config: &Config,
-        service: &MeshedService,
-        address: &Authority,
-    ) -> Option<TcpStream> {
-        if self.node.outbound.is_serving(config, &service.agent, service.backends.as_ref()).await {
-            return None;
-        }
-        let stream = capture::probe(&outside::address(address)).await?;
-        tracing::debug!(%address, "no meshed pod of the Service is ready; going to the Service itself");
-        Some(stream)
-    }
-
     /// Without `service`, the one at `address` has left the mesh since the connection was made.
     pub(super) async fn call_service(
         &self,
@@ -50,7 +35,9 @@ impl LocalListener {
             let upstream = upstream.map_err(|error| egress::with_destination(error, &head.host, None))?;
             return Box::pin(self.forward(config, upstream, head, body)).await;
         };
-        if let Some(upstream) = Box::pin(self.around_mesh(config, service, address)).await {
+        if let Some(upstream) =
+            Box::pin(self.node.outbound.connect_around_mesh(config, service, address)).await
+        {
             return Box::pin(self.forward(config, upstream, head, body)).await;
         }
         let called = Arc::new(CalledService {
@@ -64,6 +51,7 @@ impl LocalListener {
         Ok(self.sender(config).send_among(Some(called), to, FoundBy::Host, None, head, body).await)
     }
 
+    /// The call never enters the mesh, so no route applies to it, as to none on a connection that is passed on whole.
     async fn forward(
         &self,
         config: &Config,
