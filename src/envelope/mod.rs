@@ -278,6 +278,16 @@ impl Envelope {
         self.task_mode().is_some_and(|mode| mode == names::TASK_ONCE)
     }
 
+    pub fn is_redelivered(&self) -> bool {
+        self.passthrough.iter().any(|(name, _)| name == names::REDELIVERED)
+    }
+
+    pub fn mark_redelivered(&mut self) {
+        if !self.is_redelivered() {
+            self.passthrough.push((names::REDELIVERED, HeaderValue::from_static("true")));
+        }
+    }
+
     pub fn believed_user(&self) -> Option<&User> {
         self.user.as_ref().filter(|user| user.is_believed())
     }

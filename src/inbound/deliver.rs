@@ -22,12 +22,14 @@ use crate::transport::{Body, Call, Head};
 use crate::{payload, protocol, timeout};
 
 impl Inbound {
-    /// Waits for a permit under the concurrency limit, then for the agent's response to start.
+    /// Waits for a permit under the concurrency limit, then for the agent's response to start. After the first
+    /// wait, a durable message is marked as redelivered if it `may_have_run` elsewhere by then.
     pub async fn deliver(
         &self,
         config: &Config,
         call: &mut Call,
         record: &mut CallRecord,
+        may_have_run: Option<&(dyn Fn() -> bool + Sync)>,
     ) -> Result<Response<Body>> {
         if runs_workflow(call) {
             return Box::pin(self.run_workflow(config, call, record)).await;
@@ -50,6 +52,9 @@ impl Inbound {
                     Queueing::Normal => self.limiter.acquire(&config.inbound, &call.envelope).await?,
                     Queueing::Bypass => self.limiter.acquire_over_limit(),
                 };
+                if may_have_run.is_some_and(|may_have_run| may_have_run()) {
+                    call.envelope.mark_redelivered();
+                }
                 let active = self.chains.serve(&call.envelope, chain, &mut call.head.headers);
                 record.started(if app.stdio.is_some() { "stdio" } else { app.config.url.address.as_str() });
                 reached_agent.store(true, Relaxed);

@@ -306,9 +306,10 @@ impl<'a> OutboundCall<'a> {
             }
             match self.wait_for_instance(to, start).await {
                 Wait::Recovered => {}
-                // By now the Service may have stopped choosing the pod that is gone.
-                Wait::TimedOut => return self.resend_around_mesh(to).await.unwrap_or(Err(error)),
-                Wait::Skipped => break,
+                Wait::Skipped if self.call.envelope.backends().is_none() => break,
+                // The Service may have chosen the pod that is gone. For a call to only some pods, which cannot
+                // wait, this is the one second chance.
+                _ => return self.resend_around_mesh(to).await.unwrap_or(Err(error)),
             }
             self.route = route;
             self.record.retried();

@@ -14,7 +14,7 @@ use super::machine::RunState;
 use super::run::{NULL, Run, RunName, ValueKey};
 use crate::config::Config;
 use crate::delivery;
-use crate::envelope::{Envelope, HeaderText, names};
+use crate::envelope::{Envelope, HeaderText};
 use crate::error::{Code, Delivered, Result, quoted};
 use crate::inbound::WorkflowRunner;
 use crate::store::Tx;
@@ -35,7 +35,7 @@ impl WorkflowEngine {
         let name = run_name(&workflow, envelope.sender.name(), &envelope.message_id.decode());
         let read_state = || self.read_run(&name, |_, _, run| Ok(run.state));
 
-        let is_repeat = envelope.passthrough.iter().any(|(name, _)| name == names::REDELIVERED);
+        let is_repeat = envelope.is_redelivered();
         // A run that is here goes on, even if its workflow has left the config.
         if !is_repeat || read_state().await.is_err() {
             if is_repeat && envelope.runs_at_most_once() {

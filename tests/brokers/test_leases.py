@@ -19,11 +19,11 @@ def on(*kinds):
 
 
 class Backlog:
-    """A replica with one slot, where the message `waits` is behind one that runs until `is_marked` is called."""
+    """A replica with a concurrency of 1 in `section`, where a message waits behind one that `is_marked` ends."""
 
-    def __init__(self, fleet, broker=None):
+    def __init__(self, fleet, broker=None, section="delivery"):
         self.is_down, self._release = threading.Event(), threading.Event()
-        config = {"app": {"health": "/health"}, "delivery": {"concurrency": 1}, "broker": broker}
+        config = {"app": {"health": "/health"}, section: {"concurrency": 1}, "broker": broker}
         self.stock, orders = fleet.receiver(self._answer, **config), fleet.sender()
         self.sidecar = self.stock.sidecar
         # Kafka's reader marks what was published before it had its partitions.
@@ -56,9 +56,13 @@ def frozen(process):
         process.send_signal(signal.SIGCONT)
 
 
-@on("nats", "amqp", "amqp4", "kafka")
-def test_a_long_wait_alone_marks_no_message(fleet):
-    backlog = Backlog(fleet)
+@pytest.mark.parametrize(
+    ("fleet", "section"),
+    [("nats", "delivery"), ("nats", "inbound"), ("amqp", "delivery"), ("amqp4", "delivery"), ("kafka", "delivery")],
+    indirect=["fleet"],
+)
+def test_a_long_wait_alone_marks_no_message(fleet, section):
+    backlog = Backlog(fleet, section=section)
     let_pass(SILENCE + 3)
     assert not backlog.is_marked()
 
@@ -73,10 +77,14 @@ def test_a_message_that_outwaits_its_subscription_is_marked(fleet):
     assert backlog.is_marked()
 
 
-@pytest.mark.parametrize(("fleet", "scheme"), [("nats", "nats"), ("amqp", "amqp")], indirect=["fleet"])
-def test_a_message_is_marked_in_a_partition_that_the_connection_has_not_noticed(fleet, scheme):
+@pytest.mark.parametrize(
+    ("fleet", "scheme", "section"),
+    [("nats", "nats", "delivery"), ("nats", "nats", "inbound"), ("amqp", "amqp", "delivery")],
+    indirect=["fleet"],
+)
+def test_a_message_is_marked_in_a_partition_that_the_connection_has_not_noticed(fleet, scheme, section):
     with contextlib.closing(Link(f"127.0.0.1:{fleet.server.port}")) as link:
-        backlog = Backlog(fleet, {scheme: f"{scheme}://{link.address}"})
+        backlog = Backlog(fleet, {scheme: f"{scheme}://{link.address}"}, section)
         link.flowing.clear()
         let_pass(SILENCE)
         assert backlog.is_marked() and not backlog.sidecar.logs("cannot consume")
@@ -96,4 +104,13 @@ def test_a_message_is_marked_after_its_sidecar_was_frozen(fleet):
     backlog = Backlog(fleet)
     with frozen(backlog.sidecar.process):
         let_pass(SILENCE)
+    assert backlog.is_marked()
+
+
+@on("kafka")
+def test_a_message_is_marked_after_a_long_rebalance(fleet):
+    """Meanwhile the client would not notice that the group has moved on."""
+    backlog = Backlog(fleet)
+    fleet.receiver()
+    let_pass(SILENCE + 2)
     assert backlog.is_marked()

@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
+use tokio::time::Instant;
 
 use super::address::Address;
 use super::fingerprint::Fingerprint;
@@ -62,10 +63,15 @@ pub struct IncomingMessage {
 
 /// A consumer's claim on one message. If acknowledging it fails, the broker delivers the message again.
 pub trait Lease: Send + Sync {
-    /// Has the broker confirm that the message stays with this consumer. A driver can leave that out if its stream
-    /// ends as soon as the broker would give up on the consumer.
-    fn extend(&self) -> BoxFuture<'_, Result<()>> {
-        Box::pin(async { Ok(()) })
+    /// The earliest that the broker may have started to time the lease.
+    fn since(&self) -> Instant {
+        Instant::now()
+    }
+
+    /// Says that the message is still being worked on, and returns whether it stays with this consumer. The default
+    /// is for a broker that vouches for no message to begin with.
+    fn extend(&self) -> BoxFuture<'_, bool> {
+        Box::pin(async { true })
     }
 
     /// Whether the broker can rule out that another replica has had a copy of this message.

@@ -128,7 +128,7 @@ impl ConsumedMessage {
         limits: &Limits,
     ) -> Self {
         let parts = unreadable.map_or_else(|| document::parse(&document, limits), Err);
-        let term = Arc::new(LeaseTerm::start(from.ended.clone()));
+        let term = Arc::new(LeaseTerm::start(lease.since(), from.ended.clone()));
         Self {
             document,
             redelivered,
@@ -142,12 +142,12 @@ impl ConsumedMessage {
 
     /// Keeps the message from other replicas, for as long as the broker can be reached.
     pub async fn keep_lease(&self) -> Infallible {
-        let mut next = Instant::now() + LeaseTerm::RENEWAL_INTERVAL;
+        let mut next = self.lease.since() + LeaseTerm::RENEWAL_INTERVAL;
         loop {
             sleep_until(next).await;
             let asked = Instant::now();
             next = asked + LeaseTerm::RENEWAL_INTERVAL;
-            if let Ok(Ok(())) = timeout_at(next, self.lease.extend()).await {
+            if timeout_at(next, self.lease.extend()).await == Ok(true) {
                 self.term.renew(asked);
             }
         }

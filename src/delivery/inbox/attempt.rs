@@ -137,7 +137,7 @@ impl AgentCaller {
             return AttemptResult::Finished(Outcome::dead_letter(&task::interrupted(), message.attempts));
         }
         if redelivered {
-            call.envelope.passthrough.push((names::REDELIVERED, HeaderValue::from_static("true")));
+            call.envelope.mark_redelivered();
         }
         call.head.headers.entry(IDEMPOTENCY_KEY).or_insert_with(|| call.envelope.message_id.header());
         call.envelope.is_awaited = message.is_reply || senders.borrow().is_awaited;
@@ -170,9 +170,10 @@ impl AgentCaller {
         conventions::describe_request(Side::Inbound, &call, &record);
         conventions::describe_resolved(config, &call, &record);
         call.body.tap(record.request_excerpt());
-        let followers = is_task.then_some(senders);
-        let sent =
-            boxed(|| self.send_following_redirects(config, &mut call, post_to, followers, &mut record));
+        let handling = message.handling;
+        let sent = boxed(|| {
+            self.send_following_redirects(config, &mut call, post_to, handling, senders, &mut record)
+        });
         let response = tokio::select! {
             biased;
             response = sent => response,
@@ -231,22 +232,24 @@ impl AgentCaller {
         Ok((stored.into_call(None, usize::MAX)?, post_to))
     }
 
-    /// Sends the call to the agent, or to `post_to` if it is a callback. `followers` get a reply's events.
+    /// Sends the call to the agent, or to `post_to` if it is a callback. A task's `senders` get its reply's events.
     async fn send_following_redirects(
         &self,
         config: &Config,
         call: &mut Call,
         mut post_to: String,
-        followers: Option<&watch::Receiver<SenderState>>,
+        handling: Handling,
+        senders: &watch::Receiver<SenderState>,
         record: &mut CallRecord,
     ) -> Result<AgentResponse> {
-        let inbound = &self.services.inbound;
+        let (inbound, followers) = (&self.services.inbound, handling.is_task.then_some(senders));
+        let may_have_run = || !handling.at_most_once && senders.borrow().may_have_run_elsewhere();
         let (deadline, body) = (call.envelope.deadline, call.body.whole().cloned().unwrap_or_default());
         let mut redirects = 0;
         loop {
             let head = call.head.clone();
             let mut response = match &*post_to {
-                "" => inbound.deliver(config, call, record).await?,
+                "" => inbound.deliver(config, call, record, Some(&may_have_run)).await?,
                 _ => {
                     timeout::until(deadline, Box::pin(self.callbacks.post(config, &post_to, call)), timed_out)
                         .await?

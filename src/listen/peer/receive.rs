@@ -44,7 +44,7 @@ pub async fn receive(
     if call.envelope.requires_ack {
         return Box::pin(store(node, config, call)).await.inspect(|_| exchange.record.stored());
     }
-    let response = node.inbound.deliver(config, call, &mut exchange.record).await?;
+    let response = node.inbound.deliver(config, call, &mut exchange.record, None).await?;
     match accepts_packed {
         true => Ok(Box::pin(hop::pack_response(&config.limits, &node.buffer, response)).await),
         false => Ok(response),

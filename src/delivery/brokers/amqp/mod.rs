@@ -2,6 +2,7 @@
 //! shards. A shard's queue has a single active consumer, which yields to the next after each message.
 
 mod frames;
+mod liveness;
 mod presence;
 mod publisher;
 mod reader;
@@ -140,12 +141,12 @@ impl Driver for AmqpDriver {
             let presence = Arc::new(Presence::announce(&self.connection, queue.clone()).await?);
             let mut queues = vec![read_shared_queue(
                 consumer.activate(),
-                QueueReader { channel, queue, presence: presence.clone() },
+                QueueReader::new(channel, queue, &presence),
                 self.publisher.clone(),
             )];
             for suffix in &from.suffixes()[1..] {
                 let (channel, queue) = (self.channel(1).await?, queue_name(from, suffix));
-                queues.push(read_shard_queue(QueueReader { channel, queue, presence: presence.clone() }));
+                queues.push(read_shard_queue(QueueReader::new(channel, queue, &presence)));
             }
             lapin::Result::Ok(select_all(queues).boxed())
         };

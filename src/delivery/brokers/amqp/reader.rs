@@ -6,12 +6,13 @@ use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::try_unfold;
 use lapin::message::Delivery;
-use lapin::options::{BasicNackOptions, QueueDeclareOptions};
+use lapin::options::BasicNackOptions;
 use lapin::types::{AMQPValue, ShortString};
 use lapin::{Acker, Channel, Consumer};
 use tokio::sync::oneshot;
 
 use super::frames::REPLACED;
+use super::liveness::Liveness;
 use super::presence::Presence;
 use super::publisher::AmqpPublisher;
 use crate::delivery::brokers::driver::{
@@ -44,9 +45,16 @@ async fn next(consumer: &mut Consumer) -> Result<Delivery> {
 
 #[derive(Clone)]
 pub struct QueueReader {
-    pub channel: Channel,
-    pub queue: ShortString,
-    pub presence: Arc<Presence>,
+    channel: Channel,
+    queue: ShortString,
+    presence: Arc<Presence>,
+    liveness: Arc<Liveness>,
+}
+
+impl QueueReader {
+    pub fn new(channel: Channel, queue: ShortString, presence: &Arc<Presence>) -> Self {
+        Self { channel, queue, presence: presence.clone(), liveness: Arc::default() }
+    }
 }
 
 pub fn read_shared_queue(consumer: Consumer, reader: QueueReader, publisher: AmqpPublisher) -> MessageStream {
@@ -156,17 +164,8 @@ struct AmqpLease {
 }
 
 impl Lease for AmqpLease {
-    /// A message stays for as long as its channel is open. lapin takes longer than the server to give up on that.
-    fn extend(&self) -> BoxFuture<'_, Result<()>> {
-        let QueueReader { channel, queue, .. } = &self.reader;
-        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-        Box::pin(async move {
-            channel
-                .queue_declare(queue.clone(), passive, Default::default())
-                .await
-                .map(drop)
-                .map_err(broker_error)
-        })
+    fn extend(&self) -> BoxFuture<'_, bool> {
+        Box::pin(self.reader.liveness.check(&self.reader.channel, &self.reader.queue))
     }
 
     fn is_first<'a>(&'a self, message: &'a Fingerprint) -> BoxFuture<'a, Result<bool>> {

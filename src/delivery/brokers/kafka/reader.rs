@@ -54,6 +54,8 @@ struct MemberState {
     /// Partitions were taken away while their messages were being worked on.
     has_lost_partitions: bool,
     is_paused: bool,
+    /// During a rebalance, the library does not notice that its session has timed out.
+    is_revoking: bool,
     /// Since when, from the Unix epoch, this member has had all partitions.
     alone_since: Option<Duration>,
 }
@@ -94,7 +96,7 @@ impl GroupMember {
 
     fn revoke(&self, revoked: &TopicPartitionList) {
         let mut state = self.state.lock();
-        state.alone_since = None;
+        (state.alone_since, state.is_revoking) = (None, true);
         // If it has lost its partitions already, it is only leaving the group.
         self.settled.wait_while_for(
             &mut state,
@@ -102,6 +104,7 @@ impl GroupMember {
             HANDOVER_TIMEOUT,
         );
         state.has_lost_partitions |= state.leases > 0;
+        state.is_revoking = false;
         for partition in revoked.elements() {
             state.partitions.remove(&partition.partition());
         }
@@ -196,6 +199,11 @@ struct KafkaLease {
 }
 
 impl Lease for KafkaLease {
+    /// The library's heartbeats extend it, and the stream ends when they go unanswered.
+    fn extend(&self) -> BoxFuture<'_, bool> {
+        Box::pin(async { !self.group.state.lock().is_revoking })
+    }
+
     fn is_first<'a>(&'a self, message: &'a Fingerprint) -> BoxFuture<'a, Result<bool>> {
         let alone_since = self.group.state.lock().alone_since;
         Box::pin(async move { Ok(alone_since.is_some_and(|since| since <= message.published)) })

@@ -17,6 +17,7 @@ use async_nats::{ConnectOptions, Event};
 use futures_util::StreamExt;
 use futures_util::future::{BoxFuture, try_join_all};
 use futures_util::stream::select_all;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use self::reader::{incoming, read};
@@ -30,8 +31,9 @@ use crate::error::Result;
 
 /// How long the messages of a replica that has crashed wait before they go to another.
 const ACK_WAIT: Duration = Duration::from_secs(10);
-/// An idle reader asks again after this long.
-const PULL_EXPIRY: Duration = Duration::from_secs(10);
+/// An idle reader asks again after this long. A lease counts from its pull, and must leave time for its first renewal.
+const PULL_EXPIRY: Duration = Duration::from_secs(5);
+const PING_INTERVAL: Duration = Duration::from_secs(10);
 
 struct NatsDriver {
     streams: Streams,
@@ -105,7 +107,7 @@ pub async fn connect(urls: &str, config: &config::Broker) -> Result<Box<dyn Driv
     let disconnected = CancellationToken::new();
     let on_loss = disconnected.clone();
     let mut options =
-        ConnectOptions::new().name("a2a-sidecar").ping_interval(PULL_EXPIRY).event_callback(move |event| {
+        ConnectOptions::new().name("a2a-sidecar").ping_interval(PING_INTERVAL).event_callback(move |event| {
             if matches!(event, Event::Disconnected) {
                 on_loss.cancel();
             }
@@ -188,7 +190,12 @@ impl Driver for NatsDriver {
                 let context = self.streams.context.clone();
                 let unreadable = unreadable::messages(context.clone(), consumer.cached_info().clone());
                 let (pulled, records) = (read(context, consumer, window, records.clone()), records.clone());
-                [unreadable.map(move |message| Ok(incoming(message, &records, None))).boxed(), pulled]
+                [
+                    unreadable
+                        .map(move |message| Ok(incoming(message, &records, Instant::now(), None)))
+                        .boxed(),
+                    pulled,
+                ]
             }));
             Ok(messages.take_until(self.disconnected.clone().cancelled_owned()).boxed())
         })

@@ -39,7 +39,7 @@ struct PullRequest {
     inbox: Subscriber,
     /// One for each message that may still arrive.
     permits: OwnedSemaphorePermit,
-    deadline: Instant,
+    sent: Instant,
 }
 
 pub fn read(
@@ -65,7 +65,7 @@ impl PullReader {
                 && let Some(message) = pull.next().await?
             {
                 let message = jetstream::Message { message, context: self.context.clone() };
-                return Ok(incoming(message, &self.records, pull.permits.split(1)));
+                return Ok(incoming(message, &self.records, pull.sent, pull.permits.split(1)));
             }
             self.pull = None;
             let mut permits = self.window.clone().acquire_owned().await.map_err(broker_error)?;
@@ -80,8 +80,9 @@ impl PullReader {
                 expires: Some(PULL_EXPIRY),
                 ..Default::default()
             };
+            let sent = Instant::now();
             self.consumer.request_batch(batch, subject).await.map_err(broker_error)?;
-            self.pull = Some(PullRequest { inbox, permits, deadline: Instant::now() + PULL_EXPIRY + GRACE });
+            self.pull = Some(PullRequest { inbox, permits, sent });
         }
     }
 }
@@ -92,7 +93,8 @@ impl PullRequest {
         if self.permits.num_permits() == 0 {
             return Ok(None);
         }
-        let Ok(Some(message)) = timeout_at(self.deadline, self.inbox.next()).await else { return Ok(None) };
+        let deadline = self.sent + PULL_EXPIRY + GRACE;
+        let Ok(Some(message)) = timeout_at(deadline, self.inbox.next()).await else { return Ok(None) };
         match message.status {
             // Only a delivery has a subject to acknowledge it on.
             _ if message.reply.is_some() => Ok(Some(message)),
@@ -108,6 +110,7 @@ impl PullRequest {
 pub fn incoming(
     message: jetstream::Message,
     records: &Arc<SharedRecords>,
+    pulled: Instant,
     permit: Option<OwnedSemaphorePermit>,
 ) -> IncomingMessage {
     let was_dead = message.headers.as_ref().is_some_and(|headers| headers.get(CAUSE_HEADER).is_some());
@@ -115,7 +118,13 @@ pub fn incoming(
         document: message.payload.clone(),
         unreadable: None,
         redelivered: Some(was_dead || !message.info().is_ok_and(|info| info.delivered == 1)),
-        lease: Box::new(NatsLease { message, id: rand::random(), records: records.clone(), _permit: permit }),
+        lease: Box::new(NatsLease {
+            message,
+            id: rand::random(),
+            records: records.clone(),
+            pulled,
+            _permit: permit,
+        }),
     }
 }
 
@@ -123,17 +132,21 @@ struct NatsLease {
     message: jetstream::Message,
     id: LeaseId,
     records: Arc<SharedRecords>,
+    /// A message may have been on its way, or unread, ever since.
+    pulled: Instant,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Lease for NatsLease {
+    fn since(&self) -> Instant {
+        self.pulled
+    }
+
     /// The client's `double_ack_with` would take the server's "no responders" for a confirmation.
-    fn extend(&self) -> BoxFuture<'_, Result<()>> {
+    fn extend(&self) -> BoxFuture<'_, bool> {
         Box::pin(async {
-            let subject =
-                self.message.reply.clone().ok_or_else(|| broker_error("it has no reply subject"))?;
-            let client = self.message.context.client();
-            client.request(subject, AckKind::Progress.into()).await.map(drop).map_err(broker_error)
+            let Some(subject) = self.message.reply.clone() else { return false };
+            self.message.context.client().request(subject, AckKind::Progress.into()).await.is_ok()
         })
     }
 
