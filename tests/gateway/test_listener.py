@@ -1,5 +1,6 @@
 """The gateway's connections, certificate and config."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -14,7 +15,7 @@ import pytest
 import yaml
 from edges.support import Authority
 from harness import BINARY, ROOT, Mesh, fetch, free_port, program, wait_for
-from websockets.sync.client import connect
+from websockets.asyncio.client import connect
 from websockets.sync.server import serve
 
 from .support import ALICE, API_KEYS, BOB, ISSUER, start_gateway, start_stock, token
@@ -108,14 +109,17 @@ def test_events_and_websockets_stream(mesh, authority):
         release.set()
         assert b"data: last\n" in lines
 
+    # Not the threaded client, which reads and writes one TLS socket at once, and so now and then stalls.
+    async def echo(text):
+        url = f"wss://{front.gateway}/agent/echo/v1/"
+        async with connect(url, ssl=front.tls, additional_headers=ALICE, proxy=None) as peer:
+            await peer.send(text)
+            return await asyncio.wait_for(peer.recv(), 30)
+
     with serve(lambda peer: peer.send(peer.recv()), "127.0.0.1", port := free_port()) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         mesh.sidecar("echo", port)
-        with connect(
-            f"wss://{front.gateway}/agent/echo/v1/", ssl=front.tls, additional_headers=ALICE, proxy=None
-        ) as peer:
-            peer.send("hello")
-            assert peer.recv(30) == "hello"
+        assert asyncio.run(echo("hello")) == "hello"
 
 
 def test_users_are_served_beside_slow_idle_and_oversized_connections(mesh, stock):
