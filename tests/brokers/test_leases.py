@@ -29,8 +29,8 @@ class Backlog:
         # Kafka's reader marks what was published before it had its partitions.
         reaches(orders, post(orders, payload="first", to=fleet.stock))
         post(orders, payload="runs", to=fleet.stock)
-        wait_for(lambda: self._runs("runs"), "the slot to be taken")
-        post(orders, payload="waits", to=fleet.stock)
+        wait_for(self.runs, "the slot to be taken")
+        self.orders, self.location = orders, post(orders, payload="waits", to=fleet.stock)
         wait_for(lambda: self.sidecar.metric("inbox_backlog") == 2, "the message that waits")
 
     def _answer(self, request):
@@ -38,13 +38,15 @@ class Backlog:
             return Reply(503 if self.is_down.is_set() else 200)
         return {} if request.json == "first" else self._release.wait(60) and {}
 
-    def _runs(self, payload):
-        return [it for it in self.stock.requests if it.target != "/health" and it.json == payload]
+    def runs(self):
+        """The payload and the mark of each run since the first message."""
+        requests = [it for it in self.stock.requests if it.target != "/health" and it.json != "first"]
+        return [(it.json, it.headers["envelope-redelivered"]) for it in requests]
 
     def is_marked(self):
         self._release.set()
-        [run] = wait_for(lambda: self._runs("waits"), "the message to run")
-        return run.headers["envelope-redelivered"] == "true"
+        [mark] = wait_for(lambda: [mark for payload, mark in self.runs() if payload == "waits"], "the message to run")
+        return mark == "true"
 
 
 @contextlib.contextmanager
@@ -75,6 +77,8 @@ def test_a_message_that_outwaits_its_subscription_is_marked(fleet):
     wait_for(lambda: backlog.sidecar.logs("waiting for the agent"), "the subscription to end")
     backlog.is_down.clear()
     assert backlog.is_marked()
+    reaches(backlog.orders, backlog.location)
+    assert backlog.runs() == [("runs", None), ("waits", "true")]
 
 
 @pytest.mark.parametrize(
