@@ -82,6 +82,11 @@ def fleet(request, mesh, running):  # noqa: F811
     return Fleet(mesh, running(request.param))
 
 
+def on(kind):
+    """Runs a test with the `fleet` of one kind of broker only."""
+    return pytest.mark.parametrize("fleet", [kind], indirect=True)
+
+
 @pytest.fixture
 def nats_fleet(mesh, running):  # noqa: F811
     """For what is the same code whatever the broker."""

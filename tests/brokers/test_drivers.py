@@ -6,17 +6,13 @@ import threading
 import pulsar
 import pytest
 from brokers import servers
-from brokers.conftest import Fleet
+from brokers.conftest import Fleet, on
 from durable.support import let_pass, marks, payloads, post, post_all, reaches
 from harness import Reply, wait_for
 from harness.link import Link
 
 pytestmark = pytest.mark.servers
 TRUSTED = {"trusted": True}
-
-
-def on(kind):
-    return pytest.mark.parametrize("fleet", [kind], indirect=True)
 
 
 def compressible(name):

@@ -1,21 +1,16 @@
 """A message that waits at a replica is marked if, and only if, the broker may have given it to another meanwhile."""
 
 import contextlib
-import signal
 import threading
 
 import pytest
+from brokers.conftest import on
 from durable.support import let_pass, post, reaches
-from harness import Reply, wait_for
-from harness.link import Link
+from harness import Link, Reply, frozen, wait_for
 
 pytestmark = pytest.mark.servers
 # In seconds: longer than a sidecar counts on a lease that is not renewed.
 SILENCE = 9
-
-
-def on(*kinds):
-    return pytest.mark.parametrize("fleet", kinds, indirect=True)
 
 
 class Backlog:
@@ -47,15 +42,6 @@ class Backlog:
         self._release.set()
         [mark] = wait_for(lambda: [mark for payload, mark in self.runs() if payload == "waits"], "the message to run")
         return mark == "true"
-
-
-@contextlib.contextmanager
-def frozen(process):
-    process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        process.send_signal(signal.SIGCONT)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,11 @@
 """An agent's 5xx harms no one else, and new calls leave a frozen replica but not one that thinks."""
 
 import contextlib
-import os
-import signal
 import sys
 import time
 
 import pytest
-from harness import Reply, fetch, free_port, wait_for
+from harness import Reply, fetch, free_port, frozen, wait_for
 
 # One thread, and an answer that names its port. /think takes until the file `go` is there.
 ONE_THREAD = """
@@ -50,15 +48,6 @@ def replicas(mesh):
     caller, seen = mesh.sidecar("caller"), set()
     wait_for(lambda: seen.add(call(caller).json) or len(seen) == 2)
     return *agents, caller
-
-
-@contextlib.contextmanager
-def frozen(process):
-    os.kill(process.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(process.pid, signal.SIGCONT)
 
 
 def call_with_short_timeout(caller):

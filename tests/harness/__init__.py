@@ -3,7 +3,7 @@
 from .agent import Agent, Reply, Request
 from .client import Response, fetch
 from .link import Link
-from .mesh import BINARY, ROOT, Mesh, Sidecar
+from .mesh import BINARY, ROOT, Mesh, Sidecar, frozen
 from .wait import free_port, listening, program, wait_for
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Sidecar",
     "fetch",
     "free_port",
+    "frozen",
     "listening",
     "program",
     "wait_for",

@@ -153,3 +153,12 @@ class Sidecar:
         series = [line for line in lines if re.match(f"a2a_sidecar_{name}[{{ ]", line)]
         wanted = [f'{label}="{value}"' for label, value in labels.items()]
         return sum(float(line.split()[-1]) for line in series if all(label in line for label in wanted))
+
+
+@contextlib.contextmanager
+def frozen(process):
+    os.kill(process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(process.pid, signal.SIGCONT)
